@@ -79,6 +79,11 @@ inline T atomicAdd(T* to, T x) {
   *to += x;
   return before;
 }
+template <class T>
+inline void atomicMax(T* to, T x) {
+  if (x > *to) *to = x;
+}
+inline void __threadfence() {}
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 inline void __syncthreads() { count_in_block(0); }
@@ -87,7 +92,8 @@ inline void __syncwarp() { exchange_in_warp(nullptr, 0); }
 
 template <class T>
 inline T from_lane(T own, int lane) {
-  return same_bits<T>(exchange_in_warp(&own, sizeof own)[lane][0]);
+  memcpy(&own, exchange_in_warp(&own, sizeof own)[lane], sizeof own);
+  return own;
 }
 template <class T>
 inline T __shfl_sync(u32, T own, int lane) {

@@ -110,6 +110,7 @@ class CudaBackend(CudaOperations):
         def everything() -> None:
             for rows in self._buckets:
                 self._step(forward, head, rows)
+            self._stage_guesses()
             if self._uncalibrated:
                 self.cpu_share = 1.0
                 self._step(forward, head, 1)
@@ -172,6 +173,7 @@ class CudaBackend(CudaOperations):
             self._host.wake()
         if self._profile is None:
             self.graphs.replay(self._capture(forward, head, rows))
+            self._stage_guesses()
         else:
             self._profile += self._time_kernels(forward, head, rows)
         return CudaStep(self, head, len(hidden), rows)
@@ -311,15 +313,22 @@ class CudaBackend(CudaOperations):
         if self.cache:
             self.cache.stop_streaming()
 
+    def _stage_guesses(self) -> None:
+        if self.cache:
+            self.cache.stage_guesses(self._clock)
+
     def _step(self, forward: Forward, head: Head, rows: int) -> None:
         batch = self.buffers.batch(rows)
         forward(batch)
+        if self.cache and self.cache.look_ahead:
+            self.cache.look_ahead.end_step(batch.clock)
         self._apply_head(batch, head)
         self._draw(batch, head, self.buffers.draws, self.buffers.drawn.ctypes.data)
 
     def _capture(self, forward: Forward, head: Head, rows: int) -> Hashable:
         """The key of the step's graph."""
-        key = forward, head, rows, self.cpu_share, self.cache and self.cache.link_bytes_per_second
+        link = self.cache and (self.cache.link_bytes_per_second, self.cache.look_ahead)
+        key = forward, head, rows, self.cpu_share, link
         if key not in self.graphs:
             work = partial(self._step, forward, head, rows)
             self._device.load(
@@ -333,6 +342,7 @@ class CudaBackend(CudaOperations):
         work = partial(self._step, forward, head, rows)
         graph, launches = self._launcher.capture(partial(self.buffers.upload, rows), work, marks)
         self._device.replay(self._device.instantiate(graph))
+        self._stage_guesses()
         self._device.synchronize()
         return [
             KernelTime(launch.label, self._device.seconds_between(*around), launch.nbytes)

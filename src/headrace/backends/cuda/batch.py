@@ -1,6 +1,7 @@
 """A batch on the device, and the one operation on its residual stream."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from headrace.backends.blocks import Block, Norm
@@ -52,25 +53,31 @@ class DeviceBatch:
         return buffer_addresses(block, self.width, self.tokens, self.is_step, self.workspace)
 
 
-def normalise(launcher: Launcher, batch: DeviceBatch, norm: Norm, weights: int) -> int:
-    """The address of the normalised residual stream, in float16."""
-    _add_and_normalise(launcher, batch, weights, norm.epsilon)
+def normalise(
+    launcher: Launcher, batch: DeviceBatch, norm: Norm, weights: int, *others: tuple[int, int]
+) -> int:
+    """The address of the normalised residual stream, in float16.
+
+    `others` are more norms' weights, each with the address for its result.
+    """
+    _add_and_normalise(launcher, batch, norm.epsilon, (weights, batch.workspace), *others)
     return batch.workspace
 
 
 def settle(launcher: Launcher, batch: DeviceBatch) -> None:
     """Bring the residual stream up to date, before the workspace is put to another use."""
     if batch.pending.top_k:
-        _add_and_normalise(launcher, batch, 0, 0.0)
+        _add_and_normalise(launcher, batch, 0.0, (0, 0))
 
 
 def _add_and_normalise(
-    launcher: Launcher, batch: DeviceBatch, weights: int, epsilon: float
+    launcher: Launcher, batch: DeviceBatch, epsilon: float, *norms: tuple[int, int]
 ) -> None:
     pending, batch.pending = batch.pending, NO_RESULTS
+    struct = template("AddAndNormalise", batch.width, pending.top_k, len(norms))
     launcher.launch(
         "norm",
-        CudaKernel("residual.cuh", template("AddAndNormalise", batch.width, pending.top_k)),
+        CudaKernel("residual.cuh", struct),
         (batch.tokens, 1, 1),
-        (batch.hidden, *pending[1:], weights, float(epsilon), batch.workspace),
+        (batch.hidden, *pending[1:], float(epsilon), *chain(*norms)),
     )

@@ -43,6 +43,12 @@ class Product(NamedTuple):
     scale: float = 1.0
     up: Matrix | None = None
     routed: Routed = Routed()
+    is_extra: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        forms = self.matrix.form, (self.up or self.matrix).form
+        return Shape(*forms, self.ending, *self.routed[:2], self.routed.item_count, self.is_extra)
 
 
 def form_of(tensor: Tensor) -> Form:
@@ -67,14 +73,10 @@ def multiply(
     launcher: Launcher, label: str, products: Sequence[Product], tokens: int, *, is_step: bool
 ) -> None:
     """Run the products in one launch."""
-    shapes = tuple(
-        Shape(p.matrix.form, (p.up or p.matrix).form, p.ending, *p.routed[:2], p.routed.item_count)
-        for p in products
-    )
-    tiled = tile(shapes, tokens, is_step, launcher.target)
+    tiled = tile(tuple(product.shape for product in products), tokens, is_step, launcher.target)
     arguments: list[float] = []
     for product, blocks in zip(products, tiled.products, strict=True):
-        matrix, inputs, output, stride, _, scale, up, routed = product
+        matrix, inputs, output, stride, _, scale, up, routed, _ = product
         arguments += (
             *matrix[1:], *(up or matrix)[1:], matrix.form.rows, inputs, output, stride,
             float(scale), tokens, routed.items, routed.assignments, *blocks,

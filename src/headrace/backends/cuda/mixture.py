@@ -1,6 +1,7 @@
 """One mixture block on the device: routing, fetching the misses, and the experts' products."""
 
 from headrace.backends.blocks import Mixture
+from headrace.backends.cuda import look_ahead
 from headrace.backends.cuda.batch import DeviceBatch, ExpertResults, normalise
 from headrace.backends.cuda.kernel import CudaKernel, ceil_div, template
 from headrace.backends.cuda.launcher import Launcher
@@ -14,7 +15,7 @@ from headrace.backends.cuda.matmul import (
 from headrace.backends.cuda.memory import Arena
 from headrace.backends.cuda.scratch import work_items
 from headrace.backends.cuda.slot_cache import SlotCache
-from headrace.backends.cuda.slot_layout import part_offsets
+from headrace.backends.cuda.slot_layout import first_pieces, part_offsets
 from headrace.backends.cuda.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
 from headrace.backends.cuda.weights import Weights, put_factors
 from headrace.errors import ModelError
@@ -26,7 +27,7 @@ COLLECT_BLOCKS = 8
 
 
 class DeviceMixture:
-    """`layer` is the block's number in the cache."""
+    """`layer` is the block's number in the cache, and `following` the block after it."""
 
     def __init__(
         self,
@@ -36,6 +37,7 @@ class DeviceMixture:
         block: Mixture,
         cache: SlotCache,
         layer: int,
+        following: Mixture | None,
     ) -> None:
         if len(block.experts) > MOST_EXPERTS or block.top_k > MOST_CHOICES:
             raise ModelError(
@@ -47,6 +49,9 @@ class DeviceMixture:
         self._block = block
         self._cache = cache
         self._layer = layer
+        is_alike = following and len(following.experts) == len(block.experts)
+        self._following = following if is_alike else None
+        self._pieces = first_pieces(block)[-1]
         self._routing = len(block.experts), block.top_k, block.renormalise
         self._logit_stride = len(block.experts) + 1  # the shared expert's gate comes last
         offsets = iter(part_offsets(block))
@@ -63,8 +68,7 @@ class DeviceMixture:
     def add(self, batch: DeviceBatch, scale: float, *, is_resident: bool, cpu_share: float) -> None:
         """`is_resident` says that a prompt has brought in the whole layer."""
         block, buffers, cache = self._block, batch.buffers(self._block), self._cache
-        normalise(self._launcher, batch, block.norm, self._weights.norms[block.norm])
-        self._multiply("router and shared expert", batch, self._dense_products(buffers))
+        guess = self._score(batch, buffers)
         choice = (
             buffers["logits"],
             self._logit_stride,
@@ -74,7 +78,7 @@ class DeviceMixture:
             buffers["weights"],
         )
         if not batch.is_step:
-            kernel = CudaKernel("routing.cuh", template("Choose", *self._routing))
+            kernel = CudaKernel("choosing.cuh", template("Choose", *self._routing))
             self._launcher.launch(
                 "choose", kernel, (ceil_div(batch.tokens, CHOOSE_WARPS), 1, 1), choice
             )
@@ -82,9 +86,9 @@ class DeviceMixture:
         for wave in range(
             ceil_div(min(batch.tokens * block.top_k, len(block.experts)), cache.wave)
         ):
-            self._route(batch, buffers, choice, wave, not is_resident, cpu_share)
+            self._route(batch, buffers, choice, guess, wave, not is_resident, cpu_share)
             if cache.host and not is_resident:
-                cache.fetch(self._layer)
+                cache.fetch(self._layer, is_step=batch.is_step)
             self._apply_experts(batch, buffers, with_shared=wave == 0)
             if cpu_share:
                 self._collect_assists(batch, buffers)
@@ -100,6 +104,21 @@ class DeviceMixture:
 
     def _multiply(self, label: str, batch: DeviceBatch, products: list[Product]) -> None:
         multiply(self._launcher, label, products, batch.tokens, is_step=batch.is_step)
+
+    def _score(self, batch: DeviceBatch, buffers: dict[str, int]) -> tuple[int, ...]:
+        """Launch the routers and the shared expert's first half. Returns the kernels' `GuessArgs`."""
+        block, weights = self._block, self._weights
+        staging = self._cache.staging(is_step=batch.is_step)
+        products, other_norms, logits, breadth = self._dense_products(buffers), [], 0, 0
+        if (following := self._following) and staging != look_ahead.NO_STAGING:
+            inputs, logits = buffers["next_normalised"], buffers["next_logits"]
+            router, stride = weights.matrices[following.router], 4 * self._logit_stride
+            products.append(Product(router, inputs, logits, stride, is_extra=True))
+            other_norms.append((weights.norms[following.norm], inputs))
+            breadth = look_ahead.breadth(following)
+        normalise(self._launcher, batch, block.norm, weights.norms[block.norm], *other_norms)
+        self._multiply("router and shared expert", batch, products)
+        return *staging, logits, breadth, self._pieces
 
     def _dense_products(self, buffers: dict[str, int]) -> list[Product]:
         block, matrices = self._block, self._weights.matrices
@@ -119,6 +138,7 @@ class DeviceMixture:
         batch: DeviceBatch,
         buffers: dict[str, int],
         choice: tuple[int, ...],
+        guess: tuple[int, ...],
         wave: int,
         counts_uses: bool,
         cpu_share: float,
@@ -142,8 +162,9 @@ class DeviceMixture:
         )
         slots = *cache.arguments(self._layer), batch.clock, batch.tokens_after, counts_uses
         struct = template("Route", *self._routing, batch.is_step, host is not None)
-        arguments = *choice, *items, wave, cache.wave, *slots, *to_host
-        self._launcher.launch("route", CudaKernel("routing.cuh", struct), (1, 1, 1), arguments)
+        arguments = *choice, *items, wave, cache.wave, *slots, *to_host, *guess
+        grid = 2 if batch.is_step and cache.look_ahead else 1, 1, 1
+        self._launcher.launch("route", CudaKernel("routing.cuh", struct), grid, arguments)
 
     def _apply_experts(
         self, batch: DeviceBatch, buffers: dict[str, int], *, with_shared: bool

@@ -1,6 +1,7 @@
 """The operations that layers are written in, as kernel launches."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from headrace.backends.blocks import (
     Attention,
@@ -52,8 +53,10 @@ class CudaOperations:
         mixers: list[Mixer] = [*self._attentions, *self._delta_rules]
         self._mixers = {block.inputs: block for block in mixers}
         self._mixtures = {
-            block: DeviceMixture(launcher, arena, weights, block, cache, layer)
-            for layer, block in enumerate(placement.mixtures)
+            block: DeviceMixture(launcher, arena, weights, block, cache, layer, following)
+            for layer, (block, following) in enumerate(
+                zip_longest(placement.mixtures, placement.mixtures[1:])
+            )
             if cache
         }
         self._layers = {block: layer for layer, block in enumerate(placement.mixtures)}

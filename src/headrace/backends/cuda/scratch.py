@@ -70,6 +70,8 @@ def buffer_sizes(block: Block, hidden_size: int, rows: int, is_step: bool) -> di
                 "shared_activated": 2 * block.shared.gate.shape[0] if block.shared else 0,
                 "shared_results": 4 * hidden_size if block.shared else 0,
             }
+            if is_step:
+                per_row |= {"next_normalised": 2 * hidden_size, "next_logits": per_row["logits"]}
             whole = {"items": WORK_ITEM_BYTES * work_items(block, rows, is_step)}
         case Head() if is_step:
             vocabulary = block.matrix.shape[0]

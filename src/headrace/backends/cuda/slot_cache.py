@@ -9,19 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.blocks import Mixture
+from headrace.backends.cuda import look_ahead
 from headrace.backends.cuda.host_tier import MOST_ASSISTS, HostTier
 from headrace.backends.cuda.kernel import CudaKernel, template
 from headrace.backends.cuda.launcher import Launcher
 from headrace.backends.cuda.memory import Arena, aligned
-from headrace.backends.cuda.slot_layout import SlotLayout, part_offsets
+from headrace.backends.cuda.slot_layout import SlotLayout, part_offsets, piece_table
 from headrace.errors import InferenceError
 from headrace.experts.counters import Tier, TierCounters
 
-COUNTER_BYTES = 5 * 8
+COUNTER_BYTES = 6 * 8
 PATIENCE_SECONDS = 120  # as in kernels/fetching.cuh
 CLEAR = CudaKernel("slots.cuh", "ClearSlots")
-# A few blocks with many reads in flight fill the link and leave the GPU to compute.
-FETCH_BLOCKS, FETCH_THREADS, FETCH_IN_FLIGHT = 32, 256, 4
+# A few blocks fill the link and leave the GPU to a prompt. A step has nothing else to run, and
+# more blocks empty the staging buffers sooner.
+FETCH_BLOCKS, STEP_FETCH_BLOCKS = 32, 128
+FETCH = CudaKernel("fetching.cuh", "Fetch")
 
 
 def _move_list_bytes(experts: int) -> int:
@@ -34,7 +37,7 @@ def table_bytes(mixtures: Sequence[Mixture]) -> int:
     experts = max(len(block.experts) for block in mixtures)
     entries = len(mixtures) * experts
     sizes = [16 * entries, 8 * entries, 4 * entries, 8 * entries, COUNTER_BYTES, 4 * MOST_ASSISTS]
-    sizes += [_move_list_bytes(experts)] * 3
+    sizes += [8, *[_move_list_bytes(experts)] * 3, *look_ahead.table_sizes(mixtures)]
     for block in mixtures:  # where the host has each part, and the three matrices' factors
         sizes += [8 * experts * len(block.experts.parts(0)), *[4 * experts] * 3]
     return sum(map(aligned, sizes))
@@ -87,7 +90,12 @@ class SlotCache:
             else arena.take(8 * len(block.experts) * len(block.experts.parts(0)))
             for block in mixtures
         ]
+        self._cuts = list(map(piece_table, mixtures, self._sources))
+        self._link_busy_until = arena.zeros(8)
         self._link = self._device.new_stream(urgent=True)
+        self.look_ahead = None
+        if host and host.store.mapped:
+            self.look_ahead = look_ahead.LookAhead(launcher, arena, mixtures, self._cuts)
         self._reader = self._device.new_stream()
         self._checked_at = time.monotonic()
         self._planned = self._device.new_event()
@@ -99,30 +107,28 @@ class SlotCache:
         tables = self._slots, self._addresses, self._count, self._entries, self._experts
         return (*tables, layer, self._offsets[layer][-1], moves or self.moves, self.counter_table)
 
-    def fetch(self, layer: int, moves: int | None = None) -> None:
-        """Carry out the moves that the router listed, or on the link's stream these ones."""
+    def fetch(self, layer: int, *, is_step: bool) -> None:
+        """Carry out the moves that the router listed."""
         assert self.host
-        parts, rate = self._mixtures[layer].experts.parts(0), self.link_bytes_per_second
-        sources, mailbox = self._sources[layer], self.host.mailbox
         if self.host.serves_fetches:
+            parts = len(self._mixtures[layer].experts.parts(0))
+            to_host = self.host.mailbox, self.host.host_to_device
             self._launcher.launch(
                 "wait: experts from the host",
-                CudaKernel("fetching.cuh", template("LocateExperts", len(parts))),
+                CudaKernel("fetching.cuh", template("LocateExperts", parts)),
                 (1, 1, 1),
-                (self.moves, mailbox, self.host.host_to_device, self.counter_table, sources),
+                (self.moves, *to_host, self.counter_table, self._sources[layer]),
             )
-        struct = template("Fetch", len(parts), FETCH_THREADS, FETCH_IN_FLIGHT)
-        slowness = 1e9 / rate if rate and not moves else 0.0
-        arguments: list[float] = [moves or self.moves, sources, slowness]
-        for offset, part in zip(self._offsets[layer], parts, strict=False):
-            arguments += offset, part.nbytes
-        self._launcher.launch(
-            "transfer: missing experts",
-            CudaKernel("fetching.cuh", struct),
-            (FETCH_BLOCKS, 1, 1),
-            arguments,
-            stream=self._link if moves else None,
-        )
+        self._copy(layer, self.moves, is_step=is_step)
+
+    def staging(self, *, is_step: bool) -> tuple[int, ...]:
+        """The kernels' `Staging`."""
+        return self.look_ahead.staging if is_step and self.look_ahead else look_ahead.NO_STAGING
+
+    def stage_guesses(self, clock: int) -> None:
+        """Call once the step with this clock has been launched."""
+        if self.look_ahead:
+            self.look_ahead.stage(clock, self._link_arguments(is_step=True), self._link)
 
     def stream_layer(self, layer: int, clock: int) -> bool:
         """Make a whole layer resident and start on the next; False where that cannot be done."""
@@ -172,7 +178,7 @@ class SlotCache:
         self._clear(self._first_lent, 0)
 
     def counters(self) -> TierCounters:
-        uses, misses, moved, assists, _ = self._read_counters()
+        uses, misses, moved, _, assists, _ = self._read_counters()
         below = self.host.store.counters() if self.host else TierCounters()
         return TierCounters(
             gpu_hits=uses - misses,
@@ -182,6 +188,10 @@ class SlotCache:
             link_bytes=moved,
             cpu_assists=assists,
         )
+
+    def foreseen_bytes(self) -> int:
+        """Of missing experts, the bytes that had crossed the link before they were chosen."""
+        return self._read_counters()[3]
 
     def residency(self) -> dict[int, NDArray[np.uint8]]:
         entries = self._device.download(
@@ -195,6 +205,21 @@ class SlotCache:
             ).astype(np.uint8)
             for layer, block in enumerate(self._mixtures)
         }
+
+    def _link_arguments(self, *, is_step: bool) -> tuple[float, ...]:
+        """The kernels' `Link`."""
+        rate = self.link_bytes_per_second if is_step else None
+        return self.counter_table, self._link_busy_until, 1e9 / rate if rate else 0.0
+
+    def _copy(self, layer: int, moves: int, *, is_step: bool, stream: object = None) -> None:
+        ways = *self.staging(is_step=is_step), *self._link_arguments(is_step=is_step)
+        self._launcher.launch(
+            "transfer: missing experts",
+            FETCH,
+            (STEP_FETCH_BLOCKS if is_step else FETCH_BLOCKS, 1, 1),
+            (moves, layer * self._experts, *ways, *self._cuts[layer]),
+            stream=stream,
+        )
 
     def _read_counters(self) -> list[int]:
         table = self._device.download(self.counter_table, COUNTER_BYTES, self._reader)
@@ -218,7 +243,7 @@ class SlotCache:
         self._launcher.launch("admit layer", CudaKernel("slots.cuh", struct), (1, 1, 1), arguments)
         self._device.record(self._planned)
         self._device.follow(self._planned, self._link)
-        self.fetch(layer, moves)
+        self._copy(layer, moves, is_step=False, stream=self._link)
         self._device.record(self._arrived[layer % 2], self._link)
         self._arriving = [*self._arriving[-1:], layer]
 

@@ -5,12 +5,32 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from headrace.backends.blocks import Mixture
+from headrace.backends.cuda.kernel import ceil_div
 from headrace.backends.cuda.memory import aligned
+
+PIECE_BYTES = 4096  # as in kernels/pieces.cuh
+MOST_PARTS = 6  # MAX_PARTS in experts/mailbox.h
+CUT_BYTES = 8 * (3 + 3 * MOST_PARTS)
 
 
 def part_offsets(block: Mixture) -> list[int]:
     """Where each of an expert's parts lies in its slot, and then the slot's size."""
     return [0, *accumulate(aligned(part.nbytes) for part in block.experts.parts(0))]
+
+
+def first_pieces(block: Mixture) -> list[int]:
+    """With which piece each of an expert's parts starts, and then the number of pieces."""
+    counts = (ceil_div(part.nbytes + 127, PIECE_BYTES) for part in block.experts.parts(0))
+    return [0, *accumulate(counts)]
+
+
+def piece_table(block: Mixture, sources: int) -> list[int]:
+    """The kernels' `Cut`."""
+    parts, firsts = block.experts.parts(0), first_pieces(block)
+    table = [sources, len(parts), firsts[-1]]
+    for first, offset, part in zip(firsts, part_offsets(block), parts, strict=False):
+        table += first, offset, part.nbytes
+    return table + [firsts[-1], 0, 0] * (MOST_PARTS - len(parts))
 
 
 def expert_sizes(mixtures: Sequence[Mixture]) -> list[int]:

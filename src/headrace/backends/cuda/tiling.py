@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     routing: Routing
     top_k: int
     item_count: int
+    is_extra: bool = False  # its presence must not change how the others are cut, and so rounded
 
     @property
     def is_dense(self) -> bool:
@@ -99,12 +100,14 @@ def tile(shapes: tuple[Shape, ...], tokens: int, is_step: bool, target: Target) 
 
 
 def _for_step(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, list[Tiling]]:
+    needed = [shape for shape in shapes if not shape.is_extra]
+
     def tiles_each(like: Shape) -> float:
         """The launch's dense tiles, or its experts' tiles, for each multiprocessor."""
-        alike = (shape for shape in shapes if shape.is_dense == like.is_dense)
+        alike = (shape for shape in needed if shape.is_dense == like.is_dense)
         return sum(shape.tiles * _items(shape, tokens) for shape in alike) / target.multiprocessors
 
-    largest = max(shapes, key=lambda shape: shape.least_bytes_read)
+    largest = max(needed, key=lambda shape: shape.least_bytes_read)
     warps = _warps(largest, tokens, tiles_each(largest), target)
     tilings = []
     for shape in shapes:

@@ -1,7 +1,6 @@
 // Reading from the host: missing experts into their slots, and the results of the CPU's share.
 #pragma once
-#include "mailbox.h"
-#include "slots.cuh"
+#include "look_ahead.cuh"
 
 // A host that has not answered after this long never will; the step then fails instead of hanging.
 constexpr u64 PATIENCE_NANOSECONDS = 120'000'000'000ull;
@@ -46,77 +45,44 @@ struct LocateExperts : Kernel {
   }
 };
 
-template <int PARTS, int THREADS_, int IN_FLIGHT>
+// Carries out the moves.
 struct Fetch : Kernel {
-  struct Part {
-    i64 offset;  // in the slot
-    i64 bytes;
-  };
   struct Args {
     const Moves* moves;
-    const i64* sources;           // [expert, part]; 0 after a failed read
-    double nanoseconds_per_byte;  // above 0, imitates a slower link
-    Part parts[PARTS];
+    i64 first_entry;  // of this layer
+    Staging staging;
+    Link link;
+    Cut cut;
   };
-  static constexpr int THREADS = THREADS_;
-  static constexpr int PIECE = THREADS * IN_FLIGHT * 16;
+  static constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
-  template <class Unit>
-  static DEVICE void copy(u8* to, const u8* from, int bytes) {
-    const int units = bytes / (int)sizeof(Unit);
-    for (int first = threadIdx.x; first < units; first += THREADS * IN_FLIGHT) {
-      Unit held[IN_FLIGHT];
-#pragma unroll
-      for (int i = 0, at = first; i < IN_FLIGHT; ++i, at += THREADS)
-        if (at < units) held[i] = __ldcv(reinterpret_cast<const Unit*>(from) + at);
-#pragma unroll
-      for (int i = 0, at = first; i < IN_FLIGHT; ++i, at += THREADS)
-        if (at < units) reinterpret_cast<Unit*>(to)[at] = held[i];
+  static DEVICE void copy_experts(const Args& args, int count, u64 round) {
+    const int pieces = (int)args.cut.pieces;
+    for (int i = blockIdx.x * WARPS + warp(); i < count * pieces; i += gridDim.x * WARPS) {
+      const Move move = args.moves->moves[i / pieces];
+      const Piece piece = args.cut.piece((int)move.expert, i % pieces);
+      u8* to = reinterpret_cast<u8*>(move.slot + piece.offset);
+      if (const u8* staged =
+              args.staging.find(round, (int)(args.first_entry + move.expert), i % pieces)) {
+        __threadfence();
+        copy_piece(to, staged, piece.bytes);
+        if (lane() == 0) atomicAdd(&args.link.counters->foreseen_bytes, (u64)piece.bytes);
+      } else if (piece.source) {
+        args.link.carry(to, piece);
+      }
     }
-  }
-
-  // Files align their tensors as they please, so the widest unit that fits is used.
-  static DEVICE void copy_piece(u8* to, const u8* from, int bytes) {
-    const int skew = (int)((u64)from | bytes);
-    if (skew % 16 == 0)
-      copy<uint4>(to, from, bytes);
-    else if (skew % 4 == 0)
-      copy<u32>(to, from, bytes);
-    else
-      copy<u8>(to, from, bytes);
   }
 
   static DEVICE void run(const Args& args) {
     let_next_kernel_start();
     await_inputs();
     const int count = args.moves->count;
-    if (count == 0) return;
-    const u64 started = args.nanoseconds_per_byte > 0 ? nanoseconds() : 0;
-
-    // Pieces end on the source's 128-byte lines, so that no line crosses the link twice.
-    int pieces = 0;
-    i64 expert_bytes = 0;
-#pragma unroll
-    for (int p = 0; p < PARTS; ++p) {
-      pieces += ceil_div((int)args.parts[p].bytes + 127, PIECE);
-      expert_bytes += args.parts[p].bytes;
+    const u64 round = args.staging.round();
+    if (count) {
+      args.staging.close(round);
+      copy_experts(args, count, round);
     }
-    for (int index = blockIdx.x; index < count * pieces; index += gridDim.x) {
-      const int which = index / pieces;
-      int piece = index % pieces, p = 0;
-      for (int in_part; piece >= (in_part = ceil_div((int)args.parts[p].bytes + 127, PIECE)); ++p)
-        piece -= in_part;
-      const Move move = args.moves->moves[which];
-      const i64 source = args.sources[move.expert * PARTS + p];
-      if (source == 0) continue;
-      const int end = piece * PIECE + PIECE - (int)(source & 112), begin = most(0, end - PIECE);
-      copy_piece(reinterpret_cast<u8*>(move.slot + args.parts[p].offset) + begin,
-                 reinterpret_cast<const u8*>(source) + begin,
-                 least(end, (int)args.parts[p].bytes) - begin);
-    }
-    while (started && threadIdx.x == 0 &&
-           nanoseconds() - started < count * expert_bytes * args.nanoseconds_per_byte) {
-    }
+    args.staging.open_next(round, count > 0);
   }
 };
 

@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 // Adds the results of TOP_K experts in router order, then the shared expert's; with TOP_K 0, none.
-template <int WIDTH, int TOP_K>
+template <int WIDTH, int TOP_K, int NORMS>
 struct AddAndNormalise : Kernel {
   struct Args {
     float4* hidden;
@@ -13,9 +13,11 @@ struct AddAndNormalise : Kernel {
     const float* shared_gates;     // null for an ungated shared expert
     i64 gate_stride;
     double scale;
-    const float4* norm;  // null to add only
     double epsilon;
-    uint2* normalised;
+    struct {
+      const float4* weights;  // null for none
+      uint2* output;
+    } norms[NORMS];
   };
   static constexpr int QUADS = WIDTH / 4;
   static constexpr int THREADS = least(512, ceil_div(QUADS, 32) * 32);
@@ -42,10 +44,12 @@ struct AddAndNormalise : Kernel {
   static DEVICE void run(const Args& args) {
     let_next_kernel_start();
     const i64 token = blockIdx.x;
-    float4 x[EACH] = {}, norm[EACH] = {};
+    float4 x[EACH] = {}, norm[NORMS][EACH] = {};
 #pragma unroll
     for (int i = 0, at = threadIdx.x; i < EACH; ++i, at += THREADS)
-      if (args.norm && at < QUADS) norm[i] = args.norm[at];
+#pragma unroll
+      for (int n = 0; n < NORMS; ++n)
+        if (args.norms[n].weights && at < QUADS) norm[n][i] = args.norms[n].weights[at];
     await_inputs();
 
     float squares = 0;
@@ -59,14 +63,16 @@ struct AddAndNormalise : Kernel {
       }
       squares += x[i].x * x[i].x + x[i].y * x[i].y + x[i].z * x[i].z + x[i].w * x[i].w;
     }
-    if (!args.norm) return;
+    if (!args.norms[0].weights) return;
     const float gain =
         rsqrtf(block_sum<THREADS>(squares, &shared<float>()) / WIDTH + (float)args.epsilon);
 #pragma unroll
     for (int i = 0, at = threadIdx.x; i < EACH; ++i, at += THREADS)
-      if (at < QUADS)
-        args.normalised[token * QUADS + at] = {
-            to_half2(x[i].x * gain * norm[i].x, x[i].y * gain * norm[i].y),
-            to_half2(x[i].z * gain * norm[i].z, x[i].w * gain * norm[i].w)};
+#pragma unroll
+      for (int n = 0; n < NORMS; ++n)
+        if (const float4 by = norm[n][i]; at < QUADS)
+          args.norms[n].output[token * QUADS + at] = {
+              to_half2(x[i].x * gain * by.x, x[i].y * gain * by.y),
+              to_half2(x[i].z * gain * by.z, x[i].w * gain * by.w)};
   }
 };

@@ -1,62 +1,7 @@
-// From router logits to work items: choosing experts, sorting tokens by expert, and finding slots.
+// From chosen experts to work items: sorting tokens by expert, and finding slots.
 #pragma once
-#include "mailbox.h"
-#include "slots.cuh"
+#include "choosing.cuh"
 #include "work_item.cuh"
-
-struct ChoiceArgs {
-  const float* logits;
-  i64 logit_stride;
-  const Row* rows;
-  i64 tokens;
-  int* experts;  // [token, choice]; negative for padding
-  float* weights;
-};
-
-// A warp picks one token's experts. Whatever the logits are, the ids are valid and distinct.
-template <int EXPERTS, int TOP_K, bool RENORMALISE>
-DEVICE void choose(const ChoiceArgs& args, int token, bool is_padding) {
-  static_assert(TOP_K <= 32, "a lane to each choice");
-  constexpr int EACH = ceil_div(EXPERTS, 32);
-  u32 keys[EACH];
-#pragma unroll
-  for (int i = 0, expert = lane(); i < EACH; ++i, expert += 32)
-    keys[i] =
-        expert < EXPERTS ? most(1u, sort_key(args.logits[token * args.logit_stride + expert])) : 0;
-  Ranked chosen{};
-#pragma unroll 1
-  for (int choice = 0; choice < TOP_K; ++choice) {
-    Ranked best{0, ~0u};
-#pragma unroll
-    for (int i = 0; i < EACH; ++i)
-      if (keys[i] > best.key) best = {keys[i], (u32)(32 * i + lane())};
-    best = warp_best(best);
-    if (lane() == choice) chosen = best;
-#pragma unroll
-    for (int i = 0; i < EACH; ++i)
-      if (best.index == (u32)(32 * i + lane())) keys[i] = 0;
-  }
-  const float peak = from_sort_key(__shfl_sync(ALL_LANES, chosen.key, 0));
-  const float mass = lane() < TOP_K ? __expf(from_sort_key(chosen.key) - peak) : 0;
-  float total = mass;
-#pragma unroll
-  for (int i = 0; i < EACH; ++i)
-    if (!RENORMALISE && keys[i]) total += __expf(from_sort_key(keys[i]) - peak);
-  total = lane_sum(total);
-  if (lane() >= TOP_K) return;
-  args.experts[token * TOP_K + lane()] = is_padding ? -1 : (int)chosen.index;
-  args.weights[token * TOP_K + lane()] = mass / total;
-}
-
-template <int EXPERTS, int TOP_K, bool RENORMALISE>
-struct Choose : Kernel {
-  using Args = ChoiceArgs;
-  static constexpr int WARPS = 8, THREADS = 32 * WARPS;
-  static DEVICE void run(const Args& args) {
-    const int token = blockIdx.x * WARPS + warp();
-    if (token < args.tokens) choose<EXPERTS, TOP_K, RENORMALISE>(args, token, false);
-  }
-};
 
 // How misses reach the host: experts it must bring into RAM, and those the CPU computes.
 struct HostArgs {
@@ -71,7 +16,8 @@ struct HostArgs {
 };
 
 // One block, with a thread to each expert. The experts in use are taken `wave_size` at a time, so
-// that any number of them pass through any number of slots. A step also chooses here.
+// that any number of them pass through any number of slots. A step also chooses here, and a
+// second block makes its guess.
 template <int EXPERTS, int TOP_K, bool RENORMALISE, bool IS_STEP, bool CACHED>
 struct Route : Kernel {
   struct Args {
@@ -87,6 +33,7 @@ struct Route : Kernel {
     i64 tokens_after;  // in the prompt, behind this piece
     i64 counts_uses;
     HostArgs host;
+    GuessArgs ahead;
   };
   static constexpr int THREADS = most(CACHED || !IS_STEP ? 512 : 256, ceil_div(EXPERTS, 32) * 32);
   struct Shared {
@@ -139,23 +86,36 @@ struct Route : Kernel {
     return own.wanted ? all.heats[threadIdx.x] : 0;
   }
 
-  // Hands the CPU its share of the misses: the coldest, which are least worth a slot. Returns the
-  // number of assists posted, and takes those experts out of `missing` and `own.wanted`.
-  static DEVICE int share_with_cpu(const Args& args, Own& own, bool& missing, int age, int misses,
-                                   int place) {
+  // Whether this share of the thread's expert has been staged.
+  static DEVICE bool has_arrived(const Args& args, double share) {
+    const Staging& staging = args.ahead.staging;
+    return staging.find(staging.round(), (int)(args.cache.layer * args.cache.experts) + threadIdx.x,
+                        (int)(share * (args.ahead.pieces - 1)));
+  }
+
+  // Hands the CPU its share of the misses: the coldest, which are least worth a slot. The larger
+  // the share, the slower the link, so an expert is left out once as much of it has been staged.
+  // Returns the number of assists posted, and takes those experts out of `missing` and `own.wanted`.
+  static DEVICE int share_with_cpu(const Args& args, Own& own, bool& missing, int age) {
     Shared& all = shared<Shared>();
-    const float due = args.cache.moves->assist_credit + misses * (float)args.host.cpu_share;
-    if (missing) all.ages[place] = age;
+    const float credit = args.cache.moves->assist_credit;
+    const bool is_offered = missing && !has_arrived(args, args.host.cpu_share);
+    if (is_offered && has_arrived(args, 0)) age = -(1 << 30);
+    int misses;
+    const int place = block_prefix<THREADS>(is_offered, all.sums, misses);
+    const float due = credit + misses * (float)args.host.cpu_share;
+    if (threadIdx.x == 0) args.cache.moves->assist_credit = due - (int)due;
+    if (due < 1) return 0;
+    if (is_offered) all.ages[place] = age;
     __syncthreads();
     int colder = 0;
-    for (int i = 0; missing && i < misses; ++i)
+    for (int i = 0; is_offered && i < misses; ++i)
       colder += all.ages[i] > age || (all.ages[i] == age && i < place);
-    bool assisted = missing && colder < (int)due;
+    bool assisted = is_offered && colder < (int)due;
     int offered, assists;
     const int first = block_prefix<THREADS>(assisted ? own.count : 0, all.sums, offered);
     assisted = assisted && first + own.count <= headrace::MAX_ASSISTS;
     block_prefix<THREADS>(assisted ? own.count : 0, all.sums, assists);
-    if (threadIdx.x == 0) args.cache.moves->assist_credit = due - (int)due;
     if (assisted) {
       missing = own.wanted = false;
       atomicAdd(&args.cache.counters->assists, 1ull);
@@ -182,11 +142,24 @@ struct Route : Kernel {
     *(volatile u32*)&mailbox.posted = ++args.cache.moves->ticket;
   }
 
+  // A step searches while it waits for its logits, before it knows which experts it must keep.
+  struct Search {
+    Victims<THREADS> victims;
+    Slot found[2] = {{-1}, {-1}};
+
+    DEVICE void begin() {
+      victims.search([](const Slot&) { return false; });
+      if (victims.best.key) found[0] = load_slot(victims.cache.slots + victims.best.index);
+      if (victims.second.key) found[1] = load_slot(victims.cache.slots + victims.second.index);
+    }
+  };
+
   // Warms this wave's experts and finds slots for the missing ones. Returns this expert's slot.
-  static DEVICE int place_in_slots(const Args& args, Own& own, Entry entry, int clock) {
+  static DEVICE int place_in_slots(const Args& args, Own& own, Entry entry, int clock,
+                                   Search& search) {
     Shared& all = shared<Shared>();
     const Cache& cache = args.cache;
-    const u32 now = (u32)clock * TICKS_PER_TOKEN;
+    const u32 now = search.victims.now;
     const float added = heat(args, own);
     if (own.wanted) {
       cache.entry(threadIdx.x).warmth = entry.warmth = add_heat(entry.warmth, now, added);
@@ -199,12 +172,10 @@ struct Route : Kernel {
     if (misses == 0) return entry.slot;
 
     if (threadIdx.x == 0) atomicAdd(&cache.counters->misses, (u64)misses);
-    int place = block_prefix<THREADS>(missing, all.sums, misses);
-    if (IS_STEP && args.host.cpu_share > 0) {
-      assists = share_with_cpu(args, own, missing, (int)(now - entry.warmth), misses, place);
-      place = block_prefix<THREADS>(missing, all.sums, misses);
-      if (threadIdx.x == 0) cache.moves->assist_count = assists;
-    }
+    if (IS_STEP && args.host.cpu_share > 0)
+      assists = share_with_cpu(args, own, missing, (int)(now - entry.warmth));
+    const int place = block_prefix<THREADS>(missing, all.sums, misses);
+    if (threadIdx.x == 0) cache.moves->assist_count = assists;
     if (missing) all.missing[place] = threadIdx.x;
     if (missing && args.host.serves_fetches) {
       args.host.mailbox->experts[place] = threadIdx.x;
@@ -216,7 +187,9 @@ struct Route : Kernel {
     const auto in_use = [&](const Slot& slot) {
       return slot.layer == cache.layer && all.wanted[slot.expert];
     };
-    admit<THREADS>(cache, all.missing, misses, now, !IS_STEP, in_use, all.best);
+    if (!IS_STEP || in_use(search.found[0]) || in_use(search.found[1]))
+      search.victims.search(in_use);
+    search.victims.admit(all.missing, misses, in_use, all.best);
     return missing ? cache.entry(threadIdx.x).slot : entry.slot;
   }
 
@@ -226,9 +199,18 @@ struct Route : Kernel {
     const bool is_expert = threadIdx.x < EXPERTS;
     if (is_expert) all.cursors[threadIdx.x] = 0, all.heats[threadIdx.x] = 0;
     const int clock = CACHED ? *args.clock : 0;
-    await_inputs();
-    const Entry entry = is_expert ? args.cache.entry(threadIdx.x) : Entry{-1, 0};
+    if (IS_STEP && CACHED && blockIdx.x == 1) {
+      __syncthreads();
+      await_inputs();
+      return guess<EXPERTS, THREADS>(args.ahead, args.choice, args.cache, all.cursors, all.best);
+    }
+    // The tables may be read early: only Route writes them in a step, and no kernel behind the
+    // experts' gate product starts before the Route ahead of it has ended.
+    const Entry entry = is_expert ? load_entry(&args.cache.entry(threadIdx.x)) : Entry{-1, 0};
     const i64 resident_at = entry.slot < 0 ? 0 : args.cache.addresses[entry.slot];
+    Search search{{args.cache, (u32)clock * TICKS_PER_TOKEN, !IS_STEP}};
+    if constexpr (IS_STEP && CACHED) search.begin();
+    await_inputs();
     for (int token = warp(); IS_STEP && token < args.choice.tokens; token += THREADS / 32)
       choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, token, args.choice.rows[token].position < 0);
     __syncthreads();
@@ -237,7 +219,7 @@ struct Route : Kernel {
     const int uses = __syncthreads_count(own.wanted);
     if (threadIdx.x == 0 && args.counts_uses) atomicAdd(&args.cache.counters->uses, (u64)uses);
     int slot = entry.slot;
-    if constexpr (CACHED) slot = place_in_slots(args, own, entry, clock);
+    if constexpr (CACHED) slot = place_in_slots(args, own, entry, clock, search);
 
     const int tokens = (int)args.item_tokens,
               own_items = own.wanted ? ceil_div(own.count, tokens) : 0;

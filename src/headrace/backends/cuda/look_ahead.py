@@ -1,0 +1,57 @@
+"""Staging the next layer's likely misses while a step computes (kernels/look_ahead.cuh)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from headrace.backends.blocks import Mixture
+from headrace.backends.cuda.kernel import CudaKernel
+from headrace.backends.cuda.launcher import Launcher
+from headrace.backends.cuda.memory import Arena
+from headrace.backends.cuda.slot_layout import CUT_BYTES, PIECE_BYTES, first_pieces
+
+GUESSES = 4  # as in kernels/look_ahead.cuh
+NO_STAGING = 0, 0, 0, 0
+STAGE = CudaKernel("look_ahead.cuh", "StageGuesses")
+END = CudaKernel("look_ahead.cuh", "EndRounds")
+STAGE_BLOCKS = 64
+PATIENCE_NANOSECONDS = 100_000_000
+BREADTH = 1.5
+# The kernels' `Rounds`. No piece has the stamp of round 1, and that round is already closed.
+FIRST_ROUNDS = np.array([3, 0, 0, 0, *[-1] * 2 * GUESSES], np.int32)
+
+
+def _most_pieces(mixtures: Sequence[Mixture]) -> int:
+    return max(first_pieces(block)[-1] for block in mixtures)
+
+
+def table_sizes(mixtures: Sequence[Mixture]) -> list[int]:
+    pieces = GUESSES * _most_pieces(mixtures)
+    return [FIRST_ROUNDS.nbytes, pieces * PIECE_BYTES, 8 * pieces, CUT_BYTES * len(mixtures)]
+
+
+def breadth(block: Mixture) -> int:
+    """How many of a token's likeliest experts may be staged."""
+    return min(int(BREADTH * block.top_k), len(block.experts), 32)
+
+
+class LookAhead:
+    def __init__(
+        self, launcher: Launcher, arena: Arena, mixtures: Sequence[Mixture], cuts: list[list[int]]
+    ) -> None:
+        self._launcher = launcher
+        _, piece_bytes, stamp_bytes, _ = table_sizes(mixtures)
+        self._rounds = arena.put(FIRST_ROUNDS)
+        buffers = arena.take(piece_bytes), arena.zeros(stamp_bytes)
+        self.staging = self._rounds, *buffers, _most_pieces(mixtures)
+        self._cuts = arena.put(np.array(cuts, np.int64))
+        self._experts = max(len(block.experts) for block in mixtures)
+
+    def stage(self, clock: int, link: Sequence[float], stream: object) -> None:
+        arguments = *self.staging, *link, self._cuts, self._experts, clock, PATIENCE_NANOSECONDS
+        self._launcher.launch(
+            "transfer: likely experts", STAGE, (STAGE_BLOCKS, 1, 1), arguments, stream=stream
+        )
+
+    def end_step(self, clock_address: int) -> None:
+        self._launcher.launch("route", END, (1, 1, 1), (self._rounds, clock_address))
