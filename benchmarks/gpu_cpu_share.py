@@ -3,12 +3,14 @@
 
     python benchmarks/gpu_cpu_share.py yardstick.gguf --options="--vram 8GiB --threads 8"
 
-Every share decodes the same ids, starting from an empty cache. The link is slowed by making the
-kernel that fetches a step's experts last as long as its bytes would take.
+Every share decodes the same ids, starting from an empty cache. The shares take turns, and a figure
+is the median of its rounds. The link is slowed by making a step's reads from the host queue for as
+long as their bytes would take.
 """
 
 import argparse
 from dataclasses import replace
+from statistics import median
 
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import parse_engine_options, tell
@@ -17,18 +19,20 @@ from headrace.measure.bench import bench
 from headrace.measure.tables import table
 from headrace.measure.workload import Workload
 
-SHARES = (0.0, 0.25, 0.5, 0.75, 0.9, 1.0)
+SHARES = (0.0, 0.25, 0.5, 0.75, 0.9, 0.95, 1.0)
 
 
-def row(engine: Engine, workload: Workload, link_gb_s: float | None) -> list[str]:
+def row(engine: Engine, workload: Workload, link_gb_s: float | None, rounds: int) -> list[str]:
     gpu = engine.runner.gpu
     gpu.cache.link_bytes_per_second = link_gb_s and link_gb_s * 1e9
     gpu.calibrate(engine.runner.last, engine.model.head)
-    chosen, speeds = gpu.cpu_share, {}
-    for share in dict.fromkeys((chosen, *SHARES)):
+    chosen = gpu.cpu_share
+    runs: dict[float, list[float]] = {share: [] for share in (chosen, *SHARES)}
+    for share in [*runs] * rounds:
         gpu.cpu_share = share
         gpu.cache.empty()
-        (speeds[share],) = bench(engine, workload, 1).decode_tok_s
+        runs[share] += bench(engine, workload, 1).decode_tok_s
+    speeds = {share: median(speeds) for share, speeds in runs.items()}
     best = max(speeds[share] for share in SHARES)
     return [
         f"{link_gb_s:g} GB/s" if link_gb_s else "full speed",
@@ -46,6 +50,7 @@ def main() -> None:
     parser.add_argument("--options", default="--vram 8GiB", help="engine options, as one string")
     parser.add_argument("--slow-link", type=float, default=6, help="in GB/s")
     parser.add_argument("--decode", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     wishes = replace(parse_engine_options(args.options), device="cuda")
     workload = Workload(1024, args.decode)
@@ -53,7 +58,7 @@ def main() -> None:
         if not (engine.runner.gpu.cache and engine.runner.gpu.cache.host):
             raise SystemExit("Every expert fits the GPU, so none is missed; lower --vram.")
         bench(engine, workload, 1)
-        rows = [row(engine, workload, rate) for rate in (None, args.slow_link)]
+        rows = [row(engine, workload, rate, args.rounds) for rate in (None, args.slow_link)]
     print(table(["Link", *map(str, SHARES), "Calibrated", "Of the best"], rows))
 
 

@@ -48,10 +48,11 @@ def test_a_refused_update_is_counted_and_falls_back():
 
 
 @pytest.mark.parametrize(
-    ("fetch", "compute", "share"), [(40e-6, 120e-6, 0), (50e-6, 50e-6, 0.5), (1e-3, 50e-6, 0.95)]
+    ("fetch", "compute", "shares"),
+    [(40e-6, 120e-6, (0, 0)), (50e-6, 50e-6, (0.5, 0)), (1e-3, 50e-6, (0.9, 0.9))],
 )
 def test_calibration_recovers_the_costs_and_keeps_them(
-    tmp_path, monkeypatch, fetch, compute, share
+    tmp_path, monkeypatch, fetch, compute, shares
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     fetched = set()
@@ -64,7 +65,7 @@ def test_calibration_recovers_the_costs_and_keeps_them(
 
     costs = calibration.miss_costs(imitated_step, 16, "a machine")
     assert costs == pytest.approx((fetch, compute))
-    assert costs.best_share == share
+    assert (costs.best_share(resident=0.2), costs.best_share(resident=0.9)) == shares
     assert calibration.miss_costs(None, 16, "a machine") == costs
 
 

@@ -10,7 +10,6 @@ from support.forward import median_error
 from support.tiny_models import load_model, random_tokens
 
 from headrace.backends.cuda import look_ahead
-from headrace.backends.cuda.slot_layout import PIECE_BYTES
 from headrace.checkpoint.encodings import Encoding
 from headrace.experts.counters import TierCounters
 
@@ -18,7 +17,7 @@ SIZES = {"context": 64, "chunk": 32, "sequences": 2}
 
 
 class Interleaving(EmulatedDevice):
-    """Runs the link's stream before each router. Every `lost`-th piece then seems not to have come."""
+    """Runs the link's stream before each router. Every `lost`-th piece is then spoilt."""
 
     def __init__(self, lost):
         super().__init__()
@@ -33,7 +32,7 @@ class Interleaving(EmulatedDevice):
         self.gpu.cache.stage_guesses(self.gpu._clock)
         _, pieces, stamps, each = self.gpu.cache.look_ahead.staging
         for index in range(0, look_ahead.GUESSES * each, self.lost) if self.lost else ():
-            ctypes.memset(pieces + index * PIECE_BYTES, 0xFF, PIECE_BYTES)
+            ctypes.memset(pieces + index * look_ahead.STAGED_BYTES, 0xFF, look_ahead.STAGED_BYTES)
             ctypes.memset(stamps + 8 * index, 0, 8)
 
 

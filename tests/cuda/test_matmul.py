@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from support.emulation import EmulatedDevice
 from support.random_tensors import SCALINGS, TensorFile
 
 from headrace.backends.blocks import Head, Norm
@@ -62,6 +63,7 @@ def check(device, file, matrix, token_counts, ending="STORE", up=None):
         )
         assert np.array_equal(result[tokens:], before[tokens:])
         assert np.array_equal(result[:, rows:], before[:, rows:])
+    return [launch.kernel for launch in needed]
 
 
 @pytest.mark.parametrize(("encoding", "scaling"), FORMATS, ids=lambda x: getattr(x, "name", x))
@@ -107,6 +109,22 @@ def test_rows_longer_than_the_pipeline(new_device, tmp_path):
     file = TensorFile(tmp_path / "weights")
     with closing(new_device()) as device:
         check(device, file, file.matrix(16, 27 * 256, Encoding.Q8_0), [(2, True), (2, False)])
+
+
+@pytest.mark.parametrize("encoding", [Encoding.Q4_K, Encoding.Q6_K, Encoding.Q8_0], ids=str)
+@pytest.mark.parametrize(("panels", "tiles_each"), [(8, 0.9), (15, 0.9), (9, 4)])
+def test_bulk_copies(new_device, tmp_path, encoding, panels, tiles_each):
+    """Rows that are aligned and rows that are not, with last runs and pipelines of any length."""
+    file = TensorFile(tmp_path / "weights")
+    with closing(new_device()) as device:
+        if isinstance(device, EmulatedDevice):
+            device.target = device.target._replace(capability=90)
+        elif not device.target.copies_in_bulk:
+            pytest.skip("this GPU has no bulk copies")
+        rows = int(16 * tiles_each * device.target.multiprocessors)
+        matrix = file.matrix(rows, 256 * panels, encoding)
+        kernels = check(device, file, matrix, [(1, True), (7, True)])
+    assert all(kernel.struct.endswith("true>>") for kernel in kernels)
 
 
 def test_a_width_without_a_kernel_names_the_tensor(new_device, tmp_path):

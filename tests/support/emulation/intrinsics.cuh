@@ -125,6 +125,21 @@ inline int __reduce_add_sync(u32, int own) {
   return reduce_in_warp(own, [](int a, int b) { return a + b; });
 }
 
+// Bulk copies land at once. Every thread of a block waits for a phase at the same point.
+struct Barrier {
+  int parties, arrivals;
+};
+inline void open_barrier(Barrier* barrier, int parties) { *barrier = {parties, 0}; }
+inline void copy_bulk(void* target, const void* source, int bytes, Barrier*) {
+  if (((u64)target | (u64)source | bytes) % 16) __builtin_trap();
+  memcpy(target, source, bytes);
+}
+inline void arrive(Barrier* barrier) { ++barrier->arrivals; }
+inline void await_phase(Barrier* barrier, int phase) {
+  __syncthreads();
+  if (barrier->arrivals != (phase + 1) * barrier->parties) __builtin_trap();
+}
+
 inline void prefetch(const void*) {}
 inline void await_inputs() {}
 inline void let_next_kernel_start() {}

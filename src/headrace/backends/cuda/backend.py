@@ -96,6 +96,7 @@ class CudaBackend(CudaOperations):
             self._share_with_cpu(threads, cpu_share)
             self._owned = opened.pop_all()
         self._threads = threads
+        self.looks_ahead = True
         self._uncalibrated: bool = self._host is not None and cpu_share is None
         self.graphs = Graphs(device, graph_dedup)
         self._buckets = steps.buckets(placement.capacity.step_rows)
@@ -150,11 +151,13 @@ class CudaBackend(CudaOperations):
         gate = self._placement.mixtures[0].experts.gate[0]
         machine = self._device.name, self._threads, cache.link_bytes_per_second
         setting = machine, store.mapped, gate.shape, gate.encoding.name
+        self.looks_ahead = False  # the share is of the misses that nobody foresaw
         costs = calibration.miss_costs(step, self._placement.hidden_size, setting)
+        self.looks_ahead = True
         cache.empty()
-        self.cpu_share = costs.best_share if costs else 0.0
+        self.cpu_share = costs.best_share(cache.resident_share) if costs else 0.0
         if costs:
-            self._launcher.report(costs.describe())
+            self._launcher.report(costs.describe(self.cpu_share))
 
     def start_step(
         self,
@@ -165,7 +168,7 @@ class CudaBackend(CudaOperations):
         draws: Sequence[Draw],
     ) -> CudaStep:
         self._device.bind()
-        rows = self._buckets[bisect_left(self._buckets, len(hidden))]
+        rows = self._bucket(len(hidden))
         self._clock = (self._clock + 1) % CLOCK_PERIOD
         self.buffers.write(spans, hidden, draws, rows, self._clock)
         self._stop_streaming()
@@ -222,7 +225,7 @@ class CudaBackend(CudaOperations):
         logits = np.empty((len(rows), head.matrix.shape[0]), np.float32)
         for first in range(0, len(rows), self._buckets[-1]):
             count = min(self._buckets[-1], len(rows) - first)
-            step = self.buffers.batch(self._buckets[bisect_left(self._buckets, count)])
+            step = self.buffers.batch(self._bucket(count))
             row_bytes = 4 * batch.width
             self._device.copy(
                 step.hidden, batch.hidden + rows[first] * row_bytes, count * row_bytes
@@ -313,8 +316,11 @@ class CudaBackend(CudaOperations):
         if self.cache:
             self.cache.stop_streaming()
 
+    def _bucket(self, rows: int) -> int:
+        return self._buckets[bisect_left(self._buckets, rows)]
+
     def _stage_guesses(self) -> None:
-        if self.cache:
+        if self.cache and self.looks_ahead:
             self.cache.stage_guesses(self._clock)
 
     def _step(self, forward: Forward, head: Head, rows: int) -> None:
@@ -327,8 +333,7 @@ class CudaBackend(CudaOperations):
 
     def _capture(self, forward: Forward, head: Head, rows: int) -> Hashable:
         """The key of the step's graph."""
-        link = self.cache and (self.cache.link_bytes_per_second, self.cache.look_ahead)
-        key = forward, head, rows, self.cpu_share, link
+        key = forward, head, rows, self.cpu_share, self.cache and self.cache.link_bytes_per_second
         if key not in self.graphs:
             work = partial(self._step, forward, head, rows)
             self._device.load(

@@ -17,7 +17,8 @@ MOST_TRIALS = 24
 LIKENESS = 0.95  # of one input to the last, so that a layer misses a few experts, as in decoding
 # Below this the hand-over costs more than it saves. Above that the cache stops following the text,
 # because an expert that the CPU computes gets no slot.
-LEAST_SHARE, GREATEST_SHARE = 0.3, 0.95
+LEAST_SHARE, GREATEST_SHARE = 0.3, 0.9
+TWICE_AS_FAST = 0.8  # the share of a CPU that is
 
 
 class Timed(NamedTuple):
@@ -31,17 +32,21 @@ class MissCosts(NamedTuple):
     fetched: float
     computed: float
 
-    @property
-    def best_share(self) -> float:
-        """A layer seldom misses enough experts to keep both ways busy, so the faster way takes
-        more than its proportional part."""
-        share = self.fetched**2 / (self.fetched**2 + self.computed**2)
-        return 0.0 if share < LEAST_SHARE else round(min(share, GREATEST_SHARE), 2)
+    def best_share(self, resident: float) -> float:
+        """`resident` is the part of the experts that the GPU holds.
 
-    def describe(self) -> str:
+        A layer seldom misses enough experts to keep both ways busy, so the faster way takes more
+        than its proportional part. The more is resident, the more often a miss is alone, and the
+        faster the CPU must be to be worth waking.
+        """
+        share = self.fetched**2 / (self.fetched**2 + self.computed**2)
+        least = max(LEAST_SHARE, min(1.25 * resident, TWICE_AS_FAST))
+        return 0.0 if share < least else round(min(share, GREATEST_SHARE), 2)
+
+    def describe(self, share: float) -> str:
         return (
             f"A missing expert takes {self.fetched * 1e6:.0f} us to fetch and "
-            f"{self.computed * 1e6:.0f} us on the CPU, which gets {self.best_share:.0%} of them."
+            f"{self.computed * 1e6:.0f} us on the CPU, which gets {share:.0%} of them."
         )
 
 
@@ -52,7 +57,7 @@ def miss_costs(
 
     None if the steps miss nothing.
     """
-    key = repr(("miss costs", 1, platform.node(), setting))
+    key = repr(("miss costs", 2, platform.node(), setting))
     if stored := disk_cache.read(key):
         return MissCosts(*json.loads(stored))
     trials: list[MissCosts] = []

@@ -18,6 +18,10 @@ class Target(NamedTuple):
     def overlaps_kernels(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def copies_in_bulk(self) -> bool:
+        return self.capability >= 90
+
 
 class CudaKernel(NamedTuple):
     """A kernel struct from one of the headers in kernels/; see common.cuh."""

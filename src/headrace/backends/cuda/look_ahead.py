@@ -10,13 +10,13 @@ from headrace.backends.cuda.launcher import Launcher
 from headrace.backends.cuda.memory import Arena
 from headrace.backends.cuda.slot_layout import CUT_BYTES, PIECE_BYTES, first_pieces
 
-GUESSES = 4  # as in kernels/look_ahead.cuh
+GUESSES, STAGED_BYTES = 4, PIECE_BYTES + 128  # as in kernels/look_ahead.cuh
 NO_STAGING = 0, 0, 0, 0
 STAGE = CudaKernel("look_ahead.cuh", "StageGuesses")
 END = CudaKernel("look_ahead.cuh", "EndRounds")
-STAGE_BLOCKS = 64
+MOST_BLOCKS = 4  # these fill a PCIe 5 link; a small GPU spares fewer
 PATIENCE_NANOSECONDS = 100_000_000
-BREADTH = 1.5
+BREADTH = 1.5  # times top-k. The link would idle otherwise, so a doubtful guess is worth making
 # The kernels' `Rounds`. No piece has the stamp of round 1, and that round is already closed.
 FIRST_ROUNDS = np.array([3, 0, 0, 0, *[-1] * 2 * GUESSES], np.int32)
 
@@ -27,7 +27,7 @@ def _most_pieces(mixtures: Sequence[Mixture]) -> int:
 
 def table_sizes(mixtures: Sequence[Mixture]) -> list[int]:
     pieces = GUESSES * _most_pieces(mixtures)
-    return [FIRST_ROUNDS.nbytes, pieces * PIECE_BYTES, 8 * pieces, CUT_BYTES * len(mixtures)]
+    return [FIRST_ROUNDS.nbytes, pieces * STAGED_BYTES, 8 * pieces, CUT_BYTES * len(mixtures)]
 
 
 def breadth(block: Mixture) -> int:
@@ -40,6 +40,7 @@ class LookAhead:
         self, launcher: Launcher, arena: Arena, mixtures: Sequence[Mixture], cuts: list[list[int]]
     ) -> None:
         self._launcher = launcher
+        self._blocks = max(1, min(MOST_BLOCKS, launcher.target.multiprocessors // 16))
         _, piece_bytes, stamp_bytes, _ = table_sizes(mixtures)
         self._rounds = arena.put(FIRST_ROUNDS)
         buffers = arena.take(piece_bytes), arena.zeros(stamp_bytes)
@@ -50,7 +51,7 @@ class LookAhead:
     def stage(self, clock: int, link: Sequence[float], stream: object) -> None:
         arguments = *self.staging, *link, self._cuts, self._experts, clock, PATIENCE_NANOSECONDS
         self._launcher.launch(
-            "transfer: likely experts", STAGE, (STAGE_BLOCKS, 1, 1), arguments, stream=stream
+            "transfer: likely experts", STAGE, (self._blocks, 1, 1), arguments, stream=stream
         )
 
     def end_step(self, clock_address: int) -> None:

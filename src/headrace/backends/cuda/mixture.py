@@ -106,7 +106,7 @@ class DeviceMixture:
         multiply(self._launcher, label, products, batch.tokens, is_step=batch.is_step)
 
     def _score(self, batch: DeviceBatch, buffers: dict[str, int]) -> tuple[int, ...]:
-        """Launch the routers and the shared expert's first half. Returns the kernels' `GuessArgs`."""
+        """Launch the routers and half the shared expert. Returns the kernels' `GuessArgs`."""
         block, weights = self._block, self._weights
         staging = self._cache.staging(is_step=batch.is_step)
         products, other_norms, logits, breadth = self._dense_products(buffers), [], 0, 0

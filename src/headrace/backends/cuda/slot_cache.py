@@ -23,7 +23,7 @@ PATIENCE_SECONDS = 120  # as in kernels/fetching.cuh
 CLEAR = CudaKernel("slots.cuh", "ClearSlots")
 # A few blocks fill the link and leave the GPU to a prompt. A step has nothing else to run, and
 # more blocks empty the staging buffers sooner.
-FETCH_BLOCKS, STEP_FETCH_BLOCKS = 32, 128
+FETCH_BLOCKS, STEP_FETCH_BLOCKS = 32, 64
 FETCH = CudaKernel("fetching.cuh", "Fetch")
 
 
@@ -63,6 +63,7 @@ class SlotCache:
         self._offsets = [part_offsets(block) for block in mixtures]
         self._bounds = list(accumulate(layout.sizes, initial=pool))
         self._count = self._first_lent = len(layout.sizes)
+        self.resident_share = self._count / sum(len(block.experts) for block in mixtures)
         self.wave = min(self._experts, layout.universal, host.store.wave if host else self._experts)
         self._streams_layers = (
             bool(host and host.store.mapped)

@@ -28,6 +28,12 @@ class Form(NamedTuple):
     columns: int
     nbytes: int
 
+    @property
+    def staged_panel_bytes(self) -> int:
+        """Of one row. Plain floats are read where they lie."""
+        is_plain = self.decoder in PLAIN_FLOATS
+        return 0 if is_plain else self.nbytes * PANEL // (self.rows * self.columns)
+
 
 class Shape(NamedTuple):
     top: Form
@@ -53,8 +59,8 @@ class Shape(NamedTuple):
     @property
     def tile_bytes(self) -> int:
         """About what one panel of one tile takes in shared memory."""
-        staged = (form for form in (self.top, self.bottom) if form.decoder not in PLAIN_FLOATS)
-        return sum(8 * (form.nbytes * PANEL // (form.rows * form.columns) + 32) for form in staged)
+        sizes = self.top.staged_panel_bytes, self.bottom.staged_panel_bytes
+        return sum(8 * (nbytes + 32) for nbytes in sizes if nbytes)
 
     @property
     def struct(self) -> str:
@@ -107,14 +113,41 @@ def _for_step(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[i
         alike = (shape for shape in needed if shape.is_dense == like.is_dense)
         return sum(shape.tiles * _items(shape, tokens) for shape in alike) / target.multiprocessors
 
+    def cut(shape: Shape, room: int) -> Tiling:
+        split = min(most_split, _split(shape, tokens, warps, tiles_each(shape)))
+        row_tiles = _row_tiles(shape, tokens, tiles_each(shape))
+        thin = _thin(shape, tokens, warps)
+        return thin or _narrow(shape, tokens, warps, split, row_tiles, room, target)
+
     largest = max(needed, key=lambda shape: shape.least_bytes_read)
-    warps = _warps(largest, tokens, tiles_each(largest), target)
-    tilings = []
-    for shape in shapes:
-        is_alone = len(shapes) == 1 and shape.is_dense
-        narrow = _narrow(shape, tokens, warps, tiles_each(shape), target if is_alone else None)
-        tilings.append(_thin(shape, tokens, warps) or narrow)
-    return warps, tilings
+    crowding = tiles_each(largest)
+    warps = most_split = _warps(largest, tokens, crowding, target)
+    # Such a launch fits the shared memory whole, if its blocks are few enough.
+    is_one_wave = (
+        largest.is_dense and FEW_TILES <= crowding < MANY_TILES and _is_bulk(largest, 2, target)
+    )
+    if is_one_wave:
+        most_split = 2
+    elif largest.panels <= 2 and crowding >= 2 * FEW_TILES:
+        most_split = 1
+    room = 0
+    if is_one_wave or (largest.is_dense and len(needed) == 1):
+        # A kernel that starts early piles its blocks onto the first multiprocessors to come free.
+        # Each block therefore takes its even share of the memory, and uses it as a deep pipeline.
+        blocks = sum(cut(shape, 0).blocks for shape in needed)
+        room = max(0, target.shared_bytes // ceil_div(blocks, target.multiprocessors) - 1024)
+    return warps, [cut(shape, room) for shape in shapes]
+
+
+def _is_bulk(shape: Shape, split: int, target: Target) -> bool:
+    """Short copies are bound by the rate at which they start, and long rows by their barriers."""
+    forms = shape.top, shape.bottom
+    return (
+        target.copies_in_bulk
+        and 2 < shape.panels <= 16
+        and all(split * form.staged_panel_bytes >= 256 for form in forms)
+        and not any(form.decoder == "NVFP4" for form in forms)  # its scales are short copies
+    )
 
 
 def _held(shape: Shape, tokens: int) -> int:
@@ -130,12 +163,15 @@ def _warps(shape: Shape, tokens: int, tiles_each: float, target: Target) -> int:
     """Small blocks are faster, unless there are too few of them to keep the GPU busy."""
     if not shape.is_dense:
         return 8 if tiles_each < MANY_TILES else 4
-    if tokens > 8 or shape.panels < 8:
+    if shape.panels < 8:
         return 4
     row_tiles = _row_tiles(shape, tokens, tiles_each)
-    warp_bytes = row_tiles * shape.tile_bytes + 2 * PANEL * _held(shape, tokens)
-    has_two_stages = 2 * 8 * warp_bytes < target.shared_bytes
-    return 8 if tiles_each / row_tiles <= 1.5 and has_two_stages else 4
+    stage_bytes = 8 * (row_tiles * shape.tile_bytes + 2 * PANEL * _held(shape, tokens))
+    if tokens > 8:
+        return (
+            8 if shape.panels == 8 and tiles_each < 1 and stage_bytes < target.shared_bytes else 4
+        )
+    return 8 if tiles_each / row_tiles <= 1.5 and 2 * stage_bytes < target.shared_bytes else 4
 
 
 def _row_tiles(shape: Shape, tokens: int, tiles_each: float) -> int:
@@ -161,19 +197,13 @@ def _split(shape: Shape, tokens: int, warps: int, tiles_each: float) -> int:
 
 
 def _narrow(
-    shape: Shape, tokens: int, warps: int, tiles_each: float, spread_over: Target | None
+    shape: Shape, tokens: int, warps: int, split: int, row_tiles: int, room: int, target: Target
 ) -> Tiling:
-    held, split = _held(shape, tokens), _split(shape, tokens, warps, tiles_each)
-    row_tiles = _row_tiles(shape, tokens, tiles_each)
-    row_blocks = ceil_div(shape.tiles, warps // split * row_tiles)
-    blocks, room = row_blocks * _items(shape, tokens), 0
-    if spread_over:
-        # A kernel that starts early piles its blocks onto the first multiprocessors to come free.
-        # Where there are few blocks, a deep pipeline leaves no room for that.
-        room = spread_over.shared_bytes // ceil_div(blocks, spread_over.multiprocessors) - 1024
-    struct = template("Narrow", shape.struct, warps, split, row_tiles, held, room)
+    held, row_blocks = _held(shape, tokens), ceil_div(shape.tiles, warps // split * row_tiles)
+    is_bulk = _is_bulk(shape, split, target)
+    struct = template("Narrow", shape.struct, warps, split, row_tiles, held, room, is_bulk)
     warps_at_once = {1: 32, 2: 20, 3: 8}[row_tiles] if held <= 8 else 20 - 4 * row_tiles
-    return Tiling(struct, row_blocks, blocks, warps_at_once)
+    return Tiling(struct, row_blocks, row_blocks * _items(shape, tokens), warps_at_once)
 
 
 def _thin(shape: Shape, tokens: int, warps: int) -> Tiling | None:

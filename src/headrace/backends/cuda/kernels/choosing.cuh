@@ -42,9 +42,9 @@ struct ChoiceArgs {
   float* weights;
 };
 
-// A warp picks one token's experts.
+// A warp picks one token's experts, and lane i returns the i-th.
 template <int EXPERTS, int TOP_K, bool RENORMALISE>
-DEVICE void choose(const ChoiceArgs& args, int token, bool is_padding) {
+DEVICE int choose(const ChoiceArgs& args, int token, bool is_padding) {
   static_assert(TOP_K <= 32, "a lane to each choice");
   Candidates<EXPERTS> candidates(args.logits + token * args.logit_stride);
   const Ranked chosen = candidates.take(TOP_K);
@@ -55,9 +55,11 @@ DEVICE void choose(const ChoiceArgs& args, int token, bool is_padding) {
   for (const u32 key : candidates.keys)
     if (!RENORMALISE && key) total += __expf(from_sort_key(key) - peak);
   total = lane_sum(total);
-  if (lane() >= TOP_K) return;
-  args.experts[token * TOP_K + lane()] = is_padding ? -1 : (int)chosen.index;
-  args.weights[token * TOP_K + lane()] = mass / total;
+  if (lane() < TOP_K) {
+    args.experts[token * TOP_K + lane()] = is_padding ? -1 : (int)chosen.index;
+    args.weights[token * TOP_K + lane()] = mass / total;
+  }
+  return (int)chosen.index;
 }
 
 template <int EXPERTS, int TOP_K, bool RENORMALISE>

@@ -65,10 +65,10 @@ struct Fetch : Kernel {
       if (const u8* staged =
               args.staging.find(round, (int)(args.first_entry + move.expert), i % pieces)) {
         __threadfence();
-        copy_piece(to, staged, piece.bytes);
+        copy_piece(to, staged + piece.skew(), piece.bytes);
         if (lane() == 0) atomicAdd(&args.link.counters->foreseen_bytes, (u64)piece.bytes);
       } else if (piece.source) {
-        args.link.carry(to, piece);
+        args.link.carry(piece.bytes, [&] { copy_piece(to, piece.source, piece.bytes); });
       }
     }
   }

@@ -67,6 +67,43 @@ DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
 }
 
+// From sm_90 on, a unit of its own copies runs of aligned bytes. Unlike `copy_async`, these copies
+// do not hold up the other blocks of a multiprocessor while they wait for memory. A barrier's phase
+// ends once all its parties have arrived and the copies they started have landed.
+using Barrier = u64;
+
+DEVICE void open_barrier(Barrier* barrier, int parties) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(
+                   (u32)__cvta_generic_to_shared(barrier)),
+               "r"(parties)
+               : "memory");
+}
+
+DEVICE void copy_bulk(void* target, const void* source, int bytes, Barrier* barrier) {
+  asm volatile(
+      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;"
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          (u32)__cvta_generic_to_shared(target)),
+      "l"(source), "r"(bytes), "r"((u32)__cvta_generic_to_shared(barrier))
+      : "memory");
+}
+
+DEVICE void arrive(Barrier* barrier) {
+  asm volatile(
+      "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"((u32)__cvta_generic_to_shared(barrier))
+      : "memory");
+}
+
+DEVICE void await_phase(Barrier* barrier, int phase) {
+  for (u32 ended = 0; !ended;)
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p; }"
+        : "=r"(ended)
+        : "r"((u32)__cvta_generic_to_shared(barrier)), "r"(phase % 2)
+        : "memory");
+}
+
 DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

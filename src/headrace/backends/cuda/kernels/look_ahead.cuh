@@ -6,7 +6,8 @@
 #pragma once
 #include "pieces.cuh"
 
-constexpr int GUESSES = 4;  // as in look_ahead.py
+// As in look_ahead.py. A staged piece keeps its source's alignment, so it needs more room.
+constexpr int GUESSES = 4, STAGED_BYTES = PIECE_BYTES + 128;
 
 template <class T>
 DEVICE T load_fresh(const T& from) {
@@ -28,7 +29,7 @@ struct Staging {
 
   DEVICE u64 round() const { return rounds ? load_fresh(rounds->phase) / 2 : 0; }
   DEVICE u8* piece(int guess, int index) const {
-    return pieces + (guess * pieces_each + index) * PIECE_BYTES;
+    return pieces + (guess * pieces_each + index) * STAGED_BYTES;
   }
   DEVICE volatile u64& stamp(int guess, int index) const {
     return stamps[guess * pieces_each + index];
@@ -46,7 +47,8 @@ struct Staging {
 
   // Every thread of Fetch calls these two around its copying, if it has any to do.
   DEVICE void close(u64 round) const {
-    if (rounds && blockIdx.x == 0 && threadIdx.x == 0) *(volatile u64*)&rounds->phase = 2 * round + 1;
+    if (rounds && blockIdx.x == 0 && threadIdx.x == 0)
+      *(volatile u64*)&rounds->phase = 2 * round + 1;
   }
   DEVICE void open_next(u64 round, bool was_closed) const {
     if (!rounds) return;
@@ -60,7 +62,8 @@ struct Staging {
 };
 
 // Runs beside a step's graph, on a stream of its own. Each piece of a buffer has one warp that
-// writes it, so a warp that lags behind the rounds cannot spoil another's work.
+// writes it, so a warp that lags behind the rounds cannot spoil another's work. Reads from the host
+// slow down whatever shares their multiprocessor, so the warps crowd into a few blocks.
 struct StageGuesses : Kernel {
   struct Args {
     Staging staging;
@@ -70,10 +73,22 @@ struct StageGuesses : Kernel {
     i64 clock;
     i64 patience_nanoseconds;  // for the next round; bounds the wait where streams take turns
   };
-  static constexpr int THREADS = 32;
+  static constexpr int WARPS = 16, THREADS = 32 * WARPS;
+  static constexpr int SHARED_BYTES = WARPS * STAGED_BYTES;
 
   // One lane's view, so that the warp stays together.
   static DEVICE bool agree(bool own) { return __shfl_sync(ALL_LANES, (int)own, 0); }
+
+  // Through shared memory, which lets a multiprocessor keep more reads in flight than registers do.
+  static DEVICE void copy(u8* to, const Piece& piece) {
+    u8* held = shared_bytes + warp() * STAGED_BYTES;
+    const int skew = piece.skew(), end = piece.bytes ? skew + piece.bytes : 0;
+    for (int at = 16 * lane(); at < end; at += 512) copy_async(held + at, piece.source - skew + at);
+    commit_copies();
+    await_copies<0>();
+    for (int at = 16 * lane(); at < end; at += 512)
+      *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(held + at);
+  }
 
   static DEVICE void stage(const Args& args, u64 round) {
     const Staging& staging = args.staging;
@@ -82,9 +97,13 @@ struct StageGuesses : Kernel {
           __shfl_sync(ALL_LANES, load_fresh(staging.rounds->guesses[round % 2][guess]), 0);
       if (entry < 0) return;
       const Cut& cut = args.cuts[entry / (int)args.experts];
-      for (int index = blockIdx.x; index < cut.pieces; index += gridDim.x) {
-        if (agree(load_fresh(staging.rounds->phase) != 2 * round)) return;
-        args.link.carry(staging.piece(guess, index), cut.piece(entry % (int)args.experts, index));
+      const int pieces = (int)cut.pieces, expert = entry % (int)args.experts;
+      for (int index = warp() * gridDim.x + blockIdx.x; index < pieces;
+           index += gridDim.x * WARPS) {
+        const u64 phase = load_fresh(staging.rounds->phase);
+        const Piece piece = cut.piece(expert, index);
+        if (agree(phase != 2 * round)) return;
+        args.link.carry(piece.bytes, [&] { copy(staging.piece(guess, index), piece); });
         __threadfence();
         __syncwarp();
         if (lane() == 0) staging.stamp(guess, index) = round;

@@ -4,20 +4,27 @@
 
 // SPLIT warps share each row's panels, and a round takes one panel for each of them. Warps with the
 // same panels but other rows share the activations. Two rounds are in flight, or as many as fit
-// ROOM bytes, and dense weights are requested before the previous kernel has finished.
-template <class Tile, int WARPS, int SPLIT, int ROW_TILES, int TOKENS, int ROOM>
+// ROOM bytes, and dense weights are requested before the previous kernel has finished. A block
+// takes over half of ROOM even if it needs less, so that two cannot share it. With BULK, a round's
+// panels of each row are one copy.
+template <class PlainTile, int WARPS, int SPLIT, int ROW_TILES, int TOKENS, int ROOM, bool BULK>
 struct Narrow {
+  static constexpr int RUN = BULK ? SPLIT : 1;
+  using Tile = typename PlainTile::template InRuns<RUN>;
   static constexpr int TEAMS = WARPS / SPLIT;
   static constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
   static constexpr int ROUNDS = ceil_div(Tile::PANELS, SPLIT);
   static constexpr int RESULTS = ROW_TILES * TOKEN_TILES;
   static constexpr int WEIGHT_BYTES = ROW_TILES * Tile::STAGE_BYTES;
   static constexpr int SIDE_BYTES = TOKENS * STEP * 2;
-  static constexpr int STAGE_BYTES = SPLIT * 2 * SIDE_BYTES + WARPS * WEIGHT_BYTES;
+  static constexpr int STAGE_BYTES = SPLIT * 2 * SIDE_BYTES + WARPS / RUN * WEIGHT_BYTES;
   static constexpr int WANTED_STAGES = least(most(2, ROOM / STAGE_BYTES), least(ROUNDS, 8));
-  static constexpr int STAGES = most(1, least(WANTED_STAGES, SHARED_LIMIT / STAGE_BYTES));
-  static constexpr int SHARED_BYTES =
+  static constexpr int STAGES =
+      most(1, least(WANTED_STAGES, (SHARED_LIMIT - 64 * TEAMS) / STAGE_BYTES));
+  static constexpr int BARRIERS_AT =
       most(STAGES * STAGE_BYTES, WARPS * RESULTS * 32 * (int)sizeof(float4)) + 16;
+  static constexpr int SHARED_BYTES =
+      most(ROOM / 2 + 1024, BARRIERS_AT + BULK * STAGES * TEAMS * (int)sizeof(Barrier));
   static constexpr int COPIED_TOKENS = ceil_div(TOKENS, TEAMS);  // by each warp
 
   using Sums = float[ROW_TILES][TOKEN_TILES][4];
@@ -29,13 +36,22 @@ struct Narrow {
     return stage(round) + (2 * share() + side) * SIDE_BYTES;
   }
   static DEVICE u8* weights(int round, int tile) {
-    return stage(round) + SPLIT * 2 * SIDE_BYTES + warp() * WEIGHT_BYTES + tile * Tile::STAGE_BYTES;
+    return stage(round) + SPLIT * 2 * SIDE_BYTES + warp() / RUN * WEIGHT_BYTES +
+           tile * Tile::STAGE_BYTES;
   }
-  static DEVICE void meet() { TEAMS > 1 ? __syncthreads() : __syncwarp(); }
+  static DEVICE Barrier* barrier(int round) {
+    return reinterpret_cast<Barrier*>(shared_bytes + BARRIERS_AT) + team() * STAGES +
+           round % STAGES;
+  }
+  static DEVICE void meet(bool whole_block) { whole_block ? __syncthreads() : __syncwarp(); }
 
   static DEVICE void run(const ProductArgs& args, int block) {
     // The routing is known once the gate and up products run, so the down product may read it
     // early.
+    if constexpr (BULK) {
+      if (share() == 0 && lane() < STAGES) open_barrier(barrier(lane()), 8);
+      __syncthreads();
+    }
     if constexpr (Tile::ROUTING == TO_EXPERTS) await_inputs();
     let_next_kernel_start();
     const int row_block = block % (u32)args.row_blocks;
@@ -47,10 +63,18 @@ struct Narrow {
 #pragma unroll
     for (int r = 0; r < ROW_TILES; ++r) tiles[r].open(args, item, first_tile + r);
     const auto request_weights = [&](int round) {
-      const int panel = round * SPLIT + share();
+      if constexpr (BULK) {
+        if (lane() % 4 || lane() / 4 % SPLIT != share()) return;
 #pragma unroll
-      for (int r = 0; r < ROW_TILES; ++r)
-        if (panel < Tile::PANELS) tiles[r].request(weights(round, r), panel);
+        for (int r = 0; r < ROW_TILES; ++r)
+          tiles[r].request_run(weights(round, r), round * SPLIT, barrier(round));
+        arrive(barrier(round));
+      } else {
+        const int panel = round * SPLIT + share();
+#pragma unroll
+        for (int r = 0; r < ROW_TILES; ++r)
+          if (panel < Tile::PANELS) tiles[r].request(weights(round, r), panel);
+      }
     };
 #pragma unroll
     for (int round = 0; round < STAGES; ++round) request_weights(round);
@@ -79,11 +103,12 @@ struct Narrow {
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
       await_copies<STAGES - 1>();
-      meet();
+      if constexpr (BULK) await_phase(barrier(round), round / STAGES);
+      meet(TEAMS > 1);
       if (Tile::PANELS % SPLIT == 0 || round * SPLIT + share() < Tile::PANELS)
         multiply(sums, tiles, round);
       if (round + STAGES < ROUNDS) {
-        meet();
+        meet(TEAMS > 1 || RUN > 1);
         request_weights(round + STAGES);
         request_inputs(round + STAGES);
       }

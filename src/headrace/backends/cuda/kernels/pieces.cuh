@@ -10,6 +10,8 @@ struct Piece {
   const u8* source;  // null after a failed read
   i64 offset;        // in the slot
   int bytes;
+
+  DEVICE int skew() const { return (int)((u64)source & 15); }
 };
 
 // How one layer's experts are cut; `piece_table` in slot_layout.py fills it.
@@ -66,16 +68,18 @@ struct Link {
   u64* busy_until;
   double nanoseconds_per_byte;  // above 0, imitates a slower link, on which pieces queue
 
-  DEVICE void carry(u8* to, const Piece& piece) const {
+  // The warp calls `copy`, which reads so many bytes from the host.
+  template <class Copy>
+  DEVICE void carry(int bytes, Copy copy) const {
     u64 arrival = 0;
     if (nanoseconds_per_byte > 0 && lane() == 0) {
-      const u64 duration = (u64)(piece.bytes * nanoseconds_per_byte);
+      const u64 duration = (u64)(bytes * nanoseconds_per_byte);
       atomicMax(busy_until, nanoseconds());
       arrival = atomicAdd(busy_until, duration) + duration;
     }
     __syncwarp();
-    copy_piece(to, piece.source, piece.bytes);
-    if (lane() == 0) atomicAdd(&counters->moved_bytes, (u64)piece.bytes);
+    copy();
+    if (lane() == 0) atomicAdd(&counters->moved_bytes, (u64)bytes);
     while (arrival && nanoseconds() < arrival) {
     }
     __syncwarp();

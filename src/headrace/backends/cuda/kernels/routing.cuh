@@ -73,6 +73,18 @@ struct Route : Kernel {
     return {before >> 11, count, count > 0 && (before & 2047) / (int)args.wave_size == args.wave};
   }
 
+  // A lone token needs no sorting: its choices are its assignments, and one wave holds them.
+  static DEVICE Own choose_alone(const Args& args) {
+    Shared& all = shared<Shared>();
+    if (warp() == 0) {
+      const int chosen = choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, 0, false);
+      if (lane() < TOP_K) args.assignments[lane()] = lane(), all.cursors[chosen] = lane() + 1;
+    }
+    __syncthreads();
+    const int after = threadIdx.x < EXPERTS ? all.cursors[threadIdx.x] : 0;
+    return {after - 1, after > 0, after > 0};
+  }
+
   // A prompt's tokens count for less the further they lie from its end; the early ones not at all.
   static DEVICE float heat(const Args& args, const Own& own) {
     if constexpr (IS_STEP) return own.count;
@@ -95,7 +107,8 @@ struct Route : Kernel {
 
   // Hands the CPU its share of the misses: the coldest, which are least worth a slot. The larger
   // the share, the slower the link, so an expert is left out once as much of it has been staged.
-  // Returns the number of assists posted, and takes those experts out of `missing` and `own.wanted`.
+  // Returns the number of assists posted, and takes those experts out of `missing` and
+  // `own.wanted`.
   static DEVICE int share_with_cpu(const Args& args, Own& own, bool& missing, int age) {
     Shared& all = shared<Shared>();
     const float credit = args.cache.moves->assist_credit;
@@ -142,24 +155,11 @@ struct Route : Kernel {
     *(volatile u32*)&mailbox.posted = ++args.cache.moves->ticket;
   }
 
-  // A step searches while it waits for its logits, before it knows which experts it must keep.
-  struct Search {
-    Victims<THREADS> victims;
-    Slot found[2] = {{-1}, {-1}};
-
-    DEVICE void begin() {
-      victims.search([](const Slot&) { return false; });
-      if (victims.best.key) found[0] = load_slot(victims.cache.slots + victims.best.index);
-      if (victims.second.key) found[1] = load_slot(victims.cache.slots + victims.second.index);
-    }
-  };
-
   // Warms this wave's experts and finds slots for the missing ones. Returns this expert's slot.
-  static DEVICE int place_in_slots(const Args& args, Own& own, Entry entry, int clock,
-                                   Search& search) {
+  static DEVICE int place_in_slots(const Args& args, Own& own, Entry entry, int clock) {
     Shared& all = shared<Shared>();
     const Cache& cache = args.cache;
-    const u32 now = search.victims.now;
+    const u32 now = (u32)clock * TICKS_PER_TOKEN;
     const float added = heat(args, own);
     if (own.wanted) {
       cache.entry(threadIdx.x).warmth = entry.warmth = add_heat(entry.warmth, now, added);
@@ -187,10 +187,19 @@ struct Route : Kernel {
     const auto in_use = [&](const Slot& slot) {
       return slot.layer == cache.layer && all.wanted[slot.expert];
     };
-    if (!IS_STEP || in_use(search.found[0]) || in_use(search.found[1]))
-      search.victims.search(in_use);
-    search.victims.admit(all.missing, misses, in_use, all.best);
+    admit<THREADS>(cache, all.missing, misses, now, !IS_STEP, in_use, all.best);
     return missing ? cache.entry(threadIdx.x).slot : entry.slot;
+  }
+
+  static DEVICE void list_items(const Args& args, const Own& own, i64 address) {
+    const int tokens = (int)args.item_tokens,
+              own_items = own.wanted ? ceil_div(own.count, tokens) : 0;
+    int items;
+    const int first_item = block_prefix<THREADS>(own_items, shared<Shared>().sums, items);
+    for (int i = 0; i < own_items; ++i)
+      args.items[first_item + i] = {address, own.first + i * tokens, (short)threadIdx.x,
+                                    (short)least(tokens, own.count - i * tokens)};
+    for (int i = items + threadIdx.x; i < args.item_count; i += THREADS) args.items[i] = {};
   }
 
   static DEVICE void run(const Args& args) {
@@ -208,27 +217,26 @@ struct Route : Kernel {
     // experts' gate product starts before the Route ahead of it has ended.
     const Entry entry = is_expert ? load_entry(&args.cache.entry(threadIdx.x)) : Entry{-1, 0};
     const i64 resident_at = entry.slot < 0 ? 0 : args.cache.addresses[entry.slot];
-    Search search{{args.cache, (u32)clock * TICKS_PER_TOKEN, !IS_STEP}};
-    if constexpr (IS_STEP && CACHED) search.begin();
-    await_inputs();
-    for (int token = warp(); IS_STEP && token < args.choice.tokens; token += THREADS / 32)
-      choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, token, args.choice.rows[token].position < 0);
+    for (int i = 8 * threadIdx.x; CACHED && i < args.cache.slot_count; i += 8 * THREADS)
+      prefetch(args.cache.slots + i);
+    const bool is_alone = IS_STEP && args.choice.tokens == 1 && args.wave_size >= TOP_K;
     __syncthreads();
+    await_inputs();
+    if (IS_STEP && !is_alone) {
+      for (int token = warp(); token < args.choice.tokens; token += THREADS / 32)
+        choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, token,
+                                            args.choice.rows[token].position < 0);
+      __syncthreads();
+    }
 
-    Own own = sort_by_expert(args);
+    Own own = is_alone ? choose_alone(args) : sort_by_expert(args);
     const int uses = __syncthreads_count(own.wanted);
     if (threadIdx.x == 0 && args.counts_uses) atomicAdd(&args.cache.counters->uses, (u64)uses);
     int slot = entry.slot;
-    if constexpr (CACHED) slot = place_in_slots(args, own, entry, clock, search);
+    if constexpr (CACHED) slot = place_in_slots(args, own, entry, clock);
 
-    const int tokens = (int)args.item_tokens,
-              own_items = own.wanted ? ceil_div(own.count, tokens) : 0;
-    int items;
-    const int first_item = block_prefix<THREADS>(own_items, all.sums, items);
-    for (int i = 0; i < own_items; ++i)
-      args.items[first_item + i] = {slot == entry.slot ? resident_at : args.cache.addresses[slot],
-                                    own.first + i * tokens, (short)threadIdx.x,
-                                    (short)least(tokens, own.count - i * tokens)};
-    for (int i = items + threadIdx.x; i < args.item_count; i += THREADS) args.items[i] = {};
+    const i64 address = slot == entry.slot ? resident_at : args.cache.addresses[slot];
+    if (!is_alone) return list_items(args, own, address);
+    if (own.count) args.items[own.first] = {address, own.first, (short)threadIdx.x, own.wanted};
   }
 };

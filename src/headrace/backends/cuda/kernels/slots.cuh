@@ -58,34 +58,24 @@ DEVICE u32 add_heat(u32 warmth, u32 now, float heat) {
   return heat > 0 ? now + (u32)(int)rintf(log2f(count) * HALF_LIFE) : warmth;
 }
 
-// These read past the first-level cache, which may be stale in a kernel that started early.
+// Reads past the first-level cache, which may be stale in a kernel that started early.
 DEVICE Entry load_entry(const Entry* from) {
   const uint2 words = __ldcg(reinterpret_cast<const uint2*>(from));
   return {(int)words.x, words.y};
 }
 
-DEVICE Slot load_slot(const Slot* from) {
-  const uint4 words = __ldcg(reinterpret_cast<const uint4*>(from));
-  return {(int)words.x, (int)words.y, words.z, words.w};
-}
-
-// A thread's search for the coldest of its share of the slots, among those that fit the layer's
-// experts. During a prompt the layers it has passed go first, since it needs the others once more.
-template <int THREADS>
-struct Victims {
-  const Cache& cache;
-  u32 now;
-  bool in_prompt;
-  // Two are kept, because a search takes far longer than the rest of an admission.
-  Ranked best{0, ~0u}, second{0, ~0u};
-
-  // Passes over the slots that are `in_use`, and those that rank no lower than `taken`.
-  template <class InUse>
-  DEVICE void search(InUse in_use, Ranked taken = {~0u, 0}) {
-    best = second = {0, ~0u};
+// Gives each of `count` missing experts the coldest slot that fits it and is not `in_use`, and
+// lists the moves. During a prompt the layers it has passed go first, since it needs the others
+// once more.
+template <int THREADS, class InUse>
+DEVICE void admit(const Cache& cache, const short* missing, int count, u32 now, bool in_prompt,
+                  InUse in_use, Ranked* scratch) {
+  // Of this thread's slots. Two are kept, because a search takes longer than all the rest.
+  Ranked best{0, ~0u}, second = best;
+  const auto search_below = [&](Ranked taken) {
 #pragma unroll 8
     for (u32 i = threadIdx.x; i < cache.slot_count; i += THREADS) {
-      const Slot slot = load_slot(cache.slots + i);
+      const Slot slot = cache.slots[i];
       const u32 passed = !in_prompt || slot.layer < cache.layer ? 2 : slot.layer > cache.layer;
       const u32 age = (u32)most(-(1 << 28), least((int)(now - slot.warmth), 1 << 28)) + (1u << 29);
       // Among empty slots the smallest is best.
@@ -97,32 +87,28 @@ struct Victims {
       else if (key > second.key)
         second = {key, i};
     }
+  };
+  if (count) search_below({~0u, 0});
+  u32 victim = 0;  // thread i keeps that of missing[i]
+  for (int i = 0; i < count; ++i) {
+    const Ranked taken = block_best<THREADS>(best, scratch);
+    if (threadIdx.x == i) victim = taken.index;
+    if (taken.index != best.index) continue;
+    best = second, second = {0, ~0u};
+    if (best.key == 0 && i + 1 < count) search_below(taken);
   }
-
-  // Gives each of `count` missing experts a slot, and lists the moves. A search must come first.
-  template <class InUse>
-  DEVICE void admit(const short* missing, int count, InUse in_use, Ranked* scratch) {
-    u32 victim = 0;  // thread i keeps that of missing[i]
-    for (int i = 0; i < count; ++i) {
-      const Ranked taken = block_best<THREADS>(best, scratch);
-      if (threadIdx.x == i) victim = taken.index;
-      if (taken.index != best.index) continue;
-      best = second, second = {0, ~0u};
-      if (best.key == 0 && i + 1 < count) search(in_use, taken);
-    }
-    if (threadIdx.x == 0) cache.moves->count = count;
-    if (threadIdx.x < count) {
-      const int expert = missing[threadIdx.x];
-      const Slot old = cache.slots[victim];
-      const u32 warmth = cache.entry(expert).warmth;
-      cache.moves->moves[threadIdx.x] = {cache.addresses[victim], expert};
-      if (old.layer >= 0) cache.entries[old.layer * cache.experts + old.expert].slot = -1;
-      cache.entry(expert).slot = victim;
-      cache.slots[victim] = {(int)cache.layer, expert, warmth, old.capacity};
-    }
-    __syncthreads();
+  if (threadIdx.x == 0) cache.moves->count = count;
+  if (threadIdx.x < count) {
+    const int expert = missing[threadIdx.x];
+    const Slot old = cache.slots[victim];
+    const u32 warmth = cache.entry(expert).warmth;
+    cache.moves->moves[threadIdx.x] = {cache.addresses[victim], expert};
+    if (old.layer >= 0) cache.entries[old.layer * cache.experts + old.expert].slot = -1;
+    cache.entry(expert).slot = victim;
+    cache.slots[victim] = {(int)cache.layer, expert, warmth, old.capacity};
   }
-};
+  __syncthreads();
+}
 
 // Makes room for all of a layer's experts ahead of a prompt, without touching `kept_layer`.
 template <int EXPERTS>
@@ -151,9 +137,8 @@ struct AdmitLayer : Kernel {
     const auto in_use = [&](const Slot& slot) {
       return slot.layer == cache.layer || slot.layer == args.kept_layer;
     };
-    Victims<THREADS> victims{cache, (u32)args.clock * TICKS_PER_TOKEN, true};
-    if (count) victims.search(in_use);
-    victims.admit(all.missing, count, in_use, all.best);
+    admit<THREADS>(cache, all.missing, count, (u32)args.clock * TICKS_PER_TOKEN, true, in_use,
+                   all.best);
     if (threadIdx.x == 0) cache.counters->uses += EXPERTS, cache.counters->misses += count;
   }
 };

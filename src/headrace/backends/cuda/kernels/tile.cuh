@@ -45,19 +45,28 @@ struct ProductArgs {
   i64 kind;
 };
 
-// One row's panels of BYTES bytes, copied to shared memory by the four lanes that share the row.
-// Copies are aligned, so a panel may start some way into its copy.
-template <int BYTES, int ROW_BYTES>
+// One row's panels of BYTES bytes, copied to shared memory RUN at a time: singly by the four lanes
+// that share the row, or in bulk by one lane. Copies are aligned, so a run may start some way into
+// its copy.
+template <int BYTES, int ROW_BYTES, int RUN>
 struct Stream {
-  static constexpr bool ALIGNED = BYTES % 16 == 0 && ROW_BYTES % 16 == 0;
+  static constexpr bool ALIGNED = RUN * BYTES % 16 == 0 && ROW_BYTES % 16 == 0;
+  static DEVICE constexpr int chunks(int panels) {
+    return ceil_div(panels * BYTES + (ALIGNED ? 0 : 15), 16);
+  }
+  static constexpr int CHUNKS = BYTES == 0 ? 0 : chunks(RUN);
   // An odd number of chunks keeps neighbouring rows in different banks.
-  static constexpr int CHUNKS = BYTES == 0 ? 0 : ALIGNED ? BYTES / 16 : ceil_div(BYTES + 15, 16);
   static constexpr int STRIDE = CHUNKS == 0 ? 0 : 16 * (CHUNKS | 1);
   const u8* row;
 
   DEVICE int skew(int panel) const { return ALIGNED ? 0 : (int)(((u64)row + panel * BYTES) & 15); }
   DEVICE const u8* staged(const u8* stage, int panel) const {
-    return stage + lane() / 4 * STRIDE + skew(panel);
+    return stage + lane() / 4 * STRIDE + skew(panel - panel % RUN) + panel % RUN * BYTES;
+  }
+  DEVICE void request_run(u8* stage, int first, int panels, Barrier* barrier) const {
+    if constexpr (CHUNKS > 0)
+      copy_bulk(stage + lane() / 4 * STRIDE, row + first * BYTES - skew(first), 16 * chunks(panels),
+                barrier);
   }
   DEVICE void request(u8* stage, int panel) const {
     const int first = lane() % 4;
@@ -76,13 +85,13 @@ DEVICE int piece_of(int group, int chunk) {
   return INTERLEAVED ? 4 * chunk + group : 4 * group + chunk;
 }
 
-template <class Encoding, int COLUMNS>
+template <class Encoding, int COLUMNS, int RUN>
 struct RowReader {
   static constexpr int PANEL_BYTES = PANEL / Encoding::BLOCK_WEIGHTS * Encoding::BLOCK_BYTES;
   static constexpr int ROW_BYTES = COLUMNS / Encoding::BLOCK_WEIGHTS * Encoding::BLOCK_BYTES;
-  using Codes = Stream<Encoding::STAGED ? PANEL_BYTES : 0, ROW_BYTES>;
+  using Codes = Stream<Encoding::STAGED ? PANEL_BYTES : 0, ROW_BYTES, RUN>;
   using Scales =
-      Stream<Encoding::STAGED_SCALE_BYTES, COLUMNS * Encoding::STAGED_SCALE_BYTES / PANEL>;
+      Stream<Encoding::STAGED_SCALE_BYTES, COLUMNS * Encoding::STAGED_SCALE_BYTES / PANEL, RUN>;
   static constexpr int STAGE_BYTES = 8 * (Codes::STRIDE + Scales::STRIDE);
   Codes codes;
   Scales scales;
@@ -101,6 +110,11 @@ struct RowReader {
       for (int at = 0; at < PANEL_BYTES; at += 256)
         prefetch(codes.row + panel * PANEL_BYTES + at + lane() % 4 * 64);
     }
+  }
+
+  DEVICE void request_run(u8* stage, int first, int panels, Barrier* barrier) const {
+    codes.request_run(stage, first, panels, barrier);
+    scales.request_run(stage + 8 * Codes::STRIDE, first, panels, barrier);
   }
 
   template <bool INTERLEAVED>
@@ -125,18 +139,21 @@ struct RowReader {
 };
 
 // What is multiplied, and where the results go. TOP_K matters only when routed to experts.
-template <class Top, class Bottom, int COLUMNS_, Ending ENDING, Routing ROUTING_, int TOP_K>
+template <class Top, class Bottom, int COLUMNS_, Ending ENDING, Routing ROUTING_, int TOP_K,
+          int RUN = 1>
 struct Tile {
+  template <int LONGER>
+  using InRuns = Tile<Top, Bottom, COLUMNS_, ENDING, ROUTING_, TOP_K, LONGER>;
   static constexpr int COLUMNS = COLUMNS_;
   static constexpr Routing ROUTING = ROUTING_;
   static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
   static constexpr int OUTPUTS = ENDING == GATE ? 8 : 16;
   // Plain floats are read where they lie, so neighbouring lanes take neighbouring chunks.
   static constexpr bool INTERLEAVED = !Top::STAGED && !Bottom::STAGED;
-  static constexpr int TOP_BYTES = RowReader<Top, COLUMNS>::STAGE_BYTES;
-  static constexpr int STAGE_BYTES = TOP_BYTES + RowReader<Bottom, COLUMNS>::STAGE_BYTES;
-  RowReader<Top, COLUMNS> top;
-  RowReader<Bottom, COLUMNS> bottom;
+  static constexpr int TOP_BYTES = RowReader<Top, COLUMNS, RUN>::STAGE_BYTES;
+  static constexpr int STAGE_BYTES = TOP_BYTES + RowReader<Bottom, COLUMNS, RUN>::STAGE_BYTES;
+  RowReader<Top, COLUMNS, RUN> top;
+  RowReader<Bottom, COLUMNS, RUN> bottom;
 
   struct Weights {
     Unpacked top, bottom;
@@ -195,6 +212,13 @@ struct Tile {
   DEVICE void request(u8* stage, int panel) const {
     top.request(stage, panel);
     bottom.request(stage + TOP_BYTES, panel);
+  }
+
+  // For one lane of each row.
+  DEVICE void request_run(u8* stage, int first, Barrier* barrier) const {
+    const int panels = PANELS % RUN ? least(RUN, PANELS - first) : RUN;
+    top.request_run(stage, first, panels, barrier);
+    bottom.request_run(stage + TOP_BYTES, first, panels, barrier);
   }
 
   DEVICE void unpack(const u8* stage, int panel, int group, Weights& out) const {
