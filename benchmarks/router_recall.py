@@ -68,9 +68,10 @@ def main() -> None:
         batch = backend.batch([span], backend.embed(model.embedding, tokens))
         for layer in model.layers:
             layer.forward(backend, batch)
+        inputs = backend.inputs
     recalls = [
         chosen(block, earlier)[chosen(block, hidden)].mean()
-        for (_, earlier), (block, hidden) in pairwise(backend.inputs)
+        for (_, earlier), (block, hidden) in pairwise(inputs)
     ]
     print(f"Recall {np.mean(recalls):.1%}; by layer, from {min(recalls):.1%} to {max(recalls):.1%}")
 

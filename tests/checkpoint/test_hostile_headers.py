@@ -208,3 +208,21 @@ def test_absurd_shard_count(tmp_path):
     index = {"weight_map": {str(number): str(number) for number in range(5000)}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert_refused(tmp_path, "claims 5,000 shards")
+
+
+def test_safetensors_shards_that_are_absurd_only_together(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    for number in range(8):
+        (tmp_path / f"{number}.safetensors").write_bytes(struct.pack("<Q", 10 << 20))
+    assert_refused(tmp_path, "headers in all")
+
+
+def test_gguf_shards_that_are_absurd_only_together(tmp_path):
+    for number in range(2):
+        keys = {b"split.no": number, b"split.count": 2}
+        header = gguf_start(9000, len(keys))
+        header += b"".join(string(key) + struct.pack("<II", 4, n) for key, n in keys.items())
+        header += b"".join(tensor([8], 32 * i, name=b"%d.%d" % (number, i)) for i in range(9000))
+        path = tmp_path / f"model-{number + 1:05}-of-00002.gguf"
+        path.write_bytes(header + bytes(32 * 9001))
+    assert_refused(path, "claim 18,000 tensors")

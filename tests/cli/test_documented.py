@@ -14,7 +14,8 @@ from support.tiny_models import quick_model
 
 import headrace
 from headrace.checkpoint.encodings import Encoding
-from headrace.cli.main import COMMANDS, build_app, main
+from headrace.cli.app import COMMANDS, build_app
+from headrace.cli.main import main
 from headrace.engine import loading
 from headrace.engine.prompting import Options
 from headrace.models.architectures import ARCHITECTURES

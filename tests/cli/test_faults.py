@@ -133,6 +133,18 @@ module.{function} = interrupted
 """
 
 
+def test_ctrl_c_during_the_imports_is_quiet(model):
+    preamble = (
+        "import os, signal, sys\n"
+        "def on(event, values):\n"
+        "    if event == 'import' and values[0] == 'typer': os.kill(os.getpid(), signal.SIGINT)\n"
+        "sys.addaudithook(on)"
+    )
+    with start(model, preamble=preamble) as child:
+        assert child.communicate() == (b"", b"")
+    assert child.returncode == 130
+
+
 @pytest.mark.parametrize(
     ("module", "function"),
     [("headrace.backends.cpu.weights", "read_into"), ("headrace.models.decoder", "Layer.forward")],

@@ -8,8 +8,9 @@ from support.scripted import ScriptedEngine
 from support.tiny_models import quick_model
 
 from headrace.cli import run
-from headrace.cli.main import COMMANDS
+from headrace.cli.app import COMMANDS
 from headrace.cli.options import parse_engine_options
+from headrace.engine import loading
 from headrace.errors import RequestError
 
 END_OF_TURN = 259
@@ -24,7 +25,7 @@ def model(tmp_path_factory):
 def scripted(monkeypatch):
     """Takes the place of the weights, and answers "Paris"."""
     with ScriptedEngine(lambda prompt: [*b"Paris", END_OF_TURN], 320, context=256) as engine:
-        monkeypatch.setattr(run, "load", lambda *arguments: engine)
+        monkeypatch.setattr(run, "load", lambda *arguments, **options: engine)
         yield engine
 
 
@@ -50,6 +51,13 @@ def test_the_answer_goes_to_standard_output_and_the_figures_do_not(headrace, mod
     result = json.loads(headrace("run", model, "Hello", *options, "--json")[1])
     assert result["text"].rstrip("\n") == text.rstrip("\n")
     assert len(result["token_ids"]) == result["stats"]["generated_tokens"] == 8
+
+
+def test_a_prompt_that_cannot_fit_is_refused_before_the_weights_load(headrace, model, monkeypatch):
+    monkeypatch.setattr(loading, "CpuBackend", None)
+    code, _, notes = headrace("run", model, "x" * 300, "--device", "cpu", "--context", 256)
+    assert code == 1
+    assert "the context holds 256" in notes
 
 
 def test_options_reach_the_request(headrace, model, scripted):

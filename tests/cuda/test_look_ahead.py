@@ -1,6 +1,7 @@
 """Staging the next layer's likely experts changes when bytes cross the link, and nothing else."""
 
 import ctypes
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -29,7 +30,8 @@ class Interleaving(EmulatedDevice):
         super().launch(kernel, *arguments, **options)
 
     def stage(self):
-        self.gpu.cache.stage_guesses(self.gpu._clock)
+        with patch.object(look_ahead, "PATIENCE_NANOSECONDS", 0):
+            self.gpu.cache.stage_guesses(self.gpu._clock)
         _, pieces, stamps, each = self.gpu.cache.look_ahead.staging
         for index in range(0, look_ahead.GUESSES * each, self.lost) if self.lost else ():
             ctypes.memset(pieces + index * look_ahead.STAGED_BYTES, 0xFF, look_ahead.STAGED_BYTES)
@@ -48,8 +50,7 @@ def decode(model, device, count, **options):
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
-    monkeypatch.setattr(look_ahead, "PATIENCE_NANOSECONDS", 0)
+def model(tmp_path):
     return load_model(small_mixture(tmp_path).gguf)
 
 
@@ -65,6 +66,18 @@ def test_staged_pieces_and_fetched_ones_make_the_same_expert(model):
         # The first of three layers cannot be foreseen, and chance would find far less.
         assert unaided.link_bytes / (5 if lost else 2.5) < foreseen < most
         most = foreseen
+
+
+def test_experts_may_lie_anywhere_in_their_file(tmp_path):
+    folder = small_mixture(tmp_path).folder
+    data = (path := folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end] + b" " * ((2 - end) % 16)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    model = load_model(folder)
+    logits, _, foreseen = decode(model, Interleaving(0), 2, slots=0.3)
+    assert foreseen > 0
+    assert np.array_equal(logits, decode(model, EmulatedDevice(), 2, slots=1)[0])
 
 
 def test_a_staged_expert_gets_a_slot_instead_of_the_cpu(model):

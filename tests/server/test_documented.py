@@ -6,7 +6,7 @@ import pytest
 import typer
 from support.serving import SERVER_PAGE, documented, scripted_server
 
-from headrace.cli.main import build_app
+from headrace.cli.app import build_app
 from headrace.server import settings
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import damaged, shown
-from headrace.checkpoint.gguf_header import GgufHeader, read_gguf_header
+from headrace.checkpoint.gguf_header import MAX_ENTRIES, GgufHeader, read_gguf_header
 from headrace.errors import ModelError
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -64,7 +64,7 @@ def _read_shards(path: Path, given: GgufHeader, count: object) -> dict[Path, Ggu
             f"{path} is one of {count} shards, but its name does not lead to the others. "
             f"Keep their original names, which end like -00001-of-{count:05}.gguf."
         )
-    headers = {}
+    headers, tensors = {}, 0
     for number, shard in enumerate(paths):
         if not shard.exists():
             raise ModelError(
@@ -74,6 +74,9 @@ def _read_shards(path: Path, given: GgufHeader, count: object) -> dict[Path, Ggu
         header = headers[shard] = given if shard == path else read_gguf_header(shard)
         if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (number, count):
             raise _mismatched(shard, f"it is not shard {number + 1} of {count}")
+        tensors += len(header.tensors) + len(header.unreadable)
+        if tensors > MAX_ENTRIES:
+            raise damaged(shard, f"the shards up to it claim {tensors:,} tensors")
     return headers
 
 

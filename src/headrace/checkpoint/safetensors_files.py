@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import damaged, shown
-from headrace.checkpoint.safetensors_header import Entry, read_safetensors_header
+from headrace.checkpoint.safetensors_header import Entry, header_bytes, read_safetensors_header
 from headrace.checkpoint.scaled import FP8_TILE, join_entries
 from headrace.checkpoint.textfiles import read_json_object
 from headrace.errors import ModelError
@@ -14,6 +14,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_SHARDS = 4096
+MAX_TOTAL_HEADER_BYTES = 72 << 20  # room for as many tensors as an index can list
 
 
 def open_safetensors(folder: Path) -> Checkpoint:
@@ -27,10 +28,9 @@ def open_safetensors(folder: Path) -> Checkpoint:
     if not files:
         files = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else _unindexed_files(folder)
 
+    _check_shards(folder, files)
     entries: dict[str, Entry] = {}
     for path in files:
-        if not path.exists():
-            raise ModelError(f"A shard is missing: {path}. Download it into the model's folder.")
         for name, entry in read_safetensors_header(path).items():
             if name not in entries or (name in homes and folder / homes[name] == path):
                 entries[name] = entry
@@ -75,6 +75,17 @@ def read_index(folder: Path, has_single_file: bool) -> dict[str, str]:
                 "Get the model from a source you trust."
             )
     return {} if has_single_file and WEIGHTS not in names else homes
+
+
+def _check_shards(folder: Path, files: list[Path]) -> None:
+    for path in files:
+        if not path.exists():
+            raise ModelError(f"A shard is missing: {path}. Download it into the model's folder.")
+    if sum(map(header_bytes, files)) > MAX_TOTAL_HEADER_BYTES:
+        raise ModelError(
+            f"The shards in {folder} claim over {MAX_TOTAL_HEADER_BYTES >> 20} MiB of headers in "
+            "all. Keep one model's files in the folder, or use a GGUF release of it."
+        )
 
 
 def _unindexed_files(folder: Path) -> list[Path]:

@@ -32,6 +32,11 @@ class Entry:
     data: Extent
 
 
+def header_bytes(path: Path) -> int:
+    with open_weights(path) as (file, _):
+        return min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
+
+
 def read_safetensors_header(path: Path) -> dict[str, Entry]:
     with open_weights(path) as (file, size):
         length = int.from_bytes(file.read(8), "little")

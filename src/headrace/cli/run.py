@@ -106,7 +106,7 @@ def command(
     sampling_for(text, options)
     first = render([{"role": "user", "content": question or "?"}])
 
-    with load(checkpoint, wishes, tell) as engine:
+    with load(checkpoint, wishes, tell, prompt_tokens=len(first.token_ids)) as engine:
 
         def answer(prompt: ChatPrompt) -> Completion:
             printer = ReplyPrinter(engine, as_json)

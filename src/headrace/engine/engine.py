@@ -25,12 +25,13 @@ from headrace.engine.requests import (
     QueueFullError,
     Request,
     Token,
+    require_context,
 )
 from headrace.engine.runner import Runner
 from headrace.engine.sampler import Sampler
 from headrace.engine.speculation import Speculator
 from headrace.engine.status import Status
-from headrace.errors import ContextLengthError, HeadraceError, InferenceError, RequestError
+from headrace.errors import HeadraceError, InferenceError, RequestError
 from headrace.planner import Plan
 
 logger = logging.getLogger(__name__)
@@ -158,11 +159,7 @@ class Engine:
         self.close()
 
     def _accept(self, request: Request, listener: Listener, in_step: bool) -> Generation:
-        if len(request.prompt) > self.context:
-            raise ContextLengthError(
-                f"The prompt has {len(request.prompt)} tokens, but the context holds "
-                f"{self.context}. Shorten it, or start with a larger --context."
-            )
+        require_context(len(request.prompt), self.context)
         prompt = self._token_ids(request.prompt, "The prompt")
         if not prompt:
             raise RequestError("The prompt is empty; give at least one token.")

@@ -11,6 +11,7 @@ from headrace.backends.protocol import HostBackend
 from headrace.checkpoint import Checkpoint
 from headrace.engine.engine import Engine
 from headrace.engine.mtp import MtpDrafter
+from headrace.engine.requests import require_context
 from headrace.engine.runner import Runner, Tiers
 from headrace.engine.speculation import Speculator
 from headrace.experts.store import ExpertStore
@@ -26,10 +27,15 @@ def load(
     report: Report = lambda line: None,
     *,
     wrap: Callable[[Any], Any] = lambda backend: backend,
+    prompt_tokens: int = 0,
 ) -> Engine:
-    """`report` gets lines meant for the user. `wrap` may put a proxy around each backend."""
+    """`report` gets lines meant for the user. `wrap` may put a proxy around each backend.
+
+    If the context will not hold `prompt_tokens`, nothing is loaded.
+    """
     model = build_model(checkpoint)
     plan = make_plan(model, probe_machine(wishes), wishes)
+    require_context(prompt_tokens, plan.capacity.context)
     for note in plan.notes:
         report(note)
     with ExitStack() as opened:

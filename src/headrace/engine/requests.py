@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Floats
-from headrace.errors import HeadraceError, RequestError
+from headrace.errors import ContextLengthError, HeadraceError, RequestError
 from headrace.experts.counters import TierCounters
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -168,3 +168,11 @@ Event = Progress | PromptScores | Token | Finished | Failed
 
 # Called on the engine's thread while the next step runs, so it should only hand the event on.
 Listener = Callable[[Event], None]
+
+
+def require_context(prompt_tokens: int, context: int) -> None:
+    if prompt_tokens > context:
+        raise ContextLengthError(
+            f"The prompt has {prompt_tokens} tokens, but the context holds {context}. "
+            "Shorten it, or start with a larger --context."
+        )

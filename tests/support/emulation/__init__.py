@@ -200,4 +200,6 @@ class EmulatedDevice:
     def _nothing_to_do(self, *arguments, **options):
         return None
 
-    bind = unpin = new_stream = synchronize = follow = await_event = _nothing_to_do
+    bind = unpin = new_stream = synchronize = synchronize_all = follow = await_event = (
+        _nothing_to_do
+    )

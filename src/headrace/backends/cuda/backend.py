@@ -302,8 +302,7 @@ class CudaBackend(CudaOperations):
         with ExitStack() as closing:
             closing.callback(host.close)
             self._device.bind()
-            self._stop_streaming()
-            self._device.synchronize()
+            self._device.synchronize_all()
 
     def _share_with_cpu(self, threads: int, cpu_share: float | None) -> None:
         if not self._host:

@@ -133,6 +133,9 @@ class Device:
     def synchronize(self, stream: Stream = None) -> None:
         _checked(cu.cuStreamSynchronize(stream or self.main))
 
+    def synchronize_all(self) -> None:
+        _checked(cu.cuCtxSynchronize())
+
     def new_event(self, *, timed: bool = False) -> Event:
         flags = 0 if timed else cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
         event = _checked(cu.cuEventCreate(flags))
