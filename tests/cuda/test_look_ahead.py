@@ -69,7 +69,7 @@ def test_staged_pieces_and_fetched_ones_make_the_same_expert(model):
 
 
 def test_experts_may_lie_anywhere_in_their_file(tmp_path):
-    folder = small_mixture(tmp_path).folder
+    folder = small_mixture(tmp_path, Encoding.BF16).safetensors
     data = (path := folder / "model.safetensors").read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     header = data[8:end] + b" " * ((2 - end) % 16)

@@ -108,7 +108,7 @@ def prefill_then_decode(runner, tokens, steps):
     return np.concatenate(logits)
 
 
-def small_mixture(directory):
+def small_mixture(directory, encoding=Encoding.Q8_0):
     """Quick enough to emulate many times over."""
     sizes = {
         "num_hidden_layers": 3,
@@ -117,7 +117,7 @@ def small_mixture(directory):
         "num_key_value_heads": 1,
         "intermediate_size": 32,
     }
-    return TinyModel(directory, "granitemoe", Encoding.Q8_0, **sizes)
+    return TinyModel(directory, "granitemoe", encoding, **sizes)
 
 
 def wide_model(directory, encoding, experts=32):

@@ -168,9 +168,8 @@ def _warps(shape: Shape, tokens: int, tiles_each: float, target: Target) -> int:
     row_tiles = _row_tiles(shape, tokens, tiles_each)
     stage_bytes = 8 * (row_tiles * shape.tile_bytes + 2 * PANEL * _held(shape, tokens))
     if tokens > 8:
-        return (
-            8 if shape.panels == 8 and tiles_each < 1 and stage_bytes < target.shared_bytes else 4
-        )
+        is_one_round = shape.panels == 8 and stage_bytes < target.shared_bytes
+        return 8 if is_one_round and tiles_each < 1 else 4
     return 8 if tiles_each / row_tiles <= 1.5 and 2 * stage_bytes < target.shared_bytes else 4
 
 

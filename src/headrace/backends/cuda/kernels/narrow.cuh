@@ -46,12 +46,12 @@ struct Narrow {
   static DEVICE void meet(bool whole_block) { whole_block ? __syncthreads() : __syncwarp(); }
 
   static DEVICE void run(const ProductArgs& args, int block) {
-    // The routing is known once the gate and up products run, so the down product may read it
-    // early.
     if constexpr (BULK) {
       if (share() == 0 && lane() < STAGES) open_barrier(barrier(lane()), 8);
       __syncthreads();
     }
+    // The routing is known once the gate and up products run, so the down product may read it
+    // early.
     if constexpr (Tile::ROUTING == TO_EXPERTS) await_inputs();
     let_next_kernel_start();
     const int row_block = block % (u32)args.row_blocks;
