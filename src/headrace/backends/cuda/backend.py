@@ -152,7 +152,9 @@ class CudaBackend(CudaOperations):
         machine = self._device.name, self._threads, cache.link_bytes_per_second
         setting = machine, store.mapped, gate.shape, gate.encoding.name
         self.looks_ahead = False  # the share is of the misses that nobody foresaw
-        costs = calibration.miss_costs(step, self._placement.hidden_size, setting)
+        costs = calibration.miss_costs(
+            step, self._placement.hidden_size, setting, in_ram=store.mapped
+        )
         self.looks_ahead = True
         cache.empty()
         self.cpu_share = costs.best_share(cache.resident_share) if costs else 0.0

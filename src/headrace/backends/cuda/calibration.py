@@ -51,7 +51,7 @@ class MissCosts(NamedTuple):
 
 
 def miss_costs(
-    step: Callable[[Floats, float], Timed], width: int, setting: object
+    step: Callable[[Floats, float], Timed], width: int, setting: object, *, in_ram: bool = True
 ) -> MissCosts | None:
     """`step(hidden, cpu_share)` runs a step on one row. Results are kept for each `setting`.
 
@@ -68,7 +68,9 @@ def miss_costs(
     for _ in range(MOST_TRIALS):
         fresh = random.standard_normal((1, width), np.float32)
         hidden = LIKENESS * hidden + (1 - LIKENESS**2) ** 0.5 * fresh
-        step(hidden, 1.0)  # brings the experts into RAM, which both ways need, and none into a slot
+        # Both ways need the experts in RAM. This step also warms the CPU's cache and flatters it.
+        if not in_ram:
+            step(hidden, 1.0)
         computed, fetched, resident = step(hidden, 1.0), step(hidden, 0.0), step(hidden, 0.0)
         if fetched.misses > resident.misses:
             fetch = (fetched.seconds - resident.seconds) / (fetched.misses - resident.misses)
