@@ -42,6 +42,11 @@ class Processors:
         """Threads beyond the cores or the quota only make the others wait."""
         return max(1, min(self.physical, math.floor(self.quota or self.physical)))
 
+    @property
+    def threads_beside_a_gpu(self) -> int:
+        """The thread that waits for the GPU spins, and replies need one to be delivered."""
+        return max(1, min(self.logical, math.floor(self.quota or self.logical)) - 2)
+
 
 @dataclass(frozen=True)
 class ProcessMemory:

@@ -43,6 +43,12 @@ def test_threads_follow_affinity_cores_and_quota(tmp_path, monkeypatch, version,
     assert (found.logical, found.physical, found.useful_threads) == (5, 3, threads)
 
 
+def test_threads_beside_a_gpu_leave_room_only_where_there_is_none():
+    machines = (16, 16, None), (16, 8, None), (16, 8, 4.5), (2, 2, None)
+    spare = [system.Processors(*machine).threads_beside_a_gpu for machine in machines]
+    assert spare == [14, 14, 2, 1]
+
+
 def test_without_linux_there_are_portable_figures_or_none(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.delattr(os, "posix_fadvise", raising=False)

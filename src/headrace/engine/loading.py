@@ -34,7 +34,8 @@ def load(
     If the context will not hold `prompt_tokens`, nothing is loaded.
     """
     model = build_model(checkpoint)
-    plan = make_plan(model, probe_machine(wishes), wishes)
+    machine = probe_machine(wishes)
+    plan = make_plan(model, machine, wishes)
     require_context(prompt_tokens, plan.capacity.context)
     for note in plan.notes:
         report(note)
@@ -48,7 +49,7 @@ def load(
             gpu = CudaBackend(
                 plan.gpu,
                 plan.gpu_host_slot_bytes,
-                threads=plan.threads,
+                threads=min(plan.threads, machine.processors.threads_beside_a_gpu),
                 cpu_share=plan.cpu_share,
                 graph_dedup=wishes.graph_dedup,
                 report=report,
