@@ -2,13 +2,12 @@
 """Decode speed of one sequence under several ways of sampling: the median of three replies."""
 
 import argparse
-from queue import SimpleQueue
 from statistics import median
 
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import parse_engine_options, tell
 from headrace.engine import Engine, load
-from headrace.engine.requests import Failed, Finished, Request, Sampling
+from headrace.engine.requests import Request, Sampling
 from headrace.measure.tables import table
 from headrace.measure.workload import FIRST_ID
 
@@ -21,12 +20,8 @@ TOKENS = 128
 
 
 def speed(engine: Engine, sampling: Sampling) -> float:
-    events = SimpleQueue()
-    engine.submit(Request([FIRST_ID], sampling, 1 + TOKENS, reuse=False), events.put)
-    while not isinstance(event := events.get(), Finished):
-        if isinstance(event, Failed):
-            raise event.error
-    return TOKENS / event.stats.decode_seconds
+    *_, finished = engine.stream(Request([FIRST_ID], sampling, 1 + TOKENS, reuse=False))
+    return TOKENS / finished.stats.decode_seconds
 
 
 def main() -> None:

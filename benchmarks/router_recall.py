@@ -9,34 +9,33 @@ This is the guess that the GPU's look-ahead makes. It runs on the CPU, over Engl
 """
 
 import argparse
-from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from headrace.backends.cpu.backend import CpuBackend
-from headrace.backends.protocol import Span
 from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.values import read_floats
-from headrace.experts.store import ExpertStore
+from headrace.engine import load
 from headrace.measure.workload import FIRST_ID
-from headrace.models import build_model
-from headrace.planner import Wishes, make_plan, probe_machine
-from headrace.planner.needs import experts_of
+from headrace.planner import Wishes
 from headrace.text import load_text
 
 TOKENS = 256
 
 
-class Recording(CpuBackend):
-    def __init__(self, *arguments) -> None:
-        super().__init__(*arguments)
-        self.inputs = []
+class Recording:
+    """A backend that notes each mixture and its input."""
+
+    def __init__(self, backend, inputs: list) -> None:
+        self._backend, self._inputs = backend, inputs
+
+    def __getattr__(self, name: str):
+        return getattr(self._backend, name)
 
     def add_mixture(self, batch, block, scale) -> None:
-        self.inputs.append((block, batch.hidden.copy()))
-        super().add_mixture(batch, block, scale)
+        self._inputs.append((block, batch.hidden.copy()))
+        self._backend.add_mixture(batch, block, scale)
 
 
 def chosen(block, hidden: np.ndarray) -> np.ndarray:
@@ -54,21 +53,15 @@ def main() -> None:
     parser.add_argument("--ids", action="store_true")
     args = parser.parse_args()
     checkpoint = open_checkpoint(args.model)
-    model, tokens = build_model(checkpoint), list(range(FIRST_ID, FIRST_ID + TOKENS))
+    tokens = list(range(FIRST_ID, FIRST_ID + TOKENS))
     if not args.ids:
         prose = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
         tokens = load_text(checkpoint).tokenizer.encode(prose)[:TOKENS]
-    wishes = Wishes(device="cpu", context=2 * TOKENS, chunk=TOKENS)
-    plan = make_plan(model, probe_machine(wishes), wishes)
-    with (
-        closing(ExpertStore(experts_of(plan.host), plan.host.slot_bytes)) as store,
-        closing(Recording(plan.host, store, plan.threads)) as backend,
-    ):
-        span = Span(0, len(tokens), list(range(plan.capacity.pages)), 0)
-        batch = backend.batch([span], backend.embed(model.embedding, tokens))
-        for layer in model.layers:
-            layer.forward(backend, batch)
-        inputs = backend.inputs
+    wishes, inputs = Wishes(device="cpu", context=2 * TOKENS, chunk=TOKENS), []
+    with load(checkpoint, wishes, wrap=lambda backend: Recording(backend, inputs)) as engine:
+        # A prompt's last token is a step of its own, so one is added and its rows are dropped.
+        engine.logits([*tokens, tokens[-1]])
+        del inputs[len(engine.plan.host.mixtures) :]
     recalls = [
         chosen(block, earlier)[chosen(block, hidden)].mean()
         for (_, earlier), (block, hidden) in pairwise(inputs)

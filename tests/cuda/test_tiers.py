@@ -71,10 +71,7 @@ def test_a_prompt_moves_each_expert_once_and_gives_its_slots_back(tiny, new_devi
     with gpu_runner(model, new_device(), slots=0.7, **SIZES) as runner:
         prefill(runner, TOKENS)
         layers = [layer.feed_forward.experts for layer in model.layers]
-        parts = [
-            part for experts in layers for i in range(len(experts)) for part in experts.parts(i)
-        ]
-        assert runner.counters().link_bytes == sum(part.nbytes for part in parts)
+        assert runner.counters().link_bytes == sum(len(e) * e.expert_bytes for e in layers)
         resident = sum((row == Tier.GPU).sum() for row in runner.residency().values())
         for at in range(8):
             step(runner, [span_of(runner, 1, at, 1)], [at])
