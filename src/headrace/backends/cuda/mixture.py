@@ -105,12 +105,14 @@ class DeviceMixture:
     def _multiply(self, label: str, batch: DeviceBatch, products: list[Product]) -> None:
         multiply(self._launcher, label, products, batch.tokens, is_step=batch.is_step)
 
+    def _looks_ahead(self, batch: DeviceBatch) -> bool:
+        return batch.is_step and self._cache.look_ahead is not None
+
     def _score(self, batch: DeviceBatch, buffers: dict[str, int]) -> tuple[int, ...]:
         """Launch the routers and half the shared expert. Returns the kernels' `GuessArgs`."""
         block, weights = self._block, self._weights
-        staging = self._cache.staging(is_step=batch.is_step)
         products, other_norms, logits, breadth = self._dense_products(buffers), [], 0, 0
-        if (following := self._following) and staging != look_ahead.NO_STAGING:
+        if (following := self._following) and self._looks_ahead(batch):
             inputs, logits = buffers["next_normalised"], buffers["next_logits"]
             router, stride = weights.matrices[following.router], 4 * self._logit_stride
             products.append(Product(router, inputs, logits, stride, is_extra=True))
@@ -118,7 +120,7 @@ class DeviceMixture:
             breadth = look_ahead.breadth(following)
         normalise(self._launcher, batch, block.norm, weights.norms[block.norm], *other_norms)
         self._multiply("router and shared expert", batch, products)
-        return *staging, logits, breadth, self._pieces
+        return *self._cache.staging(is_step=batch.is_step), logits, breadth, self._pieces
 
     def _dense_products(self, buffers: dict[str, int]) -> list[Product]:
         block, matrices = self._block, self._weights.matrices
@@ -163,7 +165,7 @@ class DeviceMixture:
         slots = *cache.arguments(self._layer), batch.clock, batch.tokens_after, counts_uses
         struct = template("Route", *self._routing, batch.is_step, host is not None)
         arguments = *choice, *items, wave, cache.wave, *slots, *to_host, *guess
-        grid = 2 if batch.is_step and cache.look_ahead else 1, 1, 1
+        grid = 2 if self._looks_ahead(batch) else 1, 1, 1
         self._launcher.launch("route", CudaKernel("routing.cuh", struct), grid, arguments)
 
     def _apply_experts(

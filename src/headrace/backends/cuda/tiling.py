@@ -140,12 +140,13 @@ def _for_step(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[i
 
 
 def _is_bulk(shape: Shape, split: int, target: Target) -> bool:
-    """Short copies are bound by the rate at which they start, and long rows by their barriers."""
+    """Short copies are bound by the rate at which they start, long rows by their barriers, and
+    weights of under four bits by their unpacking."""
     forms = shape.top, shape.bottom
     return (
         target.copies_in_bulk
         and 2 < shape.panels <= 16
-        and all(split * form.staged_panel_bytes >= 256 for form in forms)
+        and all(form.staged_panel_bytes >= max(128, 256 / split) for form in forms)
         and not any(form.decoder == "NVFP4" for form in forms)  # its scales are short copies
     )
 

@@ -37,6 +37,16 @@ DEVICE T& shared() {
   return *reinterpret_cast<T*>(shared_bytes);
 }
 
+// For memory that another running kernel, or the host, also uses.
+template <class T>
+DEVICE T load_fresh(const T& from) {
+  return *(const volatile T*)&from;
+}
+template <class T>
+DEVICE void store_now(T& to, T value) {
+  *(volatile T*)&to = value;
+}
+
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp() { return threadIdx.x / 32; }
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }

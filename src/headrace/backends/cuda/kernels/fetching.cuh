@@ -10,8 +10,8 @@ DEVICE bool await_host(const u32* answered, u32 ticket, Counters* counters) {
   bool late = false;
   if (threadIdx.x == 0) {
     const u64 started = nanoseconds();
-    while (!late && *(const volatile u32*)answered != ticket)
-      late = *(volatile u64*)&counters->time_outs || nanoseconds() - started > PATIENCE_NANOSECONDS;
+    while (!late && load_fresh(*answered) != ticket)
+      late = load_fresh(counters->time_outs) || nanoseconds() - started > PATIENCE_NANOSECONDS;
     if (late) atomicAdd(&counters->time_outs, 1ull);
     __threadfence_system();
   }

@@ -9,11 +9,6 @@
 // As in look_ahead.py. A staged piece keeps its source's alignment, so it needs more room.
 constexpr int GUESSES = 4, STAGED_BYTES = PIECE_BYTES + 128;
 
-template <class T>
-DEVICE T load_fresh(const T& from) {
-  return *(const volatile T*)&from;
-}
-
 struct Rounds {
   u64 phase;     // twice the round, plus one once Fetch wants the link for itself
   u32 ended_at;  // the time of the last step to have run all its layers
@@ -48,7 +43,7 @@ struct Staging {
   // Every thread of Fetch calls these two around its copying, if it has any to do.
   DEVICE void close(u64 round) const {
     if (rounds && blockIdx.x == 0 && threadIdx.x == 0)
-      *(volatile u64*)&rounds->phase = 2 * round + 1;
+      store_now(rounds->phase, 2 * round + 1);
   }
   DEVICE void open_next(u64 round, bool was_closed) const {
     if (!rounds) return;
@@ -57,7 +52,7 @@ struct Staging {
     if (was_closed) __threadfence();
     if (was_closed ? atomicAdd(&rounds->blocks_done, 1u) + 1 < gridDim.x : blockIdx.x > 0) return;
     rounds->blocks_done = 0;
-    *(volatile u64*)&rounds->phase = 2 * round + 2;
+    store_now(rounds->phase, 2 * round + 2);
   }
 };
 

@@ -152,7 +152,7 @@ struct Route : Kernel {
     __syncthreads();
     if (threadIdx.x > 0) return;
     __threadfence_system();
-    *(volatile u32*)&mailbox.posted = ++args.cache.moves->ticket;
+    store_now(mailbox.posted, ++args.cache.moves->ticket);
   }
 
   // Warms this wave's experts and finds slots for the missing ones. Returns this expert's slot.

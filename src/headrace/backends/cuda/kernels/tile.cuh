@@ -64,9 +64,8 @@ struct Stream {
     return stage + lane() / 4 * STRIDE + skew(panel - panel % RUN) + panel % RUN * BYTES;
   }
   DEVICE void request_run(u8* stage, int first, int panels, Barrier* barrier) const {
-    if constexpr (CHUNKS > 0)
-      copy_bulk(stage + lane() / 4 * STRIDE, row + first * BYTES - skew(first), 16 * chunks(panels),
-                barrier);
+    copy_bulk(stage + lane() / 4 * STRIDE, row + first * BYTES - skew(first), 16 * chunks(panels),
+              barrier);
   }
   DEVICE void request(u8* stage, int panel) const {
     const int first = lane() % 4;
@@ -113,8 +112,8 @@ struct RowReader {
   }
 
   DEVICE void request_run(u8* stage, int first, int panels, Barrier* barrier) const {
+    static_assert(Encoding::STAGED && Scales::CHUNKS == 0, "only codes are copied in bulk");
     codes.request_run(stage, first, panels, barrier);
-    scales.request_run(stage + 8 * Codes::STRIDE, first, panels, barrier);
   }
 
   template <bool INTERLEAVED>
