@@ -28,7 +28,7 @@ def test_shared_executables_give_the_same_logits(new_device, tmp_path):
     (expected, apart), (found, shared) = run("off"), run("coarse")
     assert np.array_equal(found, expected)
     assert apart.executables == 3
-    assert shared.executables == 1 + shared.refusals.total()
+    assert shared.executables == 2 + shared.refusals.total()  # a lone token needs fewer kernels
     assert shared.describe() in said
 
 

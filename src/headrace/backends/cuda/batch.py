@@ -25,6 +25,7 @@ class ExpertResults(NamedTuple):
     shared_gates: int = 0
     gate_stride: int = 0
     scale: float = 1.0
+    notices: int = 0
 
 
 NO_RESULTS = ExpertResults()

@@ -22,14 +22,21 @@ class Matrix(NamedTuple):
     factors: int = 0
 
 
+class Finder(NamedTuple):
+    """A struct from kernels/finders.cuh, and its fields."""
+
+    struct: str
+    fields: tuple[int, ...]
+
+
 class Routed(NamedTuple):
     """The router's output, for a product over experts."""
 
     routing: Routing = "DENSE"
     top_k: int = 1
-    items: int = 0
     item_count: int = 0
     assignments: int = 0
+    finder: Finder = Finder("Listed", (0,))
 
 
 class Product(NamedTuple):
@@ -48,7 +55,7 @@ class Product(NamedTuple):
     @property
     def shape(self) -> Shape:
         forms = self.matrix.form, (self.up or self.matrix).form
-        return Shape(*forms, self.ending, *self.routed[:2], self.routed.item_count, self.is_extra)
+        return Shape(*forms, self.ending, *self.routed[:3], self.is_extra)
 
 
 def form_of(tensor: Tensor) -> Form:
@@ -72,13 +79,15 @@ def form_of(tensor: Tensor) -> Form:
 def multiply(
     launcher: Launcher, label: str, products: Sequence[Product], tokens: int, *, is_step: bool
 ) -> None:
-    """Run the products in one launch."""
-    tiled = tile(tuple(product.shape for product in products), tokens, is_step, launcher.target)
+    """Run the products in one launch. Only the first may be over experts."""
+    shapes, finder = tuple(product.shape for product in products), products[0].routed.finder
+    tiled = tile(shapes, tokens, is_step, launcher.target, finder.struct)
     arguments: list[float] = []
     for product, blocks in zip(products, tiled.products, strict=True):
         matrix, inputs, output, stride, _, scale, up, routed, _ = product
         arguments += (
             *matrix[1:], *(up or matrix)[1:], matrix.form.rows, inputs, output, stride,
-            float(scale), tokens, routed.items, routed.assignments, *blocks,
+            float(scale), tokens, routed.assignments, *blocks,
         )  # fmt: skip
+    arguments += finder.fields
     launcher.launch(label, tiled.kernel, (tiled.blocks, 1, 1), arguments, nbytes=tiled.nbytes)

@@ -6,6 +6,7 @@ from headrace.backends.cuda.batch import DeviceBatch, ExpertResults, normalise
 from headrace.backends.cuda.kernel import CudaKernel, ceil_div, template
 from headrace.backends.cuda.launcher import Launcher
 from headrace.backends.cuda.matmul import (
+    Finder,
     Matrix,
     Product,
     Routed,
@@ -83,13 +84,15 @@ class DeviceMixture:
                 "choose", kernel, (ceil_div(batch.tokens, CHOOSE_WARPS), 1, 1), choice
             )
 
+        routed = self._routed(batch, buffers, choice)
         for wave in range(
             ceil_div(min(batch.tokens * block.top_k, len(block.experts)), cache.wave)
         ):
-            self._route(batch, buffers, choice, guess, wave, not is_resident, cpu_share)
+            if cache.host or not self._is_lone(batch):
+                self._route(batch, buffers, choice, guess, wave, not is_resident, cpu_share)
             if cache.host and not is_resident:
                 cache.fetch(self._layer, is_step=batch.is_step)
-            self._apply_experts(batch, buffers, with_shared=wave == 0)
+            self._apply_experts(batch, buffers, routed, with_shared=wave == 0)
             if cpu_share:
                 self._collect_assists(batch, buffers)
         batch.pending = ExpertResults(
@@ -100,6 +103,7 @@ class DeviceMixture:
             buffers["logits"] + 4 * len(block.experts) if block.shared_gate else 0,
             self._logit_stride,
             float(scale),
+            self._notices(batch),
         )
 
     def _multiply(self, label: str, batch: DeviceBatch, products: list[Product]) -> None:
@@ -107,6 +111,27 @@ class DeviceMixture:
 
     def _looks_ahead(self, batch: DeviceBatch) -> bool:
         return batch.is_step and self._cache.look_ahead is not None
+
+    def _is_lone(self, batch: DeviceBatch) -> bool:
+        """Whether this is a step of one token, whose experts fit one wave."""
+        return batch.is_step and batch.tokens == 1 and self._block.top_k <= self._cache.wave
+
+    def _notices(self, batch: DeviceBatch) -> int:
+        return self._cache.notices[self._layer] if self._cache.host and self._is_lone(batch) else 0
+
+    def _routed(
+        self, batch: DeviceBatch, buffers: dict[str, int], choice: tuple[int, ...]
+    ) -> Routed:
+        assignments = 0
+        if notices := self._notices(batch):
+            finder = Finder("Announced", (buffers["items"], notices))
+        elif self._is_lone(batch):
+            fields = *choice, *self._cache.fixed_slots(self._layer), self._cache.counter_table
+            finder = Finder(template("SelfChosen", *self._routing), fields)
+        else:
+            finder, assignments = Finder("Listed", (buffers["items"],)), buffers["assignments"]
+        count = work_items(self._block, batch.tokens, batch.is_step)
+        return Routed("TO_EXPERTS", self._block.top_k, count, assignments, finder)
 
     def _score(self, batch: DeviceBatch, buffers: dict[str, int]) -> tuple[int, ...]:
         """Launch the routers and half the shared expert. Returns the kernels' `GuessArgs`."""
@@ -149,6 +174,7 @@ class DeviceMixture:
         items = (
             buffers["assignments"],
             buffers["items"],
+            self._notices(batch),
             work_items(self._block, batch.tokens, batch.is_step),
             STEP_ITEM_TOKENS if batch.is_step else PROMPT_ITEM_TOKENS,
         )
@@ -169,11 +195,9 @@ class DeviceMixture:
         self._launcher.launch("route", CudaKernel("routing.cuh", struct), grid, arguments)
 
     def _apply_experts(
-        self, batch: DeviceBatch, buffers: dict[str, int], *, with_shared: bool
+        self, batch: DeviceBatch, buffers: dict[str, int], routed: Routed, *, with_shared: bool
     ) -> None:
         block, activated, row_bytes = self._block, buffers["activated"], 4 * batch.width
-        count = work_items(block, batch.tokens, batch.is_step)
-        routed = Routed("TO_EXPERTS", block.top_k, buffers["items"], count, buffers["assignments"])
         stride = 2 * self._gate.form.rows
         gating = Product(
             self._gate, buffers["normalised"], activated, stride, "GATE", up=self._up, routed=routed

@@ -18,7 +18,7 @@ from headrace.backends.cuda.slot_layout import SlotLayout, part_offsets, piece_t
 from headrace.errors import InferenceError
 from headrace.experts.counters import Tier, TierCounters
 
-COUNTER_BYTES = 6 * 8
+COUNTER_BYTES, NOTICE_BYTES = 6 * 8, 128
 PATIENCE_SECONDS = 120  # as in kernels/fetching.cuh
 CLEAR = CudaKernel("slots.cuh", "ClearSlots")
 # A few blocks fill the link and leave the GPU to a prompt. A step has nothing else to run, and
@@ -40,6 +40,7 @@ def table_bytes(mixtures: Sequence[Mixture]) -> int:
     sizes += [8, *[_move_list_bytes(experts)] * 3, *look_ahead.table_sizes(mixtures)]
     for block in mixtures:  # where the host has each part, and the three matrices' factors
         sizes += [8 * experts * len(block.experts.parts(0)), *[4 * experts] * 3]
+        sizes.append(NOTICE_BYTES * block.top_k)
     return sum(map(aligned, sizes))
 
 
@@ -82,6 +83,7 @@ class SlotCache:
         self._capacities = arena.put(np.array(layout.sizes, np.uint32))
         self.counter_table = arena.zeros(COUNTER_BYTES)
         self.assisted = arena.take(4 * MOST_ASSISTS)
+        self.notices = [arena.zeros(NOTICE_BYTES * block.top_k) for block in mixtures]
         self.moves, *self._layer_moves = (
             arena.zeros(_move_list_bytes(self._experts)) for _ in range(3)
         )
@@ -107,6 +109,12 @@ class SlotCache:
         """The kernels' `Cache`."""
         tables = self._slots, self._addresses, self._count, self._entries, self._experts
         return (*tables, layer, self._offsets[layer][-1], moves or self.moves, self.counter_table)
+
+    def fixed_slots(self, layer: int) -> tuple[int, int]:
+        """Where no host is needed: the address of the layer's first expert, and each one's size."""
+        assert not self.host
+        first = sum(len(block.experts) for block in self._mixtures[:layer])
+        return self._bounds[first], self._offsets[layer][-1]
 
     def fetch(self, layer: int, *, is_step: bool) -> None:
         """Carry out the moves that the router listed."""

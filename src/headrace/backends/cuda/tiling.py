@@ -88,7 +88,9 @@ class Tiled(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def tile(shapes: tuple[Shape, ...], tokens: int, is_step: bool, target: Target) -> Tiled:
+def tile(
+    shapes: tuple[Shape, ...], tokens: int, is_step: bool, target: Target, finder: str = "Listed"
+) -> Tiled:
     """One launch for all the shapes."""
     if is_step:
         warps, tilings = _for_step(shapes, tokens, target)
@@ -101,7 +103,8 @@ def tile(shapes: tuple[Shape, ...], tokens: int, is_step: bool, target: Target) 
         for tiling, first in zip(tilings, firsts, strict=True)
     ]
     resident = max(1, min(tiling.warps_at_once for tiling in tilings) // warps)
-    kernel = CudaKernel("matmul.cuh", template("Matmul", warps, resident, len(shapes), *kinds))
+    struct = template("Matmul", warps, resident, len(shapes), finder, *kinds)
+    kernel = CudaKernel("matmul.cuh", struct)
     return Tiled(kernel, products, blocks, sum(shape.least_bytes_read for shape in shapes))
 
 

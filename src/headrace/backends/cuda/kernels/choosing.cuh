@@ -11,7 +11,7 @@ struct Candidates {
   DEVICE Candidates(const float* logits) {
 #pragma unroll
     for (int i = 0, expert = lane(); i < EACH; ++i, expert += 32)
-      keys[i] = expert < EXPERTS ? most(1u, sort_key(logits[expert])) : 0;
+      keys[i] = expert < EXPERTS ? most(1u, sort_key(__ldcg(logits + expert))) : 0;
   }
 
   // Lane i gets the i-th best.

@@ -42,8 +42,7 @@ struct Staging {
 
   // Every thread of Fetch calls these two around its copying, if it has any to do.
   DEVICE void close(u64 round) const {
-    if (rounds && blockIdx.x == 0 && threadIdx.x == 0)
-      store_now(rounds->phase, 2 * round + 1);
+    if (rounds && blockIdx.x == 0 && threadIdx.x == 0) store_now(rounds->phase, 2 * round + 1);
   }
   DEVICE void open_next(u64 round, bool was_closed) const {
     if (!rounds) return;

@@ -5,11 +5,12 @@
 #include "thin.cuh"
 #include "wide.cuh"
 
-// COUNT products, each of one of the Kinds.
-template <int WARPS, int RESIDENT, int COUNT, class... Kinds>
+// COUNT products, each of one of the Kinds. At most one, the first, is over experts.
+template <int WARPS, int RESIDENT, int COUNT, class Finder, class... Kinds>
 struct Matmul {
   struct Args {
     ProductArgs products[COUNT];
+    Finder finder;
   };
   static constexpr int THREADS = 32 * WARPS;
   static constexpr int RESIDENT_BLOCKS = RESIDENT;
@@ -25,6 +26,8 @@ struct Matmul {
     for (int i = 1; i < COUNT; ++i) index += (int)blockIdx.x >= (int)args.products[i].first_block;
     const ProductArgs& product = args.products[index];
     const int block = blockIdx.x - (int)product.first_block;
-    ((sizeof...(Kinds) == 1 || product.kind == kind++ ? Kinds::run(product, block) : void()), ...);
+    ((sizeof...(Kinds) == 1 || product.kind == kind++ ? Kinds::run(product, args.finder, block)
+                                                      : void()),
+     ...);
   }
 };

@@ -43,19 +43,19 @@ struct Narrow {
     return reinterpret_cast<Barrier*>(shared_bytes + BARRIERS_AT) + team() * STAGES +
            round % STAGES;
   }
+  // The last of the bytes that pad the stages.
+  static DEVICE u64& scratch() { return *reinterpret_cast<u64*>(shared_bytes + BARRIERS_AT - 8); }
   static DEVICE void meet(bool whole_block) { whole_block ? __syncthreads() : __syncwarp(); }
 
-  static DEVICE void run(const ProductArgs& args, int block) {
+  template <class Finder>
+  static DEVICE void run(const ProductArgs& args, const Finder& finder, int block) {
     if constexpr (BULK) {
       if (share() == 0 && lane() < STAGES) open_barrier(barrier(lane()), 8);
       __syncthreads();
     }
-    // The routing is known once the gate and up products run, so the down product may read it
-    // early.
-    if constexpr (Tile::ROUTING == TO_EXPERTS) await_inputs();
-    let_next_kernel_start();
     const int row_block = block % (u32)args.row_blocks;
-    const WorkItem item = Tile::template item<TOKENS>(args, block / (u32)args.row_blocks);
+    const WorkItem item =
+        Tile::template item<TOKENS>(args, finder, block / (u32)args.row_blocks, scratch());
     if (item.count == 0) return await_inputs();
 
     const int first_tile = (row_block * TEAMS + team()) * ROW_TILES;
@@ -95,7 +95,7 @@ struct Narrow {
     int outputs[2];  // read now, so that the end need not wait for them
 #pragma unroll
     for (int i = 0; i < 2; ++i) outputs[i] = Tile::output_row(args, item, lane() % 4 * 2 + i);
-    await_inputs();
+    if constexpr (Tile::ROUTING != TO_EXPERTS) await_inputs();
 #pragma unroll
     for (int round = 0; round < STAGES; ++round) request_inputs(round), commit_copies();
 
@@ -115,6 +115,8 @@ struct Narrow {
       commit_copies();
     }
     finish(args, item, sums, first_tile, outputs);
+    // Even if no block needed the kernel before, this one must not end ahead of it.
+    if (Tile::ROUTING == TO_EXPERTS && block == 0) await_inputs();
   }
 
   // Columns of the product past the item's tokens are made of leftovers, and dropped.

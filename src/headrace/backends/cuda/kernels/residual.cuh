@@ -1,6 +1,6 @@
 // Brings a token's residual stream up to date and normalises it for the next matrix product.
 #pragma once
-#include "common.cuh"
+#include "work_item.cuh"
 
 // Adds the results of TOP_K experts in router order, then the shared expert's; with TOP_K 0, none.
 template <int WIDTH, int TOP_K, int NORMS>
@@ -13,6 +13,7 @@ struct AddAndNormalise : Kernel {
     const float* shared_gates;     // null for an ungated shared expert
     i64 gate_stride;
     double scale;
+    Notice* notices;  // null for none
     double epsilon;
     struct {
       const float4* weights;  // null for none
@@ -51,6 +52,7 @@ struct AddAndNormalise : Kernel {
       for (int n = 0; n < NORMS; ++n)
         if (args.norms[n].weights && at < QUADS) norm[n][i] = args.norms[n].weights[at];
     await_inputs();
+    if (args.notices && (int)threadIdx.x < TOP_K) args.notices[threadIdx.x].word = Notice::NONE;
 
     float squares = 0;
 #pragma unroll

@@ -24,6 +24,7 @@ struct Route : Kernel {
     ChoiceArgs choice;
     int* assignments;
     WorkItem* items;
+    Notice* notices;  // null unless a lone token's experts fit one wave
     i64 item_count;
     i64 item_tokens;
     i64 wave;
@@ -73,8 +74,8 @@ struct Route : Kernel {
     return {before >> 11, count, count > 0 && (before & 2047) / (int)args.wave_size == args.wave};
   }
 
-  // A lone token needs no sorting: its choices are its assignments, and one wave holds them.
-  static DEVICE Own choose_alone(const Args& args) {
+  // A lone token needs no sorting: its choices are its assignments.
+  static DEVICE Own choose_alone(const Args& args, i64 resident_at) {
     Shared& all = shared<Shared>();
     if (warp() == 0) {
       const int chosen = choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, 0, false);
@@ -82,6 +83,7 @@ struct Route : Kernel {
     }
     __syncthreads();
     const int after = threadIdx.x < EXPERTS ? all.cursors[threadIdx.x] : 0;
+    if (after) args.notices[after - 1].announce(resident_at, threadIdx.x);
     return {after - 1, after > 0, after > 0};
   }
 
@@ -214,12 +216,12 @@ struct Route : Kernel {
       return guess<EXPERTS, THREADS>(args.ahead, args.choice, args.cache, all.cursors, all.best);
     }
     // The tables may be read early: only Route writes them in a step, and no kernel behind the
-    // experts' gate product starts before the Route ahead of it has ended.
+    // experts' gate product starts before a Route that had misses has ended.
     const Entry entry = is_expert ? load_entry(&args.cache.entry(threadIdx.x)) : Entry{-1, 0};
     const i64 resident_at = entry.slot < 0 ? 0 : args.cache.addresses[entry.slot];
     for (int i = 8 * threadIdx.x; CACHED && i < args.cache.slot_count; i += 8 * THREADS)
       prefetch(args.cache.slots + i);
-    const bool is_alone = IS_STEP && args.choice.tokens == 1 && args.wave_size >= TOP_K;
+    const bool is_alone = IS_STEP && CACHED && args.notices;
     __syncthreads();
     await_inputs();
     if (IS_STEP && !is_alone) {
@@ -229,7 +231,7 @@ struct Route : Kernel {
       __syncthreads();
     }
 
-    Own own = is_alone ? choose_alone(args) : sort_by_expert(args);
+    Own own = is_alone ? choose_alone(args, resident_at) : sort_by_expert(args);
     const int uses = __syncthreads_count(own.wanted);
     if (threadIdx.x == 0 && args.counts_uses) atomicAdd(&args.cache.counters->uses, (u64)uses);
     int slot = entry.slot;

@@ -17,7 +17,8 @@ struct Thin {
            to_float((half)(a >> 16)) * to_float((half)(b >> 16));
   }
 
-  static DEVICE void run(const ProductArgs& args, int block) {
+  template <class Finder>
+  static DEVICE void run(const ProductArgs& args, const Finder&, int block) {
     let_next_kernel_start();
     const int first_row = block % (u32)args.row_blocks * ROWS,
               first_token = block / (u32)args.row_blocks * TOKENS;

@@ -8,7 +8,7 @@
 #include "encodings_codebook.cuh"
 #include "encodings_float.cuh"
 #include "encodings_integer.cuh"
-#include "work_item.cuh"
+#include "finders.cuh"
 
 constexpr int STEP = PANEL / 2;
 
@@ -38,11 +38,12 @@ struct ProductArgs {
   i64 output_stride;
   double scale;
   i64 tokens;
-  const WorkItem* items;
-  const int* assignments;  // token * top_k + choice, sorted by expert
+  const int* assignments;  // token * top_k + choice, sorted by expert; null for a lone token's
   i64 row_blocks;
   i64 first_block;
   i64 kind;
+
+  DEVICE int assignment(int at) const { return assignments ? __ldcg(assignments + at) : at; }
 };
 
 // One row's panels of BYTES bytes, copied to shared memory RUN at a time: singly by the four lanes
@@ -165,17 +166,20 @@ struct Tile {
   };
 
   // The tokens a block works on. Dense products take them TOKENS at a time, with no slot.
-  template <int TOKENS>
-  static DEVICE WorkItem item(const ProductArgs& args, int index) {
-    if constexpr (ROUTING == DENSE)
+  template <int TOKENS, class Finder>
+  static DEVICE WorkItem item(const ProductArgs& args, const Finder& finder, int index,
+                              u64& scratch) {
+    if constexpr (ROUTING == DENSE) {
+      let_next_kernel_start();
       return {0, index * TOKENS, 0, (short)least(TOKENS, (int)args.tokens - index * TOKENS)};
-    else
-      return load_item(args.items + index);
+    } else {
+      return finder.template find<ROUTING == TO_EXPERTS>(index, scratch);
+    }
   }
 
   static DEVICE int input_offset(const ProductArgs& args, const WorkItem& item, int token) {
     const int at = item.first + least(token, item.count - 1);
-    return (ROUTING == TO_EXPERTS ? __ldcg(args.assignments + at) / TOP_K : at) * COLUMNS;
+    return (ROUTING == TO_EXPERTS ? args.assignment(at) / TOP_K : at) * COLUMNS;
   }
 
   // Past the last column the weights are zero; any finite activations will do.
@@ -196,9 +200,8 @@ struct Tile {
   }
 
   static DEVICE int output_row(const ProductArgs& args, const WorkItem& item, int token) {
-    return ROUTING == FROM_EXPERTS
-               ? __ldcg(args.assignments + item.first + least(token, item.count - 1))
-               : item.first + token;
+    return ROUTING == FROM_EXPERTS ? args.assignment(item.first + least(token, item.count - 1))
+                                   : item.first + token;
   }
 
   // Rows past the end repeat the last one, and their results are dropped.

@@ -13,9 +13,11 @@ struct Wide {
   static constexpr int SHARED_BYTES = 2 * BUFFER_BYTES + WARPS * WARP_BYTES + 16;
   static constexpr int COPIED_AT_ONCE = 2 * WARPS;  // tokens, sixteen threads to each
 
-  static DEVICE void run(const ProductArgs& args, int block) {
+  static DEVICE void run(const ProductArgs& args, const Listed& finder, int block) {
     await_inputs();
-    const WorkItem item = Tile::template item<TOKENS>(args, block / (int)args.row_blocks);
+    u64 unused;
+    const WorkItem item =
+        Tile::template item<TOKENS>(args, finder, block / (int)args.row_blocks, unused);
     if (item.count == 0) return;
 
     const int first_tile = (block % (int)args.row_blocks * WARPS + warp()) * ROW_TILES;

@@ -16,3 +16,21 @@ DEVICE WorkItem load_item(const WorkItem* from) {
   return {(i64)((u64)words.y << 32 | words.x), (int)words.z, (short)words.w,
           (short)(words.w >> 16)};
 }
+
+// One of a lone token's choices, announced before Route has ended. The kernel that adds up the
+// results withdraws it. Many blocks watch it, so it has a cache line to itself.
+struct alignas(128) Notice {
+  static constexpr u64 NONE = 0, MISSING = ~0ull;
+  u64 word;  // else the slot's address, which is a multiple of 256, above 16 bits for the expert
+
+  DEVICE void announce(i64 slot, int expert) {
+    store_now(word, slot ? (u64)slot << 8 | expert : MISSING);
+  }
+  DEVICE u64 await() const {
+    for (;;)
+      if (const u64 seen = load_fresh(word); seen != NONE) return seen;
+  }
+  static DEVICE WorkItem item(u64 word, int choice) {
+    return {(i64)(word >> 16 << 8), choice, (short)word, 1};
+  }
+};
