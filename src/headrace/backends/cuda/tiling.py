@@ -103,6 +103,8 @@ def tile(
         for tiling, first in zip(tilings, firsts, strict=True)
     ]
     resident = max(1, min(tiling.warps_at_once for tiling in tilings) // warps)
+    if finder == "Announced" and target.overlaps_kernels and _can_crowd(shapes[0], warps):
+        resident += 1
     struct = template("Matmul", warps, resident, len(shapes), finder, *kinds)
     kernel = CudaKernel("matmul.cuh", struct)
     return Tiled(kernel, products, blocks, sum(shape.least_bytes_read for shape in shapes))
@@ -140,6 +142,12 @@ def _for_step(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[i
         blocks = sum(cut(shape, 0).blocks for shape in needed)
         room = max(0, target.shared_bytes // ceil_div(blocks, target.multiprocessors) - 1024)
     return warps, [cut(shape, room) for shape in shapes]
+
+
+def _can_crowd(shape: Shape, warps: int) -> bool:
+    """With fewer registers, a small gate product fits beside the kernels that route and fetch."""
+    spills = not {shape.top.decoder, shape.bottom.decoder}.isdisjoint(("Q3_K", "Q5_K"))
+    return shape.routing == "TO_EXPERTS" and warps == 8 and not spills
 
 
 def _is_bulk(shape: Shape, split: int, target: Target) -> bool:
