@@ -38,13 +38,13 @@ class Interleaving(EmulatedDevice):
             ctypes.memset(stamps + 8 * index, 0, 8)
 
 
-def decode(model, device, count, **options):
-    """The logits of two sequences' steps, the counters, and the bytes that were foreseen."""
+def decode(model, device, count, rows=2, **options):
+    """The logits of the steps, the counters, and the bytes that were foreseen."""
     with gpu_runner(model, device, **SIZES, **options) as runner:
         device.gpu = runner.gpu
         logits = [
-            step(runner, [span_of(runner, sequence, at, 1) for sequence in (0, 1)], tokens)
-            for at, tokens in enumerate(np.reshape(random_tokens(2 * count), (-1, 2)).tolist())
+            step(runner, [span_of(runner, sequence, at, 1) for sequence in range(rows)], tokens)
+            for at, tokens in enumerate(np.reshape(random_tokens(rows * count), (count, -1)).tolist())
         ]
         return np.concatenate(logits), runner.counters(), runner.gpu.cache.foreseen_bytes()
 
@@ -89,9 +89,10 @@ def test_a_staged_expert_gets_a_slot_instead_of_the_cpu(model):
 
 
 @pytest.mark.gpu
-def test_a_real_race_with_the_link_changes_no_logit(real_gpu, tmp_path):
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_real_race_with_the_link_changes_no_logit(real_gpu, tmp_path, rows):
     model = wide_model(tmp_path, Encoding.Q4_K)
-    resident, _, _ = decode(model, real_gpu(), 60, slots=1)
-    logits, _, foreseen = decode(model, real_gpu(), 60, slots=0.4)
+    resident, _, _ = decode(model, real_gpu(), 60, rows, slots=1)
+    logits, _, foreseen = decode(model, real_gpu(), 60, rows, slots=0.4)
     assert foreseen > 0
     assert np.array_equal(logits, resident)

@@ -8,6 +8,7 @@ from support.cuda import gpu_runner, prefill, prefill_then_decode, small_mixture
 from support.forward import median_error
 from support.tiny_models import TinyModel, load_model, random_tokens
 
+from headrace.backends.cuda.slot_cache import NOTICE_BYTES
 from headrace.backends.cuda.slot_layout import cut_slots, expert_sizes, least_bytes
 from headrace.checkpoint.encodings import Encoding
 from headrace.errors import InferenceError
@@ -42,6 +43,17 @@ def test_logits_are_identical_in_every_pool(run):
         assert np.array_equal(logits, resident), (slots, ram)
         assert counters.link_bytes > 0
         assert (counters.disk_reads > 0) == (ram == "least")
+
+
+@pytest.mark.parametrize("slots", [1, 0.7])
+def test_a_lone_token_is_counted_and_leaves_no_notice_for_the_next(tiny, new_device, slots):
+    model, device = load_model(tiny.gguf), new_device()
+    top_k = model.layers[0].feed_forward.top_k
+    with gpu_runner(model, device, slots=slots, **SIZES) as runner:
+        step(runner, [span_of(runner, 0, 0, 1)], [7])
+        assert runner.counters().uses == top_k * len(model.layers)
+        for notices in runner.gpu.cache.notices:
+            assert not device.download(notices, top_k * NOTICE_BYTES).any()
 
 
 def test_the_cpus_share_changes_only_rounding(run):
