@@ -5,10 +5,10 @@ import reprlib
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO
 
-from headrace.checkpoint.tensor import Extent
 from headrace.errors import ModelError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -64,12 +64,16 @@ def open_weights(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         ) from error
 
 
-def check_ranges(path: Path, size: int, ranges: Iterable[Extent]) -> None:
-    """The ranges must lie inside the file, and apart, so that a small file is a small model."""
-    end = 0
-    for offset, nbytes in sorted((extent.offset, extent.nbytes) for extent in ranges):
-        if nbytes and offset < end:
-            raise damaged(path, f"two tensors overlap at byte {offset:,}")
-        end = max(end, offset + nbytes)
-    if end > size:
-        raise truncated(path, size, end)
+def check_ranges(path: Path, size: int, ranges: Iterable[tuple[int, int]], base: int = 0) -> None:
+    """The ranges must lie inside the file, and apart, so that a small file is a small model.
+
+    Each is a start and an end, counted from `base`.
+    """
+    reached = 0
+    for start, end in sorted(ranges, key=itemgetter(0)):
+        if start < reached and start < end:
+            raise damaged(path, f"two tensors overlap at byte {base + start:,}")
+        if end > reached:
+            reached = end
+    if base + reached > size:
+        raise truncated(path, size, base + reached)

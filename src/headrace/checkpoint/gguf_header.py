@@ -208,7 +208,8 @@ def _parse(cursor: Cursor, size: int) -> GgufHeader:
             raise damaged(path, f"the tensor {shown(name)} is misaligned")
         extent = Extent(path, data_start + offset, encoding.nbytes(math.prod(shape)))
         tensors[name] = Tensor(name, shape, encoding, extent)
-    check_ranges(path, size, (tensor.data for tensor in tensors.values()))
+    extents = (tensor.data for tensor in tensors.values())
+    check_ranges(path, size, ((data.offset, data.offset + data.nbytes) for data in extents))
     return GgufHeader(Metadata(values), tensors, unreadable)
 
 

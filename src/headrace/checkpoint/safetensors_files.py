@@ -5,7 +5,12 @@ from typing import Any
 
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import damaged, shown
-from headrace.checkpoint.safetensors_header import Entry, header_bytes, read_safetensors_header
+from headrace.checkpoint.safetensors_header import (
+    Entry,
+    check_safetensors_header,
+    header_bytes,
+    read_safetensors_header,
+)
 from headrace.checkpoint.scaled import FP8_TILE, join_entries
 from headrace.checkpoint.textfiles import read_json_object
 from headrace.errors import ModelError
@@ -86,6 +91,8 @@ def _check_shards(folder: Path, files: list[Path]) -> None:
             f"The shards in {folder} claim over {MAX_TOTAL_HEADER_BYTES >> 20} MiB of headers in "
             "all. Keep one model's files in the folder, or use a GGUF release of it."
         )
+    for path in files[1:]:  # so that a late fault is found before anything has been built
+        check_safetensors_header(path)
 
 
 def _unindexed_files(folder: Path) -> list[Path]:

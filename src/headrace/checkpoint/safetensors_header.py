@@ -1,22 +1,23 @@
 """The header of one safetensors file."""
 
-import json
 import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from headrace.checkpoint.damage import check_ranges, damaged, open_weights, shown, truncated
 from headrace.checkpoint.tensor import Extent
 from headrace.checkpoint.textfiles import parsed_bytes
 from headrace.errors import ModelError
 
-# A 35B model with NVFP4 experts has 124,000 tensors. Parsed JSON can take 25 times its size, so
+# A 35B model with NVFP4 experts has 124,000 tensors. Parsed JSON can take many times its size, so
 # the header may have no more of each mark than the most tensors need.
 MAX_HEADER_BYTES = 24 << 20
 MAX_TENSORS = 150_000
-MARKS_PER_TENSOR = {b"{": 1, b"[": 2, b":": 4, b",": 6}
+MARKS_PER_TENSOR = {b"{": 1, b":": 4, b",": 6}
 MAX_DIMENSIONS = 8
 
 DTYPE_BYTES = {
@@ -32,50 +33,71 @@ class Entry:
     data: Extent
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+
+
+class _Fields(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+    data_offsets: tuple[_Count, _Count]
+
+
 def header_bytes(path: Path) -> int:
     with open_weights(path) as (file, _):
         return min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
 
 
+def check_safetensors_header(path: Path) -> None:
+    """Much cheaper than reading it, and keeps nothing."""
+    _checked_fields(path)
+
+
 def read_safetensors_header(path: Path) -> dict[str, Entry]:
+    header, data_start = _checked_fields(path)
+    entries = {}
+    for name in list(header):
+        fields = header.pop(name)
+        start, end = fields.data_offsets
+        data = Extent(path, data_start + start, end - start)
+        entries[name] = Entry(sys.intern(fields.dtype), fields.shape, data)
+    return entries
+
+
+def _checked_fields(path: Path) -> tuple[dict[str, _Fields], int]:
+    """Each tensor's fields, and the offset that theirs start from."""
     with open_weights(path) as (file, size):
         length = int.from_bytes(file.read(8), "little")
         if length > MAX_HEADER_BYTES:
             raise damaged(path, f"it claims a safetensors header of {length:,} bytes")
         if 8 + length > size:
             raise truncated(path, size, 8 + length)
-        text = file.read(length)
+        header = _parse(path, file.read(length))
+    for name, fields in header.items():
+        start, end = fields.data_offsets
+        item_bytes = DTYPE_BYTES.get(fields.dtype)
+        if end < start or (item_bytes and end - start != math.prod(fields.shape) * item_bytes):
+            raise damaged(path, f"the size of {shown(name)} does not match its shape")
+    check_ranges(path, size, [fields.data_offsets for fields in header.values()], 8 + length)
+    return header, 8 + length
+
+
+def _parse(path: Path, text: bytes) -> dict[str, _Fields]:
     if parsed_bytes(text) > MAX_HEADER_BYTES:
-        raise damaged(path, f"its header has {length:,} bytes, and not all are ASCII")
+        raise damaged(path, f"its header has {len(text):,} bytes, and not all are ASCII")
     if any(text.count(mark) > share * MAX_TENSORS for mark, share in MARKS_PER_TENSOR.items()):
         raise ModelError(
             f"{path} claims too many tensors: over {MAX_TENSORS:,}. "
             "Use a release of the model that is split into shards."
         )
     try:
-        header = json.loads(text.decode())
-    except (ValueError, RecursionError):
-        header = None
-    if not isinstance(header, dict):
-        raise damaged(path, "its header is not a JSON object")
-    del text
+        header: dict[str, Any] = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise damaged(path, "its header is not a JSON object") from None
     header.pop("__metadata__", None)
-    entries = {name: _entry(path, name, header.pop(name), 8 + length) for name in list(header)}
-    check_ranges(path, size, (entry.data for entry in entries.values()))
-    return entries
-
-
-def _entry(path: Path, name: str, fields: Any, data_start: int) -> Entry:
+    decode = msgspec.json.Decoder(_Fields).decode
     try:
-        dtype, shape = sys.intern(fields["dtype"]), tuple(fields["shape"])
-        start, end = fields["data_offsets"]
-        numbers = (*shape, start, end)
-        sound = len(shape) <= MAX_DIMENSIONS and set(map(type, numbers)) == {int}
-        sound = sound and min(numbers) >= 0 and max(numbers) < 1 << 63 and start <= end
-    except (KeyError, TypeError, ValueError):
-        sound = False
-    if not sound:
-        raise damaged(path, f"the entry for {shown(name)} is malformed")
-    if dtype in DTYPE_BYTES and end - start != math.prod(shape) * DTYPE_BYTES[dtype]:
-        raise damaged(path, f"the size of {shown(name)} does not match its shape")
-    return Entry(dtype, shape, Extent(path, data_start + start, end - start))
+        for name, raw in header.items():
+            header[name] = decode(raw)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise damaged(path, f"the entry for {shown(name)} is malformed") from None
+    return header
