@@ -11,6 +11,8 @@ from support.forward import median_error
 from support.tiny_models import load_model, random_tokens
 
 from headrace.backends.cuda import look_ahead
+from headrace.backends.cuda.mixture import DeviceMixture
+from headrace.backends.cuda.slot_cache import SlotCache
 from headrace.checkpoint.encodings import Encoding
 from headrace.experts.counters import TierCounters
 
@@ -44,7 +46,9 @@ def decode(model, device, count, rows=2, **options):
         device.gpu = runner.gpu
         logits = [
             step(runner, [span_of(runner, sequence, at, 1) for sequence in range(rows)], tokens)
-            for at, tokens in enumerate(np.reshape(random_tokens(rows * count), (count, -1)).tolist())
+            for at, tokens in enumerate(
+                np.reshape(random_tokens(rows * count), (count, -1)).tolist()
+            )
         ]
         return np.concatenate(logits), runner.counters(), runner.gpu.cache.foreseen_bytes()
 
@@ -86,6 +90,27 @@ def test_a_staged_expert_gets_a_slot_instead_of_the_cpu(model):
     assert unaided.gpu_hits == 0 < counters.gpu_hits
     assert counters.cpu_assists < unaided.cpu_assists / 2
     assert median_error(logits, plain) < 0.03
+
+
+@pytest.mark.gpu
+def test_staging_in_turn_with_the_step(real_gpu, model, monkeypatch):
+    """This stages even under compute-sanitizer, which may run one kernel at a time."""
+    plain, _, _ = decode(model, real_gpu(), 4, 1, slots=1)
+    route = DeviceMixture._route
+
+    def stage_then_route(self, batch, *arguments):
+        if batch.is_step:
+            self._launcher._overlap = False
+            link = self._cache._link_arguments(is_step=True)
+            self._cache.look_ahead.stage(clock=1 << 20, link=link, stream=None)
+        route(self, batch, *arguments)
+
+    monkeypatch.setattr(DeviceMixture, "_route", stage_then_route)
+    monkeypatch.setattr(SlotCache, "stage_guesses", lambda self, clock: None)
+    monkeypatch.setattr(look_ahead, "PATIENCE_NANOSECONDS", 0)
+    logits, _, foreseen = decode(model, real_gpu(), 4, 1, slots=0.3)
+    assert foreseen > 0
+    assert np.array_equal(logits, plain)
 
 
 @pytest.mark.gpu

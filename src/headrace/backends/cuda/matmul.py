@@ -55,7 +55,8 @@ class Product(NamedTuple):
     @property
     def shape(self) -> Shape:
         forms = self.matrix.form, (self.up or self.matrix).form
-        return Shape(*forms, self.ending, *self.routed[:3], self.is_extra)
+        routing, top_k, item_count, *_ = self.routed
+        return Shape(*forms, self.ending, routing, top_k, item_count, self.is_extra)
 
 
 def form_of(tensor: Tensor) -> Form:

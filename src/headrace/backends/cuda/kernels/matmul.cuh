@@ -26,8 +26,7 @@ struct Matmul {
     for (int i = 1; i < COUNT; ++i) index += (int)blockIdx.x >= (int)args.products[i].first_block;
     const ProductArgs& product = args.products[index];
     const int block = blockIdx.x - (int)product.first_block;
-    ((sizeof...(Kinds) == 1 || product.kind == kind++ ? Kinds::run(product, args.finder, block)
-                                                      : void()),
-     ...);
+    constexpr bool ALIKE = sizeof...(Kinds) == 1;
+    ((ALIKE || product.kind == kind++ ? Kinds::run(product, args.finder, block) : void()), ...);
   }
 };

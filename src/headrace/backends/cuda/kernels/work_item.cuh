@@ -21,7 +21,7 @@ DEVICE WorkItem load_item(const WorkItem* from) {
 // results withdraws it. Many blocks watch it, so it has a cache line to itself.
 struct alignas(128) Notice {
   static constexpr u64 NONE = 0, MISSING = ~0ull;
-  u64 word;  // else the slot's address, which is a multiple of 256, above 16 bits for the expert
+  u64 word;  // for a hit: the slot's address in units of 256 bytes, then 16 bits for the expert
 
   DEVICE void announce(i64 slot, int expert) {
     store_now(word, slot ? (u64)slot << 8 | expert : MISSING);
