@@ -17,7 +17,7 @@ from headrace.errors import ModelError
 # the header may have no more of each mark than the most tensors need.
 MAX_HEADER_BYTES = 24 << 20
 MAX_TENSORS = 150_000
-MARKS_PER_TENSOR = {b"{": 1, b":": 4, b",": 6}
+MARKS_PER_TENSOR = {b"{": 1, b"[": 2, b":": 4, b",": 6}
 MAX_DIMENSIONS = 8
 
 DTYPE_BYTES = {

@@ -21,7 +21,7 @@ from headrace.experts.counters import Tier, TierCounters
 COUNTER_BYTES, NOTICE_BYTES = 6 * 8, 128
 PATIENCE_SECONDS = 120  # as in kernels/fetching.cuh
 CLEAR = CudaKernel("slots.cuh", "ClearSlots")
-# A few blocks fill the link and leave the GPU to a prompt. A step has nothing else to run, and
+# A few blocks fill the link and leave the GPU to a prompt. A step waits for its misses, and
 # more blocks empty the staging buffers sooner.
 FETCH_BLOCKS, STEP_FETCH_BLOCKS = 32, 64
 FETCH = CudaKernel("fetching.cuh", "Fetch")
