@@ -13,6 +13,7 @@ from headrace.backends.placement import PAGE_TOKENS, Capacity, Placement
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
 from headrace.checkpoint.encodings import Encoding
+from headrace.engine.prefill import cut
 from headrace.engine.runner import Runner
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
@@ -66,17 +67,18 @@ def span_of(runner, sequence, start, length, **fields):
     return replace(Span(start, length, pages, sequence), **fields)
 
 
-def prefill(runner, tokens, sequence=0, start=0, between=lambda: None):
+def prefill(runner, tokens, sequence=0, start=0, between=lambda: None, cuts=None):
     """The logits of `tokens`, which follow `start` others. `between` runs after each piece."""
-    chunk = runner.capacity.chunk
-    parts = {start + at: tokens[at : at + chunk] for at in range(0, len(tokens), chunk)}
+    bounds = cut(0, len(tokens), runner.capacity.chunk, cuts or ())
+    parts = {start + first: tokens[first:last] for first, last in bounds}
     pieces = [span_of(runner, sequence, at, len(part)) for at, part in parts.items()]
+    longest = max(piece.length for piece in pieces)
     hidden = map(runner.embed, parts.values())
     with ExitStack() as prompts:
         for stage in runner.stages:
             backend = stage.backend
             prompts.callback(backend.end_prompt)
-            backend.begin_prompt(span_of(runner, sequence, start, len(tokens)), pieces[0].length)
+            backend.begin_prompt(span_of(runner, sequence, start, len(tokens)), longest)
             batches = [backend.batch([piece], next(hidden)) for piece in pieces]
             for layer in stage.layers:
                 for batch in batches:

@@ -88,7 +88,10 @@ class Backend(Operations, Protocol):
         """
 
     def begin_prompt(self, prompt: Span, longest_piece: int) -> None:
-        """Make room for the residual stream of at most `window` tokens. One prompt at a time."""
+        """Make room for the residual stream of at most `window` tokens. One prompt at a time.
+
+        All its pieces pass a layer, in order, before any is read or starts the next layer.
+        """
 
     def batch(self, spans: Sequence[Span], hidden: Floats) -> Batch:
         """A piece of the open prompt (one span), which lasts until `end_prompt`.

@@ -25,6 +25,7 @@ from headrace.backends.cuda.operations import CudaOperations
 from headrace.backends.cuda.scratch import ALIGNMENT
 from headrace.backends.cuda.slot_cache import CLEAR, SlotCache
 from headrace.backends.cuda.slot_layout import cut_slots
+from headrace.backends.cuda.streaming import DROP
 from headrace.backends.placement import GraphDedup, Placement
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY, Draw
@@ -123,7 +124,7 @@ class CudaBackend(CudaOperations):
 
         kernels = [launch.kernel for launch in self._launcher.rehearse(everything)]
         self._stop_streaming()
-        self._device.load([*dict.fromkeys(kernels), CLEAR], self._launcher.report)
+        self._device.load([*dict.fromkeys(kernels), CLEAR, DROP], self._launcher.report)
         if self._uncalibrated:
             self._uncalibrated = False
             self.calibrate(forward, head)
@@ -186,6 +187,8 @@ class CudaBackend(CudaOperations):
     def begin_prompt(self, span: Span, longest_piece: int) -> None:
         self._device.bind()
         self._clock = (self._clock + min(span.length, PROMPT_AGEING_TOKENS)) % CLOCK_PERIOD
+        if span.length <= self._placement.capacity.chunk:
+            longest_piece = span.length  # mixtures then take the pieces joined
         address = self._pool_end - prompt.borrowed_bytes(
             self._placement, span.length, longest_piece
         )

@@ -44,6 +44,7 @@ class DeviceBatch:
     workspace: int
     piece: Span | None = None  # of a prompt; None in a step
     tokens_after: int = 0  # in that prompt
+    joined: "DeviceBatch | None" = None  # all its pieces as one, where they fit a chunk
     pending: ExpertResults = NO_RESULTS
 
     @property

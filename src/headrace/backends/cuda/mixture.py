@@ -17,6 +17,7 @@ from headrace.backends.cuda.memory import Arena
 from headrace.backends.cuda.scratch import work_items
 from headrace.backends.cuda.slot_cache import SlotCache
 from headrace.backends.cuda.slot_layout import first_pieces, part_offsets
+from headrace.backends.cuda.streaming import LayerStream
 from headrace.backends.cuda.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
 from headrace.backends.cuda.weights import Weights, put_factors
 from headrace.errors import ModelError
@@ -66,8 +67,16 @@ class DeviceMixture:
             for tensors in (block.experts.gate, block.experts.up, block.experts.down)
         )
 
-    def add(self, batch: DeviceBatch, scale: float, *, is_resident: bool, cpu_share: float) -> None:
-        """`is_resident` says that a prompt has brought in the whole layer."""
+    def add(
+        self,
+        batch: DeviceBatch,
+        scale: float,
+        *,
+        stream: LayerStream | None,
+        is_whole_prompt: bool,
+        cpu_share: float,
+    ) -> None:
+        """`stream` is bringing in this layer. Without one, misses are fetched as they are met."""
         block, buffers, cache = self._block, batch.buffers(self._block), self._cache
         guess = self._score(batch, buffers)
         choice = (
@@ -83,14 +92,18 @@ class DeviceMixture:
             self._launcher.launch(
                 "choose", kernel, (ceil_div(batch.tokens, CHOOSE_WARPS), 1, 1), choice
             )
+        if stream:
+            if is_whole_prompt:
+                stream.drop_unchosen(self._layer, buffers["experts"], batch.tokens * block.top_k)
+            stream.await_layer(self._layer)
 
         routed = self._routed(batch, buffers, choice)
         for wave in range(
             ceil_div(min(batch.tokens * block.top_k, len(block.experts)), cache.wave)
         ):
             if cache.host or not self._is_lone(batch):
-                self._route(batch, buffers, choice, guess, wave, not is_resident, cpu_share)
-            if cache.host and not is_resident:
+                self._route(batch, buffers, choice, guess, wave, not stream, cpu_share)
+            if cache.host and not stream:
                 cache.fetch(self._layer, is_step=batch.is_step)
             self._apply_experts(batch, buffers, routed, with_shared=wave == 0)
             if cpu_share:

@@ -27,7 +27,7 @@ from headrace.backends.placement import Placement
 from headrace.checkpoint.tensor import Tensor
 
 # A prompt this many times as long as it takes to choose every expert once leaves few unused, so
-# whole layers are fetched ahead of it rather than what it misses.
+# whole layers set out ahead of it, rather than what it turns out to miss.
 STREAMING_LENGTH = 16
 
 
@@ -99,14 +99,23 @@ class CudaOperations:
 
     def add_mixture(self, batch: DeviceBatch, block: Mixture, scale: float) -> None:
         assert self.cache
+        if batch.joined:
+            # One run serves every piece, and knows at once all the experts that they choose.
+            if not batch.tokens_after:
+                self.add_mixture(batch.joined, block, scale)
+                settle(self._launcher, batch.joined)
+            return
         is_long = self._prompt_tokens * block.top_k >= STREAMING_LENGTH * len(block.experts)
-        is_resident = (
-            not batch.is_step
-            and is_long
-            and self.cache.stream_layer(self._layers[block], self._clock)
+        stream = self.cache.stream if is_long and not batch.is_step else None
+        if stream:
+            stream.request(self._layers[block], self._clock)
+        self._mixtures[block].add(
+            batch,
+            scale,
+            stream=stream,
+            is_whole_prompt=batch.tokens == self._prompt_tokens,
+            cpu_share=self.cpu_share if batch.is_step else 0.0,
         )
-        cpu_share = self.cpu_share if batch.is_step else 0.0
-        self._mixtures[block].add(batch, scale, is_resident=is_resident, cpu_share=cpu_share)
 
     def copy_state(self, block: DeltaRule, source: int, target: int) -> None:
         self._delta_rules[block].copy_state(source, target)

@@ -46,6 +46,7 @@ class Prompt:
         self._device = device
         self._width = placement.hidden_size
         self._span = span
+        self._longest_piece = longest_piece
         starts = address + np.cumsum([0, *_sizes(placement, span.length, longest_piece)[:-1]])
         self._hidden, self._rows, self._clock, self._workspace = map(int, starts)
         self._page_table = self._clock + 16
@@ -54,6 +55,7 @@ class Prompt:
 
     def piece(self, span: Span) -> DeviceBatch:
         before = span.start - self._span.start
+        can_join = span.length < self._span.length <= self._longest_piece
         return DeviceBatch(
             tokens=span.length,
             width=self._width,
@@ -64,6 +66,7 @@ class Prompt:
             workspace=self._workspace,
             piece=span,
             tokens_after=self._span.length - before - span.length,
+            joined=self.piece(self._span) if can_join else None,
         )
 
     def fill(self, span: Span, hidden: Floats) -> DeviceBatch:

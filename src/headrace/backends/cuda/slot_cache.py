@@ -15,15 +15,14 @@ from headrace.backends.cuda.kernel import CudaKernel, template
 from headrace.backends.cuda.launcher import Launcher
 from headrace.backends.cuda.memory import Arena, aligned
 from headrace.backends.cuda.slot_layout import SlotLayout, part_offsets, piece_table
+from headrace.backends.cuda.streaming import FETCH_BLOCKS, LayerStream, StreamedLayer
 from headrace.errors import InferenceError
 from headrace.experts.counters import Tier, TierCounters
 
 COUNTER_BYTES, NOTICE_BYTES = 6 * 8, 128
 PATIENCE_SECONDS = 120  # as in kernels/fetching.cuh
 CLEAR = CudaKernel("slots.cuh", "ClearSlots")
-# A few blocks fill the link and leave the GPU to a prompt. A step waits for its misses, and
-# more blocks empty the staging buffers sooner.
-FETCH_BLOCKS, STEP_FETCH_BLOCKS = 32, 64
+STEP_FETCH_BLOCKS = 64  # a step waits for its misses, and more blocks empty staging buffers sooner
 FETCH = CudaKernel("fetching.cuh", "Fetch")
 
 
@@ -66,7 +65,7 @@ class SlotCache:
         self._count = self._first_lent = len(layout.sizes)
         self.resident_share = self._count / sum(len(block.experts) for block in mixtures)
         self.wave = min(self._experts, layout.universal, host.store.wave if host else self._experts)
-        self._streams_layers = (
+        streams_layers = (
             bool(host and host.store.mapped)
             and layout.universal >= min(2 * self._experts, self._count)
             and self.wave == self._experts
@@ -84,9 +83,7 @@ class SlotCache:
         self.counter_table = arena.zeros(COUNTER_BYTES)
         self.assisted = arena.take(4 * MOST_ASSISTS)
         self.notices = [arena.zeros(NOTICE_BYTES * block.top_k) for block in mixtures]
-        self.moves, *self._layer_moves = (
-            arena.zeros(_move_list_bytes(self._experts)) for _ in range(3)
-        )
+        self.moves, *layer_moves = (arena.zeros(_move_list_bytes(self._experts)) for _ in range(3))
         self._sources = [
             arena.put(host.device_addresses(block.layer))
             if host and host.store.mapped
@@ -101,9 +98,10 @@ class SlotCache:
             self.look_ahead = look_ahead.LookAhead(launcher, arena, mixtures, self._cuts)
         self._reader = self._device.new_stream()
         self._checked_at = time.monotonic()
-        self._planned = self._device.new_event()
-        self._arrived = [self._device.new_event() for _ in range(2)]
-        self._arriving: list[int] = []  # the layers that a prompt has asked for whole
+        self.stream = None
+        if streams_layers:
+            layers = [self._streamed(i, layer_moves[i % 2]) for i in range(len(mixtures))]
+            self.stream = LayerStream(launcher, layers, self._link)
 
     def arguments(self, layer: int, moves: int | None = None) -> tuple[int, ...]:
         """The kernels' `Cache`."""
@@ -128,7 +126,13 @@ class SlotCache:
                 (1, 1, 1),
                 (self.moves, *to_host, self.counter_table, self._sources[layer]),
             )
-        self._copy(layer, self.moves, is_step=is_step)
+        ways = *self.staging(is_step=is_step), *self._link_arguments(is_step=is_step)
+        self._launcher.launch(
+            "transfer: missing experts",
+            FETCH,
+            (STEP_FETCH_BLOCKS if is_step else FETCH_BLOCKS, 1, 1),
+            (self.moves, layer * self._experts, *ways, *self._cuts[layer]),
+        )
 
     def staging(self, *, is_step: bool) -> tuple[int, ...]:
         """The kernels' `Staging`."""
@@ -139,23 +143,9 @@ class SlotCache:
         if self.look_ahead:
             self.look_ahead.stage(clock, self._link_arguments(is_step=True), self._link)
 
-    def stream_layer(self, layer: int, clock: int) -> bool:
-        """Make a whole layer resident and start on the next; False where that cannot be done."""
-        if not self._streams_layers:
-            return False
-        if layer not in self._arriving:
-            self.stop_streaming()
-            self._admit_layer(layer, layer, clock)
-        if layer + 1 not in self._arriving and layer + 1 < len(self._mixtures):
-            self._admit_layer(layer + 1, layer, clock)
-        self._device.follow(self._arrived[layer % 2])
-        return True
-
     def stop_streaming(self) -> None:
-        """Call before anything else evicts: no slot may change hands while it is being filled."""
-        for layer in self._arriving:
-            self._device.follow(self._arrived[layer % 2])
-        self._arriving = []
+        if self.stream:
+            self.stream.stop()
 
     def lend(self, address: int) -> None:
         """Give up the slots from this address on, until `take_back`."""
@@ -163,7 +153,8 @@ class SlotCache:
         self._clear(self._first_lent, 0)
 
     def take_back(self) -> None:
-        self.stop_streaming()
+        if self.stream:
+            self.stream.end_prompt()
         self._clear(self._first_lent, self._capacities)
         self._first_lent = self._count
 
@@ -220,16 +211,6 @@ class SlotCache:
         rate = self.link_bytes_per_second if is_step else None
         return self.counter_table, self._link_busy_until, 1e9 / rate if rate else 0.0
 
-    def _copy(self, layer: int, moves: int, *, is_step: bool, stream: object = None) -> None:
-        ways = *self.staging(is_step=is_step), *self._link_arguments(is_step=is_step)
-        self._launcher.launch(
-            "transfer: missing experts",
-            FETCH,
-            (STEP_FETCH_BLOCKS if is_step else FETCH_BLOCKS, 1, 1),
-            (moves, layer * self._experts, *ways, *self._cuts[layer]),
-            stream=stream,
-        )
-
     def _read_counters(self) -> list[int]:
         table = self._device.download(self.counter_table, COUNTER_BYTES, self._reader)
         return [int(count) for count in table.view(np.uint64)]
@@ -245,16 +226,10 @@ class SlotCache:
                     arena.want(part, self._bounds[slot] + offset)
                 slot += 1
 
-    def _admit_layer(self, layer: int, kept_layer: int, clock: int) -> None:
-        moves = self._layer_moves[layer % 2]
-        struct = template("AdmitLayer", len(self._mixtures[layer].experts))
-        arguments = *self.arguments(layer, moves), kept_layer, clock
-        self._launcher.launch("admit layer", CudaKernel("slots.cuh", struct), (1, 1, 1), arguments)
-        self._device.record(self._planned)
-        self._device.follow(self._planned, self._link)
-        self._copy(layer, moves, is_step=False, stream=self._link)
-        self._device.record(self._arrived[layer % 2], self._link)
-        self._arriving = [*self._arriving[-1:], layer]
+    def _streamed(self, layer: int, moves: int) -> StreamedLayer:
+        fetching = moves, *self._link_arguments(is_step=False), *self._cuts[layer]
+        experts = len(self._mixtures[layer].experts)
+        return StreamedLayer(experts, self.arguments(layer, moves), fetching)
 
     def _clear(self, first: int, capacities: int) -> None:
         if first < self._count:

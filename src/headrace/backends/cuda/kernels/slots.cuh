@@ -23,7 +23,7 @@ struct alignas(8) Entry {
 
 // An expert on its way into a slot.
 struct alignas(16) Move {
-  i64 slot;
+  i64 slot;  // its address; 0 once the move is dropped
   i64 expert;
 };
 
@@ -109,39 +109,6 @@ DEVICE void admit(const Cache& cache, const short* missing, int count, u32 now, 
   }
   __syncthreads();
 }
-
-// Makes room for all of a layer's experts ahead of a prompt, without touching `kept_layer`.
-template <int EXPERTS>
-struct AdmitLayer : Kernel {
-  struct Args {
-    Cache cache;
-    i64 kept_layer;
-    i64 clock;
-  };
-  static constexpr int THREADS = most(512, ceil_div(EXPERTS, 32) * 32);
-  struct Shared {
-    Ranked best[32];
-    int counts[32];
-    short missing[EXPERTS];
-  };
-  static constexpr int SHARED_BYTES = sizeof(Shared);
-
-  static DEVICE void run(const Args& args) {
-    Shared& all = shared<Shared>();
-    const Cache& cache = args.cache;
-    const bool missing = threadIdx.x < EXPERTS && cache.entry(threadIdx.x).slot < 0;
-    int count;
-    const int place = block_prefix<THREADS>(missing, all.counts, count);
-    if (missing) all.missing[place] = threadIdx.x;
-    __syncthreads();
-    const auto in_use = [&](const Slot& slot) {
-      return slot.layer == cache.layer || slot.layer == args.kept_layer;
-    };
-    admit<THREADS>(cache, all.missing, count, (u32)args.clock * TICKS_PER_TOKEN, true, in_use,
-                   all.best);
-    if (threadIdx.x == 0) cache.counters->uses += EXPERTS, cache.counters->misses += count;
-  }
-};
 
 // Empties the slots from `first` on, and gives them these capacities, or none.
 struct ClearSlots : Kernel {
