@@ -96,7 +96,8 @@ def test_a_model_that_opens_its_own_reasoning_may_do_so_under_a_grammar(speaker)
 @pytest.mark.parametrize(
     ("field", "pattern"),
     [
-        ({"regex": r"[a-c]{3}/\d"}, r"[a-c]{3}/\d"),
+        # Not \d, which may draw a digit newer than this Python's Unicode tables.
+        ({"regex": "[a-c]{3}/[0-9]"}, "[a-c]{3}/[0-9]"),
         ({"grammar": 'start: "yes" | "no"'}, "yes|no"),
         ({"grammar": 'root ::= "(" [0-9] ")"'}, r"\(\d\)"),
         ({"guided_choice": ["red", "grün"]}, "red|grün"),
