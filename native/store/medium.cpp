@@ -87,7 +87,8 @@ std::vector<Range> runs_of_pages(const Sources& sources) {
   std::sort(parts.begin(), parts.end(), precedes);
   for (const Range& part : parts) {
     const size_t start = round_down(part.offset, page);
-    const size_t last = std::max(part.end(), std::min(part.end() + OVERREAD_BYTES, sizes[part.file]));
+    const size_t last =
+        std::max(part.end(), std::min(part.end() + OVERREAD_BYTES, sizes[part.file]));
     if (runs.empty() || runs.back().file != part.file || runs.back().end() < start) {
       runs.push_back({part.file, start, 0});
     }

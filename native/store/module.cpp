@@ -73,8 +73,9 @@ void bind_store(nb::module_& module) {
              const ClassPairs& classes, bool map, bool direct, int queue_depth, double half_life) {
             std::vector<std::string> names;
             for (const nb::bytes& path : paths) names.emplace_back(path.c_str(), path.size());
-            new (store) Store(names, std::move(layers),
-                              {from_pairs<SlotClass>(classes), map, direct, queue_depth, half_life});
+            new (store)
+                Store(names, std::move(layers),
+                      {from_pairs<SlotClass>(classes), map, direct, queue_depth, half_life});
           },
           "paths"_a, "layers"_a, "classes"_a, "map"_a, "direct"_a, "queue_depth"_a, "half_life"_a)
       .def(

@@ -80,8 +80,8 @@ class FadingCounts {
  public:
   FadingCounts(size_t layers, double half_life) : clocks_(layers), half_life_(half_life) {}
 
-  void observe(SlotPool& pool, int layer, std::span<const int> experts,
-               std::span<const float> heat, int64_t clock);
+  void observe(SlotPool& pool, int layer, std::span<const int> experts, std::span<const float> heat,
+               int64_t clock);
 
  private:
   std::vector<uint32_t> clocks_;  // the GPU's clock has 32 bits, and may wrap

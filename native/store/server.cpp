@@ -6,7 +6,9 @@ namespace headrace {
 namespace {
 
 unsigned read_flag(const unsigned& flag) { return __atomic_load_n(&flag, __ATOMIC_ACQUIRE); }
-void write_flag(unsigned& flag, unsigned value) { __atomic_store_n(&flag, value, __ATOMIC_RELEASE); }
+void write_flag(unsigned& flag, unsigned value) {
+  __atomic_store_n(&flag, value, __ATOMIC_RELEASE);
+}
 
 // Mostly a hint to the core. Now and then a yield, for a machine with no core to spare.
 void relax(unsigned spins) {
@@ -90,7 +92,8 @@ void MailboxServer::start_fetch() {
   experts_.assign(mailbox_.experts, mailbox_.experts + fetches);
   heat_.assign(mailbox_.heat, mailbox_.heat + fetches);
   for (const Assist& assist : std::span(mailbox_.assists, assists)) {
-    const size_t index = std::find(experts_.begin(), experts_.end(), assist.expert) - experts_.begin();
+    const size_t index =
+        std::find(experts_.begin(), experts_.end(), assist.expert) - experts_.begin();
     if (index == experts_.size()) {
       experts_.push_back(assist.expert);
       heat_.push_back(0);

@@ -62,7 +62,7 @@ class Store {
   struct Load {
     Place place = {};
     bool guessed = false;  // and not asked for since
-    int started = 0;  // parts
+    int started = 0;       // parts
     int unfinished = 0;
     size_t disk_bytes = 0;
     std::string error = {};
