@@ -16,7 +16,7 @@ import numpy as np
 
 from headrace.backends.cpu import kernel_variant
 from headrace.backends.cpu.matrix import HostMatrix
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.tensor import Extent, Scales, Tensor
 from headrace.system import processor_name
 

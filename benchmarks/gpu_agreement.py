@@ -26,7 +26,7 @@ from headrace.backends.reference.backend import ReferenceBackend
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import parse_engine_options, tell
 from headrace.engine import load
-from headrace.engine.runner import Stage
+from headrace.engine.model_runner import Stage
 from headrace.measure.timing import run_pass
 from headrace.measure.workload import Workload
 from headrace.models import build_model

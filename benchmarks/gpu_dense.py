@@ -11,7 +11,7 @@ import argparse
 import time
 from contextlib import closing
 
-from headrace.backends.cuda.driver import Device
+from headrace.backends.cuda.runtime.driver import Device
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import tell
 from headrace.engine import load

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from cpu_kernels import COLUMNS, matrix
 
-from headrace.backends.cuda.driver import Device
-from headrace.backends.cuda.launcher import Launcher
-from headrace.backends.cuda.matmul import Matrix, Product, form_of, multiply
-from headrace.backends.cuda.memory import Arena
-from headrace.checkpoint.encodings import Encoding
+from headrace.backends.cuda.ops.gemm.launch import Matrix, Product, form_of, multiply
+from headrace.backends.cuda.runtime.arena import Arena
+from headrace.backends.cuda.runtime.driver import Device
+from headrace.backends.cuda.runtime.launcher import Launcher
+from headrace.checkpoint.quant_types import Encoding
 from headrace.cli.options import tell
 from headrace.measure.tables import table
 

@@ -16,8 +16,8 @@ import typer
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.engine import load
-from headrace.engine.prompting import open_stream
 from headrace.engine.requests import Request, Token
+from headrace.frontend.prompting import open_stream
 from headrace.measure.compare.worker import kl_divergence
 from headrace.planner import Wishes
 from headrace.text import load_text

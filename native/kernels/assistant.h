@@ -4,7 +4,7 @@
 #include <map>
 
 #include "mailbox.h"
-#include "mixture.h"
+#include "moe.h"
 
 namespace headrace {
 

@@ -23,7 +23,7 @@ constexpr int QUERY_ROWS = 32;
 constexpr int MOST_HEAD_DIM = 512;
 constexpr int MOST_TAPS = 16;
 
-// The codes of checkpoint/encodings.py.
+// The codes of checkpoint/quant_types.py.
 enum class Encoding : int {
   F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
   Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19,

@@ -10,9 +10,9 @@
 
 #include "assistant.h"
 #include "attention.h"
-#include "delta_rule.h"
+#include "gated_delta.h"
 #include "embedding.h"
-#include "mixture.h"
+#include "moe.h"
 #include "sampler.h"
 #include "variants.h"
 

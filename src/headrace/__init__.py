@@ -29,16 +29,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from headrace.engine.completion import Chunk, Completion, Stream
     from headrace.engine.requests import Stats
+    from headrace.frontend.completion import Chunk, Completion, Stream
     from headrace.llm import LLM
 else:
     # Every command imports this package, and most need none of these.
     _HOMES = {
         "LLM": "llm",
-        "Chunk": "engine.completion",
-        "Completion": "engine.completion",
-        "Stream": "engine.completion",
+        "Chunk": "frontend.completion",
+        "Completion": "frontend.completion",
+        "Stream": "frontend.completion",
         "Stats": "engine.requests",
     }
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, Self, Unpack
 from headrace.arrays import Floats
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import load
-from headrace.engine.completion import Completion, Stream
-from headrace.engine.prompting import Options, open_stream, raw_prompt
+from headrace.frontend.completion import Completion, Stream
+from headrace.frontend.prompting import Options, open_stream, raw_prompt
 from headrace.planner import Wishes
 from headrace.sizes import parse_size
 from headrace.text import ChatPrompt, load_text

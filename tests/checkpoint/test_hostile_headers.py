@@ -13,7 +13,7 @@ from support.tiny_models import TinyModel
 
 from headrace.backends.blocks import Mixture, matrices_of
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.errors import ModelError
 from headrace.models import build_model
 

@@ -4,7 +4,7 @@ import pytest
 from support.random_tensors import GGUF_ENCODINGS, SCALINGS, TensorFile
 
 from headrace.checkpoint import codebooks
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.slices import row_range
 from headrace.checkpoint.values import decode, read_bytes, read_floats, read_rows
 from headrace.errors import ModelError

@@ -13,11 +13,11 @@ import typer
 from support.tiny_models import quick_model
 
 import headrace
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.cli.app import COMMANDS, build_app
 from headrace.cli.main import main
 from headrace.engine import loading
-from headrace.engine.prompting import Options
+from headrace.frontend.prompting import Options
 from headrace.models.architectures import ARCHITECTURES
 from headrace.planner import probe_machine
 

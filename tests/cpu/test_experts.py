@@ -12,7 +12,7 @@ from headrace.backends.blocks import FeedForward, GatedUnit, Mixture, Norm
 from headrace.backends.cpu.assist import ExpertAssistant
 from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.values import read_bytes
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore

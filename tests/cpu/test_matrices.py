@@ -11,7 +11,7 @@ from support.random_tensors import GGUF_ENCODINGS, SCALINGS
 from headrace.backends.blocks import Embedding
 from headrace.backends.cpu import VARIANT_SETTING, kernel_variant
 from headrace.backends.cpu.matrix import HostMatrix
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.values import read_bytes, read_floats
 from headrace.errors import DeviceError, InferenceError, ModelError
 

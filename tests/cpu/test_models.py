@@ -16,7 +16,7 @@ from headrace.backends.cpu.memory import start_runner
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.values import read_floats
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore

@@ -9,7 +9,7 @@ def real_gpu():
     gpu = find_gpu()
     if gpu is None or gpu.problem:
         pytest.skip(f"no usable GPU: {gpu.problem}" if gpu else "no GPU")
-    from headrace.backends.cuda.driver import Device
+    from headrace.backends.cuda.runtime.driver import Device
 
     keeps_the_context = Device()
     yield Device

@@ -9,11 +9,11 @@ from support.emulation import EmulatedDevice
 from support.random_tensors import SCALINGS, TensorFile
 from support.tiny_models import ARCHITECTURES, TinyModel, load_model
 
-from headrace.backends.cuda import compiler, kernel_cache
-from headrace.backends.cuda.kernel import CudaKernel, Target
-from headrace.backends.cuda.matmul import form_of
-from headrace.backends.cuda.tiling import Shape, tile
-from headrace.checkpoint.encodings import Encoding
+from headrace.backends.cuda.ops.gemm.launch import form_of
+from headrace.backends.cuda.ops.gemm.tiling import Shape, tile
+from headrace.backends.cuda.runtime import compiler, kernel_cache
+from headrace.backends.cuda.runtime.kernel import CudaKernel, Target
+from headrace.checkpoint.quant_types import Encoding
 from headrace.errors import DeviceError
 
 # The most shared memory per block is from NVIDIA's CUDA programming guide.
@@ -105,7 +105,7 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
     def messages():
         said = []
         (binary,) = kernel_cache.binaries(
-            [CudaKernel("slots.cuh", "ClearSlots")], TARGETS[90], said.append
+            [CudaKernel("expert_slots.cuh", "ClearSlots")], TARGETS[90], said.append
         ).values()
         assert binary.image.startswith(b"\x7fELF")
         return " ".join(said)
@@ -122,4 +122,4 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
 
 def test_a_failed_compilation_says_why():
     with pytest.raises(DeviceError, match=r"NoSuchKernel.*undefined"):
-        check([CudaKernel("slots.cuh", "NoSuchKernel")], TARGETS[90])
+        check([CudaKernel("expert_slots.cuh", "NoSuchKernel")], TARGETS[90])

@@ -6,9 +6,9 @@ from support.cuda import gpu_runner, small_mixture, span_of, step
 from support.emulation import EmulatedDevice
 from support.tiny_models import load_model
 
-from headrace.backends.cuda import calibration
-from headrace.backends.cuda.graphs import Graphs
-from headrace.backends.cuda.launcher import Launch
+from headrace.backends.cuda.offload import calibration
+from headrace.backends.cuda.runtime.graphs import Graphs
+from headrace.backends.cuda.runtime.launcher import Launch
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from support.emulation import EmulatedDevice
 from support.forward import median_error, reference_logits
 from support.tiny_models import TinyModel, load_model, random_tokens
 
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 
 
 @pytest.mark.gpu

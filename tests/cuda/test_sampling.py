@@ -6,9 +6,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from headrace.backends.cuda.kernel import CudaKernel, template
-from headrace.backends.cuda.launcher import Launcher
-from headrace.backends.cuda.memory import Arena
+from headrace.backends.cuda.runtime.arena import Arena
+from headrace.backends.cuda.runtime.kernel import CudaKernel, template
+from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.scratch import VOCABULARY_SLICE
 from headrace.backends.cuda.steps import DRAW
 from headrace.backends.sampling import NOT_FINITE, Draw, draw_token

@@ -8,9 +8,9 @@ from support.cuda import gpu_runner, prefill, prefill_then_decode, small_mixture
 from support.forward import median_error
 from support.tiny_models import TinyModel, load_model, random_tokens
 
-from headrace.backends.cuda.slot_cache import NOTICE_BYTES
-from headrace.backends.cuda.slot_layout import cut_slots, expert_sizes, least_bytes
-from headrace.checkpoint.encodings import Encoding
+from headrace.backends.cuda.offload.expert_slots import NOTICE_BYTES
+from headrace.backends.cuda.offload.slot_layout import cut_slots, expert_sizes, least_bytes
+from headrace.checkpoint.quant_types import Encoding
 from headrace.errors import InferenceError
 from headrace.experts.counters import Tier
 

@@ -9,6 +9,7 @@ from support.engines import PATIENCE_SECONDS, Reply, ask, ask_all
 from support.scripted import FakeBackend, ScriptedEngine, hollow_model, small_capacity
 
 from headrace.engine import Engine
+from headrace.engine.model_runner import Runner
 from headrace.engine.requests import (
     Failed,
     Progress,
@@ -17,7 +18,6 @@ from headrace.engine.requests import (
     Sampling,
     Token,
 )
-from headrace.engine.runner import Runner
 from headrace.errors import ContextLengthError, DeviceError, InferenceError, RequestError
 
 VOCABULARY = 1000

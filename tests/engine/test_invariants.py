@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from support.scripted import FakeBackend, hollow_model, small_capacity
 
 from headrace.backends.sampling import draw_token
-from headrace.engine.generation import Generation
-from headrace.engine.loop import Loop
+from headrace.engine.core import Loop
+from headrace.engine.model_runner import Runner
+from headrace.engine.request_state import Generation
 from headrace.engine.requests import Failed, Finished, PromptScores, Request, Sampling, Token
-from headrace.engine.runner import Runner
-from headrace.engine.sampler import Sampler
-from headrace.engine.speculation import Speculator
+from headrace.engine.sampling.sampler import Sampler
+from headrace.engine.speculative.speculator import Speculator
 
 VOCABULARY = 3  # so that replies repeat themselves, and lookup drafts are often right
 CONTEXT = 256

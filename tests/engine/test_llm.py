@@ -13,7 +13,7 @@ from support.tiny_models import load_model, quick_model, random_tokens
 import headrace
 from headrace import LLM, ContextLengthError, InferenceError, RequestError
 from headrace.checkpoint import open_checkpoint
-from headrace.engine.prompting import open_stream, sampling_for
+from headrace.frontend.prompting import open_stream, sampling_for
 from headrace.text import ChatPrompt, TextKit, load_text
 
 END_OF_TURN, END_OF_THINKING = 259, 261

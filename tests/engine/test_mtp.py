@@ -7,9 +7,9 @@ from support.tiny_models import TinyModel, load_model, quick_model, random_token
 from headrace import LLM, RequestError
 from headrace.checkpoint.values import read_floats
 from headrace.engine import Engine
-from headrace.engine.mtp import MtpDrafter
 from headrace.engine.requests import Request
-from headrace.engine.speculation import Speculator
+from headrace.engine.speculative.mtp import MtpDrafter
+from headrace.engine.speculative.speculator import Speculator
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,7 @@ def device(request, monkeypatch):
         gpu = Gpu("an emulated GPU", 8 * GIB, 8 * GIB, (9, 0), None)
         machine = replace(probe_machine(ON_CPU), gpu=gpu)
         monkeypatch.setattr(loading, "probe_machine", lambda wishes: machine)
-        monkeypatch.setattr("headrace.backends.cuda.driver.Device", EmulatedDevice)
+        monkeypatch.setattr("headrace.backends.cuda.runtime.driver.Device", EmulatedDevice)
     elif (gpu := find_gpu()) is None or gpu.problem:
         pytest.skip(f"no usable GPU: {gpu.problem}" if gpu else "no GPU")
 

@@ -8,9 +8,9 @@ from support.scripted import FakeBackend, FakeStep, hollow_model, small_capacity
 from headrace.backends.cpu.sampler import HostSampler
 from headrace.backends.sampling import draw_token
 from headrace.engine import Engine
+from headrace.engine.model_runner import Runner
 from headrace.engine.requests import PromptScores, Request, Sampling
-from headrace.engine.runner import Runner
-from headrace.engine.sampler import logprobs_of
+from headrace.engine.sampling.sampler import logprobs_of
 from headrace.errors import RequestError
 
 LOGITS = np.array([3.0, 2.5, 1.0, -1.0, -1.5], np.float32)

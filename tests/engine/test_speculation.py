@@ -10,11 +10,11 @@ from support.tiny_models import quick_model, random_tokens
 
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import Engine, load
-from headrace.engine.generation import Generation
-from headrace.engine.lookup import Lookup
+from headrace.engine.model_runner import Runner
+from headrace.engine.request_state import Generation
 from headrace.engine.requests import Request, Sampling
-from headrace.engine.runner import Runner
-from headrace.engine.speculation import Speculator
+from headrace.engine.speculative.lookup import Lookup
+from headrace.engine.speculative.speculator import Speculator
 from headrace.planner import Wishes
 
 

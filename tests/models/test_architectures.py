@@ -19,7 +19,7 @@ from support.tiny_models import (
 )
 from support.tiny_safetensors import encoded_entries, separate_experts, write_folder
 
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.errors import ModelError
 
 TOKENS = random_tokens(80)

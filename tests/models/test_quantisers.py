@@ -21,7 +21,7 @@ from support.tiny_safetensors import QUANTISED, separate_experts
 
 from headrace.backends.blocks import matrices_of
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.values import read_floats
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from support.engines import ask
 from support.tiny_models import MOE_ARCHITECTURES, load_model, quick_model, random_tokens
 
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.engine import load, loading
 from headrace.engine.requests import Request
 from headrace.planner import Wishes, make_plan, probe_machine

@@ -8,9 +8,9 @@ from support.chat_models import small_kit, xml_call
 
 from headrace.server.job import Chat, Job
 from headrace.server.preparation import Preparer
-from headrace.text.dialects import Dialect
-from headrace.text.grammars import Tool
-from headrace.text.reply import ReplyParser
+from headrace.text.formats.dialects import Dialect
+from headrace.text.formats.reply import ReplyParser
+from headrace.text.grammar.grammars import Tool
 
 ASK = {"role": "user", "content": "Read the file. " * 10}
 CALL = {"id": "1", "name": "tool0", "arguments": '{"path": "a"}'}

@@ -5,7 +5,7 @@ from functools import cache
 import tokenizers
 
 from headrace.text import TextKit, Tokenizer
-from headrace.text.tokenizer import byte_alphabet
+from headrace.text.tokenizer.base import byte_alphabet
 
 END = "<|im_end|>"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", END, "<|tool_call|>"]

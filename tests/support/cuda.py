@@ -8,13 +8,13 @@ import numpy as np
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.cuda.backend import CudaBackend
 from headrace.backends.cuda.footprint import footprint
-from headrace.backends.cuda.slot_layout import least_bytes
+from headrace.backends.cuda.offload.slot_layout import least_bytes
 from headrace.backends.placement import PAGE_TOKENS, Capacity, Placement
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
+from headrace.engine.model_runner import Runner
 from headrace.engine.prefill import cut
-from headrace.engine.runner import Runner
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
 from support.tiny_models import TinyModel, load_model

@@ -5,8 +5,8 @@ from queue import SimpleQueue
 
 from headrace.backends.placement import Placement
 from headrace.backends.reference.backend import ReferenceBackend
+from headrace.engine.model_runner import Runner
 from headrace.engine.requests import Failed, Finished, Token
-from headrace.engine.runner import Runner
 from support.scripted import small_capacity
 
 PATIENCE_SECONDS = 300

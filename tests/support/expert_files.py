@@ -4,8 +4,8 @@ import ctypes
 
 import numpy as np
 
-from headrace.checkpoint.encodings import Encoding
 from headrace.checkpoint.expert_set import ExpertSet
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.tensor import Extent, Tensor
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.checkpoint.encodings import Encoding
 from headrace.checkpoint.expert_set import ExpertSet
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.tensor import Extent, Factor, Scales, Tensor
 from headrace.checkpoint.values import decode
 

@@ -26,7 +26,7 @@ from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.sampling import draw_token
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.engine.engine import Engine
-from headrace.engine.runner import Runner
+from headrace.engine.model_runner import Runner
 from headrace.models.decoder import Layer, Model
 
 UNWRITTEN = -1

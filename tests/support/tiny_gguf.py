@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from support import tiny_vocabulary
 from support.random_tensors import FLOAT_ENCODINGS, encode_floats, random_bytes
 from support.tiny_weights import expert_count, head_dim, is_hybrid

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.models import build_model
 from support.random_tensors import SCALED_ENCODINGS
 from support.tiny_gguf import converted_tensors, write_gguf

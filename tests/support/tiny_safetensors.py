@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from support import tiny_vocabulary
 from support.random_tensors import SCALED_ENCODINGS, SCALINGS, encode_floats, random_scaled
 

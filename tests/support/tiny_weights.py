@@ -6,7 +6,7 @@ tests/models/test_sensitivity.py.
 
 import numpy as np
 
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.values import decode
 from support.random_tensors import encode_floats
 

@@ -6,7 +6,7 @@ from support.chat_models import TEMPLATES, small_kit, small_tokenizer
 
 from headrace.errors import ModelError, RequestError
 from headrace.text import load_text
-from headrace.text.dialects import Dialect
+from headrace.text.formats.dialects import Dialect
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 CALL = {"id": "1", "function": {"name": "look", "arguments": '{"at": "sky"}'}}

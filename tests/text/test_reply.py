@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from support.chat_models import xml_call
 
 from headrace.server.job import Answer
-from headrace.text.calls import HELD_ARGUMENTS, CallArguments, CallEnd, CallStart
-from headrace.text.dialects import Dialect
-from headrace.text.reply import ReplyParser
+from headrace.text.formats.calls import HELD_ARGUMENTS, CallArguments, CallEnd, CallStart
+from headrace.text.formats.dialects import Dialect
+from headrace.text.formats.reply import ReplyParser
 
 STRING = {"type": "string"}
 TOOLS = {"write": {"type": "object", "properties": {"text": STRING, "count": {"type": "integer"}}}}

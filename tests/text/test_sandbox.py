@@ -3,7 +3,7 @@ import tracemalloc
 import pytest
 
 from headrace.errors import ModelError, RequestError
-from headrace.text.sandbox import Template
+from headrace.text.templates.sandbox import Template
 
 
 def repeated(step, start="'ab'", then=""):

@@ -10,8 +10,8 @@ from support.chat_models import MARKUP, SPECIAL, small_tokenizer
 
 from headrace.errors import ModelError
 from headrace.text import IncrementalDecoder, Tokenizer
-from headrace.text.gguf_vocabulary import tokenizer_from_gguf
-from headrace.text.tokenizer import byte_alphabet
+from headrace.text.tokenizer.base import byte_alphabet
+from headrace.text.tokenizer.gguf_vocabulary import tokenizer_from_gguf
 
 SAMPLES = [
     "The weir's 3 sluices weren't OPEN; we'LL pay $12,345.67 by 2031-04-05.",

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Floats
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 
 GRID_ENCODINGS = (
     Encoding.IQ2_XXS, Encoding.IQ2_XS, Encoding.IQ2_S, Encoding.IQ3_XXS, Encoding.IQ3_S,

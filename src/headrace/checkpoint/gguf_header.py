@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.damage import check_ranges, damaged, open_weights, shown, truncated
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.checkpoint.values import read_bytes
 from headrace.errors import ModelError

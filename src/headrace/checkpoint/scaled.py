@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 
 from headrace.checkpoint.damage import shown
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.safetensors_header import Entry
 from headrace.checkpoint.tensor import Factor, Scales, Tensor
 

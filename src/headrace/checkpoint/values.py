@@ -8,7 +8,7 @@ import numpy as np
 from headrace.arrays import Bytes, Floats
 from headrace.checkpoint import codebooks
 from headrace.checkpoint.damage import shown, truncated
-from headrace.checkpoint.encodings import Encoding
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.slices import row_range
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.errors import ModelError

@@ -8,8 +8,8 @@ from typing import Any, TextIO
 from headrace import system
 from headrace.cli.options import tell
 from headrace.engine import Engine
-from headrace.engine.completion import Completion, Stream
 from headrace.engine.requests import Progress, Stats
+from headrace.frontend.completion import Completion, Stream
 from headrace.sizes import format_size
 
 # A model can be made to repeat anything, and these would be commands to a terminal.

@@ -13,9 +13,9 @@ from headrace.checkpoint.textfiles import MAX_BYTES, decode_text, read_text
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.cli.reply import ReplyPrinter
 from headrace.engine import load
-from headrace.engine.completion import Completion
-from headrace.engine.prompting import Options, open_stream, raw_prompt, sampling_for
 from headrace.errors import RequestError
+from headrace.frontend.completion import Completion
+from headrace.frontend.prompting import Options, open_stream, raw_prompt, sampling_for
 from headrace.planner import Wishes
 from headrace.text import ChatPrompt, load_text
 

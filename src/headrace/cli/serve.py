@@ -38,7 +38,7 @@ def command(
     # Imported here so that `headrace --help` stays quick.
     from headrace.checkpoint import open_checkpoint
     from headrace.engine import load
-    from headrace.server.listening import bind, http_server, url_of
+    from headrace.server.http.listening import bind, http_server, url_of
     from headrace.server.service import Service
     from headrace.text import load_text
 

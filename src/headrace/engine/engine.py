@@ -13,9 +13,10 @@ from typing import Self
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.engine.generation import Generation
-from headrace.engine.loop import Loop
-from headrace.engine.mail import Mail, as_user_error
+from headrace.engine.core import Loop
+from headrace.engine.model_runner import Runner
+from headrace.engine.queues import Mail, as_user_error
+from headrace.engine.request_state import Generation
 from headrace.engine.requests import (
     Event,
     Failed,
@@ -27,9 +28,8 @@ from headrace.engine.requests import (
     Token,
     require_context,
 )
-from headrace.engine.runner import Runner
-from headrace.engine.sampler import Sampler
-from headrace.engine.speculation import Speculator
+from headrace.engine.sampling.sampler import Sampler
+from headrace.engine.speculative.speculator import Speculator
 from headrace.engine.status import Status
 from headrace.errors import HeadraceError, InferenceError, RequestError
 from headrace.planner import Plan

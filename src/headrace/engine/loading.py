@@ -10,10 +10,10 @@ from headrace.backends.cpu.sampler import HostSampler
 from headrace.backends.protocol import HostBackend
 from headrace.checkpoint import Checkpoint
 from headrace.engine.engine import Engine
-from headrace.engine.mtp import MtpDrafter
+from headrace.engine.model_runner import Runner, Tiers
 from headrace.engine.requests import require_context
-from headrace.engine.runner import Runner, Tiers
-from headrace.engine.speculation import Speculator
+from headrace.engine.speculative.mtp import MtpDrafter
+from headrace.engine.speculative.speculator import Speculator
 from headrace.experts.store import ExpertStore
 from headrace.models import build_model
 from headrace.planner import Plan, Wishes, make_plan, probe_machine

@@ -10,11 +10,11 @@ import numpy as np
 from headrace.arrays import Floats
 from headrace.backends.blocks import DeltaRule
 from headrace.backends.protocol import Batch, Span
-from headrace.engine.generation import Generation
-from headrace.engine.mtp import MtpDrafter
+from headrace.engine.model_runner import Runner, Stage, remember
+from headrace.engine.request_state import Generation
 from headrace.engine.requests import PromptScores
-from headrace.engine.runner import Runner, Stage, remember
-from headrace.engine.sampler import logprobs_of, not_finite_error
+from headrace.engine.sampling.sampler import logprobs_of, not_finite_error
+from headrace.engine.speculative.mtp import MtpDrafter
 
 # Logits of a prompt are taken about this many at a time, to keep them out of the memory plan.
 _LOGITS_AT_ONCE = 2**21

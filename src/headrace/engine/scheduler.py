@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.protocol import Span
-from headrace.engine.generation import Generation
-from headrace.engine.memory import Memory, Restore
+from headrace.engine.cache.manager import Memory, Restore
+from headrace.engine.request_state import Generation
 
 
 class Scheduler:

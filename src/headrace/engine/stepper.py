@@ -6,13 +6,13 @@ from time import perf_counter
 
 from headrace.backends.protocol import Span, Step
 from headrace.backends.sampling import GREEDY, NOT_FINITE, Draw
-from headrace.engine.generation import Generation, Moment
-from headrace.engine.mail import Mail, as_user_error
+from headrace.engine.model_runner import Runner
+from headrace.engine.queues import Mail, as_user_error
+from headrace.engine.request_state import Generation, Moment
 from headrace.engine.requests import Token
-from headrace.engine.runner import Runner
-from headrace.engine.sampler import logprobs_of, not_finite_error
+from headrace.engine.sampling.sampler import logprobs_of, not_finite_error
 from headrace.engine.scheduler import Scheduler
-from headrace.engine.speculation import Speculator
+from headrace.engine.speculative.speculator import Speculator
 from headrace.engine.status import Totals
 
 _MOST_STEPS_AHEAD = 64  # in a row, so that the status is still taken now and then

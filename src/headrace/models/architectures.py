@@ -7,10 +7,10 @@ from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
 from headrace.errors import ModelError
 from headrace.models import granite, llama, qwen3, qwen35
+from headrace.models.config import Settings
 from headrace.models.decoder import Model
+from headrace.models.loader import Weights
 from headrace.models.parts import Parts
-from headrace.models.settings import Settings
-from headrace.models.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Granite MoE: Llama's attention, routed experts, and four fixed multipliers."""
 
 from headrace.models.decoder import Layer, Model
+from headrace.models.loader import Place
 from headrace.models.parts import Parts
-from headrace.models.weights import Place
 
 
 def build(parts: Parts) -> Model:

@@ -13,10 +13,10 @@ from headrace.backends.blocks import (
     Projection,
     Rotary,
 )
+from headrace.models.config import Settings
 from headrace.models.decoder import Layer, Model
-from headrace.models.rotary import build_rotary
-from headrace.models.settings import Settings
-from headrace.models.weights import Place, Weights
+from headrace.models.loader import Place, Weights
+from headrace.models.rope import build_rotary
 
 
 class Parts:

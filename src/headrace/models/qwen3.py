@@ -1,8 +1,8 @@
 """Qwen3, dense and MoE: Llama with a norm on each query and key head."""
 
 from headrace.models.decoder import Layer, Model
+from headrace.models.loader import Place
 from headrace.models.parts import Parts
-from headrace.models.weights import Place
 
 
 def build(parts: Parts) -> Model:

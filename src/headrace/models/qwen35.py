@@ -5,8 +5,8 @@ from dataclasses import replace
 from headrace.backends.blocks import DeltaRule, Head, Mixer, Projection
 from headrace.errors import ModelError
 from headrace.models.decoder import Layer, Model, Predictor
+from headrace.models.loader import Place
 from headrace.models.parts import Parts
-from headrace.models.weights import Place
 
 
 def build(parts: Parts) -> Model:

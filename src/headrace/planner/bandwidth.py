@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from headrace import system
-from headrace.checkpoint.encodings import Encoding
 from headrace.checkpoint.expert_set import ExpertSet
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.errors import RequestError
 from headrace.experts.layout import least_slot_bytes

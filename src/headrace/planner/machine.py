@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace import system
 from headrace.backends.cuda.probe import Gpu, find_gpu
-from headrace.planner.wishes import Wishes
+from headrace.planner.engine_args import Wishes
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from headrace.checkpoint.expert_set import ExpertSet
 from headrace.errors import RequestError
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.models.decoder import Model
-from headrace.planner.wishes import Wishes
+from headrace.planner.engine_args import Wishes
 from headrace.sizes import MIB
 
 # What a process holds before any weights are loaded. With these estimates `plan` and `run` agree;

@@ -5,11 +5,11 @@ from dataclasses import replace
 from headrace.errors import BudgetError, DeviceError
 from headrace.models.decoder import Model
 from headrace.planner.budgets import Budget, ram_budget, vram_budget
+from headrace.planner.engine_args import Wishes
 from headrace.planner.machine import Machine
 from headrace.planner.needs import Needs, Sizes, least_bytes
 from headrace.planner.plan import Account, Plan
 from headrace.planner.search import Search
-from headrace.planner.wishes import Wishes
 from headrace.sizes import MIB, format_size
 
 RESIDENT_SLACK = 4 * MIB  # two runs of one program differ by less, so a quoted budget holds

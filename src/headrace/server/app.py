@@ -14,14 +14,16 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.errors import HeadraceError
-from headrace.server import chat_completions, completions, information, messages, responses
-from headrace.server.bodies import parse_object, read_body
-from headrace.server.errors import ApiError, as_api_error
+from headrace.server import information
+from headrace.server.anthropic import messages
 from headrace.server.fields import BOOKKEEPING, Generation
-from headrace.server.guard import Guard
+from headrace.server.http.bodies import parse_object, read_body
+from headrace.server.http.errors import ApiError, as_api_error
+from headrace.server.http.guard import Guard
+from headrace.server.http.replies import Reply, Writer, error_response, json_response
 from headrace.server.information import Json
 from headrace.server.job import Job
-from headrace.server.replies import Reply, Writer, error_response, json_response
+from headrace.server.openai import chat_completions, completions, responses
 from headrace.server.service import Service
 
 Body = TypeVar("Body", bound=Generation)

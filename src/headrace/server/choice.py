@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from headrace.engine.requests import Logprobs, PromptScores, Request, Token
 from headrace.server.job import Ended, Event, Scored, Usage
 from headrace.text import IncrementalDecoder, Tokenizer
-from headrace.text.reply import Content, ReplyParser
+from headrace.text.formats.reply import Content, ReplyParser
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

@@ -7,9 +7,10 @@ from typing import Any
 from pydantic import AliasChoices, Field, StrictInt
 
 from headrace.errors import RequestError
-from headrace.server import chat_completions, messages
-from headrace.server.errors import ApiError
+from headrace.server.anthropic import messages
 from headrace.server.fields import Shape
+from headrace.server.http.errors import ApiError
+from headrace.server.openai import chat_completions
 from headrace.server.service import Service
 
 Json = dict[str, Any]

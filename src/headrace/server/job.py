@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from headrace.text.calls import CallArguments, CallEnd, CallStart
-from headrace.text.grammars import OutputFormat, Tool
-from headrace.text.reply import Content, Part, Reasoning
+from headrace.text.formats.calls import CallArguments, CallEnd, CallStart
+from headrace.text.formats.reply import Content, Part, Reasoning
+from headrace.text.grammar.grammars import OutputFormat, Tool
 
 
 @dataclass(frozen=True)

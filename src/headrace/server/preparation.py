@@ -7,14 +7,14 @@ from dataclasses import replace
 from headrace.engine.requests import Constraint, Request, Sampling
 from headrace.errors import RequestError
 from headrace.server.choice import Choice
-from headrace.server.errors import too_long
+from headrace.server.http.errors import too_long
 from headrace.server.job import Chat, Job
 from headrace.server.settings import MAX_CHOICES, MAX_TOOLS
 from headrace.text import ChatPrompt, TextKit
-from headrace.text.constraints import GrammarConstraint, ThinkingBudget
-from headrace.text.dialects import THINK_CLOSE, THINK_OPEN
-from headrace.text.grammars import Tool, calls_grammar, either, loosened, output_grammar
-from headrace.text.reply import ReplyParser
+from headrace.text.formats.dialects import THINK_CLOSE, THINK_OPEN
+from headrace.text.formats.reply import ReplyParser
+from headrace.text.grammar.constraints import GrammarConstraint, ThinkingBudget
+from headrace.text.grammar.grammars import Tool, calls_grammar, either, loosened, output_grammar
 
 # Text this many times longer than the context is refused without the cost of tokenizing it.
 _MOST_CHARACTERS_PER_TOKEN = 64

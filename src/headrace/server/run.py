@@ -8,7 +8,7 @@ from time import perf_counter
 
 from headrace.engine import Engine, requests
 from headrace.server.choice import Choice
-from headrace.server.errors import ApiError, as_api_error
+from headrace.server.http.errors import ApiError, as_api_error
 from headrace.server.job import Event, Usage
 
 _REST_PER_RUN = 0.001  # seconds; over ten times what writing to one client takes

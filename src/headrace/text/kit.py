@@ -12,12 +12,12 @@ import tokenizers
 from headrace.checkpoint import Checkpoint
 from headrace.checkpoint.textfiles import read_json_object, read_text
 from headrace.errors import HeadraceError, ModelError, RequestError
-from headrace.text.chat import ChatFormat
-from headrace.text.gguf_vocabulary import tokenizer_from_gguf
-from headrace.text.tokenizer import Tokenizer
+from headrace.text.templates.chat import ChatFormat
+from headrace.text.tokenizer.base import Tokenizer
+from headrace.text.tokenizer.gguf_vocabulary import tokenizer_from_gguf
 
 if TYPE_CHECKING:
-    from headrace.text.constraints import GrammarVocabulary
+    from headrace.text.grammar.constraints import GrammarVocabulary
 
 # Files often name only one of a model's two ways to end.
 _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>")
@@ -96,7 +96,9 @@ class TextKit:
 
     @cached_property
     def grammars(self) -> "GrammarVocabulary":
-        from headrace.text.constraints import GrammarVocabulary  # only the server needs llguidance
+        from headrace.text.grammar.constraints import (
+            GrammarVocabulary,  # only the server needs llguidance
+        )
 
         return GrammarVocabulary(self.tokenizer, self.stop_ids)
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.backends.cuda import compiler
-from headrace.backends.cuda.kernel import CudaKernel, Target
+from headrace.backends.cuda.runtime import compiler
+from headrace.backends.cuda.runtime.kernel import CudaKernel, Target
 
 # Read when Triton is first imported, which transformers may do.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -93,7 +93,7 @@ def _view(address, nbytes):
 def _interpret(kernel, grid, arguments):
     import torch
 
-    module = importlib.import_module(f"headrace.backends.cuda.kernels.{kernel.module}")
+    module = importlib.import_module(f"headrace.backends.cuda.ops.{kernel.module}")
     types = {"*fp16": torch.half, "*fp32": torch.float, "*i32": torch.int, "*i8": torch.int8}
     cells = np.frombuffer(arguments, np.int64).tolist()
     values = [

@@ -23,7 +23,7 @@ from headrace.backends.cpu.embedding import EmbeddingFile
 from headrace.backends.cpu.footprint import dense_extents, workspace
 from headrace.backends.cpu.memory import allocate, start_runner
 from headrace.backends.cpu.mixers import LoadedMixer, load_mixer
-from headrace.backends.cpu.routing import RoutedExperts
+from headrace.backends.cpu.moe import RoutedExperts
 from headrace.backends.cpu.weights import Weights, load_norm
 from headrace.backends.placement import Placement
 from headrace.backends.protocol import Span

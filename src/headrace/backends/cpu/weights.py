@@ -12,8 +12,8 @@ from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.footprint import stored_bytes
 from headrace.backends.cpu.memory import allocate
 from headrace.checkpoint import codebooks
-from headrace.checkpoint.encodings import Encoding
 from headrace.checkpoint.expert_set import ExpertSet
+from headrace.checkpoint.quant_types import Encoding
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.checkpoint.values import read_factor, read_floats, read_into
 from headrace.errors import ModelError

@@ -14,25 +14,27 @@ from numpy.typing import NDArray
 
 from headrace.arrays import Floats
 from headrace.backends.blocks import Head
-from headrace.backends.cuda import calibration, probe, prompt, steps
+from headrace.backends.cuda import prefill as prompt
+from headrace.backends.cuda import probe, steps
 from headrace.backends.cuda.batch import DeviceBatch, settle
 from headrace.backends.cuda.footprint import footprint
-from headrace.backends.cuda.graphs import Graphs
-from headrace.backends.cuda.host_tier import HostTier
-from headrace.backends.cuda.launcher import Launcher
-from headrace.backends.cuda.memory import Arena, aligned
+from headrace.backends.cuda.offload import calibration
+from headrace.backends.cuda.offload.expert_slots import CLEAR, SlotCache
+from headrace.backends.cuda.offload.host_tier import HostTier
+from headrace.backends.cuda.offload.slot_layout import cut_slots
+from headrace.backends.cuda.offload.streaming import DROP
 from headrace.backends.cuda.operations import CudaOperations
+from headrace.backends.cuda.runtime.arena import Arena, aligned
+from headrace.backends.cuda.runtime.graphs import Graphs
+from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.scratch import ALIGNMENT
-from headrace.backends.cuda.slot_cache import CLEAR, SlotCache
-from headrace.backends.cuda.slot_layout import cut_slots
-from headrace.backends.cuda.streaming import DROP
 from headrace.backends.placement import GraphDedup, Placement
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY, Draw
 from headrace.experts.counters import TierCounters
 
 if TYPE_CHECKING:
-    from headrace.backends.cuda.driver import Device
+    from headrace.backends.cuda.runtime.driver import Device
 
 Forward = Callable[[DeviceBatch], None]
 
@@ -86,7 +88,7 @@ class CudaBackend(CudaOperations):
         device: "Device | None" = None,
     ) -> None:
         if device is None:
-            from headrace.backends.cuda.driver import Device
+            from headrace.backends.cuda.runtime.driver import Device
 
             device = Device()
         self._device = device

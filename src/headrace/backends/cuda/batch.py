@@ -5,12 +5,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from headrace.backends.blocks import Block, Norm
-from headrace.backends.cuda.kernel import CudaKernel, template
-from headrace.backends.cuda.launcher import Launcher
+from headrace.backends.cuda.runtime.kernel import CudaKernel, template
+from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.scratch import buffer_addresses
 from headrace.backends.protocol import Span
 
-# The fields of `Row` in kernels/common.cuh, all 32-bit integers.
+# The fields of `Row` in common.cuh, all 32-bit integers.
 ROW_FIELDS = ("position", "first_page", "span_rows", "state_in", "state_out")
 ROW_BYTES = 4 * len(ROW_FIELDS)
 
@@ -79,7 +79,7 @@ def _add_and_normalise(
     struct = template("AddAndNormalise", batch.width, pending.top_k, len(norms))
     launcher.launch(
         "norm",
-        CudaKernel("residual.cuh", struct),
+        CudaKernel("rms_norm.cuh", struct),
         (batch.tokens, 1, 1),
         (batch.hidden, *pending[1:], float(epsilon), *chain(*norms)),
     )

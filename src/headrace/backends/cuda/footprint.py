@@ -1,7 +1,12 @@
 """The GPU memory a placement takes. The planner calls this, with or without a GPU."""
 
 from headrace.backends.blocks import Attention, DeltaRule
-from headrace.backends.cuda import attention, delta_rule, prompt, slot_cache, slot_layout, steps
+from headrace.backends.cuda import prefill as prompt
+from headrace.backends.cuda import steps
+from headrace.backends.cuda.offload import expert_slots as slot_cache
+from headrace.backends.cuda.offload import slot_layout
+from headrace.backends.cuda.ops.attention import launch as attention
+from headrace.backends.cuda.ops.gated_delta import launch as delta_rule
 from headrace.backends.cuda.weights import weight_bytes
 from headrace.backends.placement import Footprint, Placement
 

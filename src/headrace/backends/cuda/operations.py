@@ -12,16 +12,16 @@ from headrace.backends.blocks import (
     Mixture,
     Projection,
 )
-from headrace.backends.cuda.attention import DeviceAttention
 from headrace.backends.cuda.batch import DeviceBatch, normalise, settle
-from headrace.backends.cuda.delta_rule import DeviceDeltaRule
-from headrace.backends.cuda.kernel import CudaKernel, ceil_div, template
-from headrace.backends.cuda.launcher import Launcher
-from headrace.backends.cuda.matmul import Product, multiply
-from headrace.backends.cuda.memory import Arena
-from headrace.backends.cuda.mixture import DeviceMixture
+from headrace.backends.cuda.offload.expert_slots import SlotCache
+from headrace.backends.cuda.ops.attention.launch import DeviceAttention
+from headrace.backends.cuda.ops.gated_delta.launch import DeviceDeltaRule
+from headrace.backends.cuda.ops.gemm.launch import Product, multiply
+from headrace.backends.cuda.ops.moe.launch import DeviceMixture
+from headrace.backends.cuda.runtime.arena import Arena
+from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
+from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.scratch import VOCABULARY_SLICE
-from headrace.backends.cuda.slot_cache import SlotCache
 from headrace.backends.cuda.weights import Weights
 from headrace.backends.placement import Placement
 from headrace.checkpoint.tensor import Tensor

@@ -74,7 +74,7 @@ def link_bandwidth() -> float | None:
     """Bytes per second from pinned RAM to the GPU; None without a usable one."""
     if not (gpu := find_gpu()) or gpu.problem:
         return None
-    from headrace.backends.cuda.driver import Device
+    from headrace.backends.cuda.runtime.driver import Device
 
     device, nbytes, copies = Device(), 64 << 20, 16
     try:

@@ -1,8 +1,8 @@
 """The intermediate buffers of each block. Blocks run in turn, so they share one workspace."""
 
 from headrace.backends.blocks import Attention, Block, DeltaRule, FeedForward, Head, Mixture
-from headrace.backends.cuda.kernel import ceil_div, power_of_two_above, round_up
-from headrace.backends.cuda.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
+from headrace.backends.cuda.ops.gemm.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
+from headrace.backends.cuda.runtime.kernel import ceil_div, power_of_two_above, round_up
 
 ALIGNMENT = 256
 DELTA_CHUNK = 64

@@ -8,15 +8,15 @@ import numpy as np
 
 from headrace.arrays import Floats
 from headrace.backends.cuda.batch import ROW_BYTES, DeviceBatch
-from headrace.backends.cuda.kernel import ceil_div
-from headrace.backends.cuda.memory import Arena, aligned
+from headrace.backends.cuda.runtime.arena import Arena, aligned
+from headrace.backends.cuda.runtime.kernel import ceil_div
 from headrace.backends.cuda.scratch import workspace_bytes
 from headrace.backends.placement import PAGE_TOKENS, Placement
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import Draw
 
 if TYPE_CHECKING:
-    from headrace.backends.cuda.driver import Device
+    from headrace.backends.cuda.runtime.driver import Device
 
 ROW = struct.Struct("5i")
 DRAW = struct.Struct("5f")

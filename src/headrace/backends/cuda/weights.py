@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.backends.blocks import Block, Norm, matrices_of, norms_of
-from headrace.backends.cuda.matmul import Matrix, form_of
-from headrace.backends.cuda.memory import Arena, aligned
+from headrace.backends.cuda.ops.gemm.launch import Matrix, form_of
+from headrace.backends.cuda.runtime.arena import Arena, aligned
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_factor, read_floats
 

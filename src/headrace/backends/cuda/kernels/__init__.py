@@ -1,1 +1,0 @@
-"""Kernel sources: CUDA C++ for NVRTC, and Triton. Only the compiler imports the Python ones."""

@@ -1,0 +1,1 @@
+"""The GPU's expert slots, and how experts reach them."""

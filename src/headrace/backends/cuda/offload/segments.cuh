@@ -1,0 +1,87 @@
+// An expert crosses the link in pieces, and a warp copies one piece at a time.
+#pragma once
+#include "mailbox.h"
+#include "expert_slots.cuh"
+
+constexpr int READS_IN_FLIGHT = 8;
+constexpr int PIECE_BYTES = 32 * READS_IN_FLIGHT * 16;  // as in slot_layout.py
+
+struct Piece {
+  const u8* source;  // null after a failed read
+  i64 offset;        // in the slot
+  int bytes;
+
+  DEVICE int skew() const { return (int)((u64)source & 15); }
+};
+
+// How one layer's experts are cut; `piece_table` in slot_layout.py fills it.
+struct Cut {
+  const i64* sources;  // [expert, part]
+  i64 part_count;
+  i64 pieces;
+  struct {
+    i64 first_piece;
+    i64 offset;
+    i64 bytes;
+  } parts[headrace::MAX_PARTS];
+
+  // Pieces end on the source's 128-byte lines, so that no line crosses the link twice.
+  DEVICE Piece piece(int expert, int index) const {
+    int p = 0;
+#pragma unroll
+    for (int i = 1; i < headrace::MAX_PARTS; ++i) p += index >= (int)parts[i].first_piece;
+    const i64 source = sources[expert * part_count + p];
+    const int end = (index - (int)parts[p].first_piece + 1) * PIECE_BYTES - (int)(source & 112),
+              begin = most(0, end - PIECE_BYTES);
+    return {source ? reinterpret_cast<const u8*>(source) + begin : nullptr, parts[p].offset + begin,
+            most(0, least(end, (int)parts[p].bytes) - begin)};
+  }
+};
+
+template <class Unit>
+DEVICE void copy_units(u8* to, const u8* from, int bytes) {
+  const int units = bytes / (int)sizeof(Unit);
+  for (int first = lane(); first < units; first += 32 * READS_IN_FLIGHT) {
+    Unit held[READS_IN_FLIGHT];
+#pragma unroll
+    for (int i = 0, at = first; i < READS_IN_FLIGHT; ++i, at += 32)
+      if (at < units) held[i] = __ldcv(reinterpret_cast<const Unit*>(from) + at);
+#pragma unroll
+    for (int i = 0, at = first; i < READS_IN_FLIGHT; ++i, at += 32)
+      if (at < units) reinterpret_cast<Unit*>(to)[at] = held[i];
+  }
+}
+
+// Files align their tensors as they please, so the widest unit that fits is used.
+DEVICE void copy_piece(u8* to, const u8* from, int bytes) {
+  const int skew = (int)((u64)from | bytes);
+  if (skew % 16 == 0)
+    copy_units<uint4>(to, from, bytes);
+  else if (skew % 4 == 0)
+    copy_units<u32>(to, from, bytes);
+  else
+    copy_units<u8>(to, from, bytes);
+}
+
+struct Link {
+  Counters* counters;
+  u64* busy_until;
+  double nanoseconds_per_byte;  // above 0, imitates a slower link, on which pieces queue
+
+  // The warp calls `copy`, which reads so many bytes from the host.
+  template <class Copy>
+  DEVICE void carry(int bytes, Copy copy) const {
+    u64 arrival = 0;
+    if (nanoseconds_per_byte > 0 && lane() == 0) {
+      const u64 duration = (u64)(bytes * nanoseconds_per_byte);
+      atomicMax(busy_until, nanoseconds());
+      arrival = atomicAdd(busy_until, duration) + duration;
+    }
+    __syncwarp();
+    copy();
+    if (lane() == 0) atomicAdd(&counters->moved_bytes, (u64)bytes);
+    while (arrival && nanoseconds() < arrival) {
+    }
+    __syncwarp();
+  }
+};

@@ -1,0 +1,91 @@
+// A layer's experts set out before a prompt has chosen among them, and the unchosen are dropped on
+// the way.
+#pragma once
+#include "segments.cuh"
+
+// Makes room for all of a layer's experts ahead of a prompt, without touching `kept_layer`.
+template <int EXPERTS>
+struct AdmitLayer : Kernel {
+  struct Args {
+    Cache cache;
+    i64 kept_layer;
+    i64 clock;
+  };
+  static constexpr int THREADS = most(512, ceil_div(EXPERTS, 32) * 32);
+  struct Shared {
+    Ranked best[32];
+    int counts[32];
+    short missing[EXPERTS];
+  };
+  static constexpr int SHARED_BYTES = sizeof(Shared);
+
+  static DEVICE void run(const Args& args) {
+    Shared& all = shared<Shared>();
+    const Cache& cache = args.cache;
+    const bool missing = threadIdx.x < EXPERTS && cache.entry(threadIdx.x).slot < 0;
+    int count;
+    const int place = block_prefix<THREADS>(missing, all.counts, count);
+    if (missing) all.missing[place] = threadIdx.x;
+    __syncthreads();
+    const auto in_use = [&](const Slot& slot) {
+      return slot.layer == cache.layer || slot.layer == args.kept_layer;
+    };
+    admit<THREADS>(cache, all.missing, count, (u32)args.clock * TICKS_PER_TOKEN, true, in_use,
+                   all.best);
+    if (threadIdx.x == 0) cache.counters->uses += EXPERTS, cache.counters->misses += count;
+  }
+};
+
+// Carries out AdmitLayer's moves, on a stream of its own.
+struct FetchLayer : Kernel {
+  struct Args {
+    const Moves* moves;
+    Link link;
+    Cut cut;
+  };
+  static constexpr int WARPS = 4, THREADS = 32 * WARPS;
+
+  static DEVICE void run(const Args& args) {
+    const int pieces = (int)args.cut.pieces, count = args.moves->count;
+    for (int i = blockIdx.x * WARPS + warp(); i < count * pieces; i += gridDim.x * WARPS) {
+      const Move& move = args.moves->moves[i / pieces];
+      const Piece piece = args.cut.piece((int)move.expert, i % pieces);
+      // One lane's view, so that the warp stays together.
+      u8* slot = reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, load_fresh(move.slot), 0));
+      if (!slot) continue;
+      args.link.carry(piece.bytes,
+                      [&] { copy_piece(slot + piece.offset, piece.source, piece.bytes); });
+    }
+  }
+};
+
+// Drops the moves of experts that are not among `chosen`, and empties their slots, which may be
+// half written. FetchLayer may still be running, so they get no new expert until it has ended.
+struct DropUnchosen : Kernel {
+  struct Args {
+    Cache cache;
+    const int* chosen;
+    i64 count;
+  };
+  static constexpr int THREADS = 1024;  // MOST_EXPERTS in mixture.py
+  struct Shared {
+    bool is_chosen[THREADS];
+  };
+  static constexpr int SHARED_BYTES = sizeof(Shared);
+
+  static DEVICE void run(const Args& args) {
+    bool* is_chosen = shared<Shared>().is_chosen;
+    is_chosen[threadIdx.x] = false;
+    __syncthreads();
+    for (int i = threadIdx.x; i < args.count; i += THREADS)
+      if (const int expert = args.chosen[i]; expert >= 0) is_chosen[expert] = true;
+    __syncthreads();
+    if ((int)threadIdx.x >= args.cache.moves->count) return;
+    Move& move = args.cache.moves->moves[threadIdx.x];
+    if (is_chosen[move.expert]) return;
+    store_now(move.slot, (i64)0);
+    Entry& entry = args.cache.entry((int)move.expert);
+    args.cache.slots[entry.slot].layer = -1;
+    entry.slot = -1;
+  }
+};

@@ -1,0 +1,1 @@
+"""One package for each operation: its kernels, and the code that launches them."""

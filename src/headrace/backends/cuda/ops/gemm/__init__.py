@@ -1,0 +1,1 @@
+"""Matrix products from stored weights."""

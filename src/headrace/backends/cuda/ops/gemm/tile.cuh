@@ -1,0 +1,260 @@
+// A warp's tile of a matrix product: 16 rows of weights, unpacked from their stored encoding
+// straight into tensor-core operands.
+//
+// Lane (g, t) = (lane / 4, lane % 4) owns two rows, a top and a bottom one, and in each step of 128
+// columns their group t. The order of columns within a product is free as long as the activations
+// follow it, so a lane also feeds the same 32 columns of token g, in four chunks of eight.
+#pragma once
+#include "dequantize_codebook.cuh"
+#include "dequantize_float.cuh"
+#include "dequantize_integer.cuh"
+#include "finders.cuh"
+
+constexpr int STEP = PANEL / 2;
+
+enum Ending {
+  STORE,  // output = scale * product, float32
+  ADD,    // output += scale * product, float32
+  GATE,   // output = silu(top product) * bottom product, float16
+};
+
+enum Routing {
+  DENSE,
+  TO_EXPERTS,    // inputs by token, outputs in the order sorted by expert
+  FROM_EXPERTS,  // inputs in that order, outputs by assignment
+};
+
+struct Matrix {
+  i64 codes;  // an address; for experts, an offset into the slot
+  i64 scales;
+  const float* factors;  // one for each expert; null for none
+};
+
+struct ProductArgs {
+  Matrix top, bottom;  // two matrices for GATE, else the same one
+  i64 rows;
+  const half* input;
+  u8* output;
+  i64 output_stride;
+  double scale;
+  i64 tokens;
+  const int* assignments;  // token * top_k + choice, sorted by expert; null for a lone token's
+  i64 row_blocks;
+  i64 first_block;
+  i64 kind;
+
+  DEVICE int assignment(int at) const { return assignments ? __ldcg(assignments + at) : at; }
+};
+
+// One row's panels of BYTES bytes, copied to shared memory RUN at a time: singly by the four lanes
+// that share the row, or in bulk by one lane. Copies are aligned, so a run may start some way into
+// its copy.
+template <int BYTES, int ROW_BYTES, int RUN>
+struct Stream {
+  static constexpr bool ALIGNED = RUN * BYTES % 16 == 0 && ROW_BYTES % 16 == 0;
+  static DEVICE constexpr int chunks(int panels) {
+    return ceil_div(panels * BYTES + (ALIGNED ? 0 : 15), 16);
+  }
+  static constexpr int CHUNKS = BYTES == 0 ? 0 : chunks(RUN);
+  // An odd number of chunks keeps neighbouring rows in different banks.
+  static constexpr int STRIDE = CHUNKS == 0 ? 0 : 16 * (CHUNKS | 1);
+  const u8* row;
+
+  DEVICE int skew(int panel) const { return ALIGNED ? 0 : (int)(((u64)row + panel * BYTES) & 15); }
+  DEVICE const u8* staged(const u8* stage, int panel) const {
+    return stage + lane() / 4 * STRIDE + skew(panel - panel % RUN) + panel % RUN * BYTES;
+  }
+  DEVICE void request_run(u8* stage, int first, int panels, Barrier* barrier) const {
+    copy_bulk(stage + lane() / 4 * STRIDE, row + first * BYTES - skew(first), 16 * chunks(panels),
+              barrier);
+  }
+  DEVICE void request(u8* stage, int panel) const {
+    const int first = lane() % 4;
+    const u8* from = row + panel * BYTES - skew(panel) + 16 * first;
+    u8* to = stage + lane() / 4 * STRIDE + 16 * first;
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk += 4)
+      if (chunk + 4 <= CHUNKS || chunk + first < CHUNKS)
+        copy_async(to + 16 * chunk, from + 16 * chunk);
+  }
+};
+
+// Which eight of a step's columns a group's chunk is.
+template <bool INTERLEAVED>
+DEVICE int piece_of(int group, int chunk) {
+  return INTERLEAVED ? 4 * chunk + group : 4 * group + chunk;
+}
+
+template <class Encoding, int COLUMNS, int RUN>
+struct RowReader {
+  static constexpr int PANEL_BYTES = PANEL / Encoding::BLOCK_WEIGHTS * Encoding::BLOCK_BYTES;
+  static constexpr int ROW_BYTES = COLUMNS / Encoding::BLOCK_WEIGHTS * Encoding::BLOCK_BYTES;
+  using Codes = Stream<Encoding::STAGED ? PANEL_BYTES : 0, ROW_BYTES, RUN>;
+  using Scales =
+      Stream<Encoding::STAGED_SCALE_BYTES, COLUMNS * Encoding::STAGED_SCALE_BYTES / PANEL, RUN>;
+  static constexpr int STAGE_BYTES = 8 * (Codes::STRIDE + Scales::STRIDE);
+  Codes codes;
+  Scales scales;
+
+  DEVICE void open(const Matrix& matrix, i64 base, int row) {
+    codes.row = reinterpret_cast<const u8*>(base + matrix.codes) + (i64)row * ROW_BYTES;
+    scales.row =
+        reinterpret_cast<const u8*>(base + matrix.scales) + Encoding::scale_offset(row, COLUMNS);
+  }
+
+  DEVICE void request(u8* stage, int panel) const {
+    codes.request(stage, panel);
+    scales.request(stage + 8 * Codes::STRIDE, panel);
+    if constexpr (!Encoding::STAGED) {
+#pragma unroll
+      for (int at = 0; at < PANEL_BYTES; at += 256)
+        prefetch(codes.row + panel * PANEL_BYTES + at + lane() % 4 * 64);
+    }
+  }
+
+  DEVICE void request_run(u8* stage, int first, int panels, Barrier* barrier) const {
+    static_assert(Encoding::STAGED && Scales::CHUNKS == 0, "only codes are copied in bulk");
+    codes.request_run(stage, first, panels, barrier);
+  }
+
+  template <bool INTERLEAVED>
+  DEVICE void unpack(const u8* stage, int panel, int group, Unpacked& out) const {
+#pragma unroll
+    for (int i = 0; i < GROUP / 2; ++i) out[i] = 0;
+    if constexpr (Encoding::STAGED) {
+      if (COLUMNS % PANEL && panel * PANEL + group * GROUP >= COLUMNS) return;
+      At at{codes.staged(stage, panel), scales.row, panel, group};
+      if constexpr (Scales::CHUNKS > 0) at.scales = scales.staged(stage + 8 * Codes::STRIDE, panel);
+      Encoding::unpack(at, out);
+    } else {
+#pragma unroll
+      for (int chunk = 0; chunk < 4; ++chunk) {
+        const int column =
+            panel * PANEL + group / 4 * STEP + 8 * piece_of<INTERLEAVED>(group % 4, chunk);
+        if (COLUMNS % PANEL == 0 || column < COLUMNS)
+          Encoding::unpack_eight(codes.row + column * Encoding::BLOCK_BYTES, out + 4 * chunk);
+      }
+    }
+  }
+};
+
+// What is multiplied, and where the results go. TOP_K matters only when routed to experts.
+template <class Top, class Bottom, int COLUMNS_, Ending ENDING, Routing ROUTING_, int TOP_K,
+          int RUN = 1>
+struct Tile {
+  template <int LONGER>
+  using InRuns = Tile<Top, Bottom, COLUMNS_, ENDING, ROUTING_, TOP_K, LONGER>;
+  static constexpr int COLUMNS = COLUMNS_;
+  static constexpr Routing ROUTING = ROUTING_;
+  static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
+  static constexpr int OUTPUTS = ENDING == GATE ? 8 : 16;
+  // Plain floats are read where they lie, so neighbouring lanes take neighbouring chunks.
+  static constexpr bool INTERLEAVED = !Top::STAGED && !Bottom::STAGED;
+  static constexpr int TOP_BYTES = RowReader<Top, COLUMNS, RUN>::STAGE_BYTES;
+  static constexpr int STAGE_BYTES = TOP_BYTES + RowReader<Bottom, COLUMNS, RUN>::STAGE_BYTES;
+  RowReader<Top, COLUMNS, RUN> top;
+  RowReader<Bottom, COLUMNS, RUN> bottom;
+
+  struct Weights {
+    Unpacked top, bottom;
+    // Columns 8 * chunk to 8 * chunk + 7 of the lane's group, against the same of its token.
+    DEVICE void multiply(float (&sums)[4], int chunk, uint4 x) const {
+      const int i = 4 * chunk;
+      mma(sums, top[i], bottom[i], top[i + 1], bottom[i + 1], x.x, x.y);
+      mma(sums, top[i + 2], bottom[i + 2], top[i + 3], bottom[i + 3], x.z, x.w);
+    }
+  };
+
+  // The tokens a block works on. Dense products take them TOKENS at a time, with no slot.
+  template <int TOKENS, class Finder>
+  static DEVICE WorkItem item(const ProductArgs& args, const Finder& finder, int index,
+                              u64& scratch) {
+    if constexpr (ROUTING == DENSE) {
+      let_next_kernel_start();
+      return {0, index * TOKENS, 0, (short)least(TOKENS, (int)args.tokens - index * TOKENS)};
+    } else {
+      return finder.template find<ROUTING == TO_EXPERTS>(index, scratch);
+    }
+  }
+
+  static DEVICE int input_offset(const ProductArgs& args, const WorkItem& item, int token) {
+    const int at = item.first + least(token, item.count - 1);
+    return (ROUTING == TO_EXPERTS ? args.assignment(at) / TOP_K : at) * COLUMNS;
+  }
+
+  // Past the last column the weights are zero; any finite activations will do.
+  static DEVICE int input_column(int step, int piece) {
+    return least(step * STEP + 8 * piece, COLUMNS - 8);
+  }
+
+  // Where a piece lies among a step's activations in shared memory. It stays in its 128-byte line,
+  // or copies would be split up, and eight neighbouring lanes read different banks.
+  static DEVICE int place(int token, int piece) {
+    return token * STEP * 2 +
+           16 * (piece ^ (INTERLEAVED ? token % 2 * 4 : token % 2 * 2 + piece / 8));
+  }
+
+  static DEVICE uint4 read_inputs(const u8* staged, int token, int chunk) {
+    return *reinterpret_cast<const uint4*>(staged +
+                                           place(token, piece_of<INTERLEAVED>(lane() % 4, chunk)));
+  }
+
+  static DEVICE int output_row(const ProductArgs& args, const WorkItem& item, int token) {
+    return ROUTING == FROM_EXPERTS ? args.assignment(item.first + least(token, item.count - 1))
+                                   : item.first + token;
+  }
+
+  // Rows past the end repeat the last one, and their results are dropped.
+  DEVICE void open(const ProductArgs& args, const WorkItem& item, int tile) {
+    const int row = tile * OUTPUTS + lane() / 4, last = (int)args.rows - 1;
+    top.open(args.top, item.slot, least(row, last));
+    bottom.open(args.bottom, item.slot, least(row + OUTPUTS - 8, last));
+  }
+
+  DEVICE void request(u8* stage, int panel) const {
+    top.request(stage, panel);
+    bottom.request(stage + TOP_BYTES, panel);
+  }
+
+  // For one lane of each row.
+  DEVICE void request_run(u8* stage, int first, Barrier* barrier) const {
+    const int panels = PANELS % RUN ? least(RUN, PANELS - first) : RUN;
+    top.request_run(stage, first, panels, barrier);
+    bottom.request_run(stage + TOP_BYTES, first, panels, barrier);
+  }
+
+  DEVICE void unpack(const u8* stage, int panel, int group, Weights& out) const {
+    top.template unpack<INTERLEAVED>(stage, panel, group, out.top);
+    bottom.template unpack<INTERLEAVED>(stage + TOP_BYTES, panel, group, out.bottom);
+  }
+
+  static DEVICE float2 gains(const ProductArgs& args, const WorkItem& item) {
+    const auto factor = [&](const Matrix& matrix) {
+      return matrix.factors ? matrix.factors[item.expert] : 1.0f;
+    };
+    return {(float)args.scale * Top::GAIN * factor(args.top),
+            (float)args.scale * Bottom::GAIN * factor(args.bottom)};
+  }
+
+  // Writes one token's results for the lane's two rows.
+  static DEVICE void finish(const ProductArgs& args, int output_row, int tile, float top,
+                            float bottom) {
+    const int row = tile * OUTPUTS + lane() / 4;
+    if (row >= args.rows) return;
+    u8* output = args.output + output_row * args.output_stride;
+    if constexpr (ENDING == GATE) {
+      reinterpret_cast<half*>(output)[row] = to_half(silu(top) * bottom);
+    } else {
+      write(reinterpret_cast<float*>(output) + row, top);
+      if (row + 8 < args.rows) write(reinterpret_cast<float*>(output) + row + 8, bottom);
+    }
+  }
+
+  // Each output is added to once, so the atomic decides no order; it spares waiting for a load.
+  static DEVICE void write(float* to, float x) {
+    if constexpr (ENDING == ADD)
+      atomicAdd(to, x);
+    else
+      *to = x;
+  }
+};

@@ -1,0 +1,59 @@
+// How a block of an experts' product finds its work item. Each way also lets the next kernel start.
+//
+// The gate product calls `find<true>`, and may then read its inputs. The down product, which starts
+// only after all those calls, calls `find<false>`. `scratch` is a word of shared memory.
+#pragma once
+#include "top_k.cuh"
+#include "work_item.cuh"
+
+// From Route's list.
+struct Listed {
+  const WorkItem* items;
+
+  template <bool IS_FIRST>
+  DEVICE WorkItem find(int index, u64& scratch) const {
+    if constexpr (IS_FIRST) await_inputs();
+    let_next_kernel_start();
+    return load_item(items + index);
+  }
+};
+
+// For a lone token: from Route's notices, so that hits are computed while misses are fetched. Route
+// has started before this kernel does, so the wait always ends.
+struct Announced {
+  Listed listed;
+  Notice* notices;
+
+  template <bool IS_FIRST>
+  DEVICE WorkItem find(int index, u64& scratch) const {
+    if (threadIdx.x == 0) scratch = notices[index].await();
+    __syncthreads();
+    if (scratch == Notice::MISSING) return listed.find<IS_FIRST>(index, scratch);
+    let_next_kernel_start();
+    return Notice::item(scratch, index);
+  }
+};
+
+// For a lone token when every expert is resident: from the router's logits, with no Route between.
+template <int EXPERTS, int TOP_K, bool RENORMALISE>
+struct SelfChosen {
+  ChoiceArgs choice;
+  i64 first_slot, slot_bytes;
+  Counters* counters;
+
+  template <bool IS_FIRST>
+  DEVICE WorkItem find(int index, u64& scratch) const {
+    if constexpr (IS_FIRST) await_inputs();
+    let_next_kernel_start();
+    if (warp() == 0) {
+      // The down product has time for the rest of Route's job, and nothing still reads its results.
+      const bool records = !IS_FIRST && blockIdx.x == 0;
+      const int expert = records ? choose<EXPERTS, TOP_K, RENORMALISE>(choice, 0, false)
+                                 : Candidates<EXPERTS>(choice.logits).take(index + 1).index;
+      if (lane() == index) scratch = expert;
+      if (records && lane() == 0) atomicAdd(&counters->uses, (u64)TOP_K);
+    }
+    __syncthreads();
+    return {first_slot + (i64)scratch * slot_bytes, index, (short)scratch, 1};
+  }
+};

@@ -1,0 +1,244 @@
+// From chosen experts to work items: sorting tokens by expert, and finding slots.
+#pragma once
+#include "top_k.cuh"
+#include "work_item.cuh"
+
+// How misses reach the host: experts it must bring into RAM, and those the CPU computes.
+struct HostArgs {
+  headrace::Mailbox* mailbox;  // null when every expert is mapped and the CPU takes no share
+  i64 serves_fetches;
+  i64 layer;  // as the host numbers it
+  double cpu_share;
+  const uint4* inputs;
+  uint4* host_inputs;
+  i64 input_quads;  // 16-byte pieces in a token's row
+  int* assisted;    // the assignment behind each of the host's output rows
+};
+
+// One block, with a thread to each expert. The experts in use are taken `wave_size` at a time, so
+// that any number of them pass through any number of slots. A step also chooses here, and a
+// second block makes its guess.
+template <int EXPERTS, int TOP_K, bool RENORMALISE, bool IS_STEP, bool CACHED>
+struct Route : Kernel {
+  struct Args {
+    ChoiceArgs choice;
+    int* assignments;
+    WorkItem* items;
+    Notice* notices;  // null unless a lone token's experts fit one wave
+    i64 item_count;
+    i64 item_tokens;
+    i64 wave;
+    i64 wave_size;
+    Cache cache;
+    const int* clock;
+    i64 tokens_after;  // in the prompt, behind this piece
+    i64 counts_uses;
+    HostArgs host;
+    GuessArgs ahead;
+  };
+  static constexpr int THREADS = most(CACHED || !IS_STEP ? 512 : 256, ceil_div(EXPERTS, 32) * 32);
+  struct Shared {
+    Ranked best[32];
+    int sums[32];
+    int cursors[EXPERTS];
+    float heats[EXPERTS];
+    int ages[EXPERTS];
+    short missing[EXPERTS];
+    bool wanted[EXPERTS];
+  };
+  static constexpr int SHARED_BYTES = sizeof(Shared);
+
+  // This thread's expert.
+  struct Own {
+    int first, count;  // its run of the sorted assignments
+    bool wanted;       // in this wave, and computed on the GPU
+  };
+
+  static DEVICE Own sort_by_expert(const Args& args) {
+    Shared& all = shared<Shared>();
+    const int expert = threadIdx.x, assignments = (int)args.choice.tokens * TOP_K;
+#pragma unroll 8
+    for (int i = threadIdx.x; i < assignments; i += THREADS)
+      if (const int chosen = args.choice.experts[i]; chosen >= 0)
+        atomicAdd(all.cursors + chosen, 1);
+    __syncthreads();
+    const int count = expert < EXPERTS ? all.cursors[expert] : 0;
+    int total;  // one scan gives both the run's start and the expert's rank among those in use
+    const int before = block_prefix<THREADS>(count << 11 | (count > 0), all.sums, total);
+    if (expert < EXPERTS) all.cursors[expert] = before >> 11;
+    __syncthreads();
+#pragma unroll 8
+    for (int i = threadIdx.x; i < assignments; i += THREADS)
+      if (const int chosen = args.choice.experts[i]; chosen >= 0)
+        args.assignments[atomicAdd(all.cursors + chosen, 1)] = i;
+    return {before >> 11, count, count > 0 && (before & 2047) / (int)args.wave_size == args.wave};
+  }
+
+  // A lone token needs no sorting: its choices are its assignments.
+  static DEVICE Own choose_alone(const Args& args, i64 resident_at) {
+    Shared& all = shared<Shared>();
+    if (warp() == 0) {
+      const int chosen = choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, 0, false);
+      if (lane() < TOP_K) args.assignments[lane()] = lane(), all.cursors[chosen] = lane() + 1;
+    }
+    __syncthreads();
+    const int after = threadIdx.x < EXPERTS ? all.cursors[threadIdx.x] : 0;
+    if (after) args.notices[after - 1].announce(resident_at, threadIdx.x);
+    return {after - 1, after > 0, after > 0};
+  }
+
+  // A prompt's tokens count for less the further they lie from its end; the early ones not at all.
+  static DEVICE float heat(const Args& args, const Own& own) {
+    if constexpr (IS_STEP) return own.count;
+    Shared& all = shared<Shared>();
+    constexpr int REMEMBERED = 8 * HALF_LIFE / TICKS_PER_TOKEN;
+    const int tokens = (int)args.choice.tokens, end = tokens + (int)args.tokens_after;
+    for (int i = most(0, end - REMEMBERED) * TOP_K + threadIdx.x; i < tokens * TOP_K; i += THREADS)
+      atomicAdd(all.heats + args.choice.experts[i],
+                exp2f((i / TOP_K + 1 - end) * (1.0f * TICKS_PER_TOKEN / HALF_LIFE)));
+    __syncthreads();
+    return own.wanted ? all.heats[threadIdx.x] : 0;
+  }
+
+  // Whether this share of the thread's expert has been staged.
+  static DEVICE bool has_arrived(const Args& args, double share) {
+    const Staging& staging = args.ahead.staging;
+    return staging.find(staging.round(), (int)(args.cache.layer * args.cache.experts) + threadIdx.x,
+                        (int)(share * (args.ahead.pieces - 1)));
+  }
+
+  // Hands the CPU its share of the misses: the coldest, which are least worth a slot. The larger
+  // the share, the slower the link, so an expert is left out once as much of it has been staged.
+  // Returns the number of assists posted, and takes those experts out of `missing` and
+  // `own.wanted`.
+  static DEVICE int share_with_cpu(const Args& args, Own& own, bool& missing, int age) {
+    Shared& all = shared<Shared>();
+    const float credit = args.cache.moves->assist_credit;
+    const bool is_offered = missing && !has_arrived(args, args.host.cpu_share);
+    if (is_offered && has_arrived(args, 0)) age = -(1 << 30);
+    int misses;
+    const int place = block_prefix<THREADS>(is_offered, all.sums, misses);
+    const float due = credit + misses * (float)args.host.cpu_share;
+    if (threadIdx.x == 0) args.cache.moves->assist_credit = due - (int)due;
+    if (due < 1) return 0;
+    if (is_offered) all.ages[place] = age;
+    __syncthreads();
+    int colder = 0;
+    for (int i = 0; is_offered && i < misses; ++i)
+      colder += all.ages[i] > age || (all.ages[i] == age && i < place);
+    bool assisted = is_offered && colder < (int)due;
+    int offered, assists;
+    const int first = block_prefix<THREADS>(assisted ? own.count : 0, all.sums, offered);
+    assisted = assisted && first + own.count <= headrace::MAX_ASSISTS;
+    block_prefix<THREADS>(assisted ? own.count : 0, all.sums, assists);
+    if (assisted) {
+      missing = own.wanted = false;
+      atomicAdd(&args.cache.counters->assists, 1ull);
+      for (int i = 0; i < own.count; ++i) {
+        const int assignment = args.host.assisted[first + i] = args.assignments[own.first + i];
+        args.host.mailbox->assists[first + i] = {(int)threadIdx.x, assignment / TOP_K, first + i};
+      }
+    }
+    for (int i = threadIdx.x; assists && i < args.choice.tokens * args.host.input_quads;
+         i += THREADS)
+      args.host.host_inputs[i] = args.host.inputs[i];
+    return assists;
+  }
+
+  static DEVICE void post(const Args& args, int clock, int fetches, int assists) {
+    headrace::Mailbox& mailbox = *args.host.mailbox;
+    if (threadIdx.x == 0) {
+      mailbox.layer = (int)args.host.layer, mailbox.clock = clock;
+      mailbox.fetch_count = fetches, mailbox.assist_count = assists;
+    }
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+    __threadfence_system();
+    store_now(mailbox.posted, ++args.cache.moves->ticket);
+  }
+
+  // Warms this wave's experts and finds slots for the missing ones. Returns this expert's slot.
+  static DEVICE int place_in_slots(const Args& args, Own& own, Entry entry, int clock) {
+    Shared& all = shared<Shared>();
+    const Cache& cache = args.cache;
+    const u32 now = (u32)clock * TICKS_PER_TOKEN;
+    const float added = heat(args, own);
+    if (own.wanted) {
+      cache.entry(threadIdx.x).warmth = entry.warmth = add_heat(entry.warmth, now, added);
+      if (entry.slot >= 0) cache.slots[entry.slot].warmth = entry.warmth;
+    }
+    bool missing = own.wanted && entry.slot < 0;
+    if (threadIdx.x < EXPERTS) all.wanted[threadIdx.x] = own.wanted;
+    int misses = __syncthreads_count(missing), assists = 0;
+    if (threadIdx.x == 0) cache.moves->count = cache.moves->assist_count = 0;
+    if (misses == 0) return entry.slot;
+
+    if (threadIdx.x == 0) atomicAdd(&cache.counters->misses, (u64)misses);
+    if (IS_STEP && args.host.cpu_share > 0)
+      assists = share_with_cpu(args, own, missing, (int)(now - entry.warmth));
+    const int place = block_prefix<THREADS>(missing, all.sums, misses);
+    if (threadIdx.x == 0) cache.moves->assist_count = assists;
+    if (missing) all.missing[place] = threadIdx.x;
+    if (missing && args.host.serves_fetches) {
+      args.host.mailbox->experts[place] = threadIdx.x;
+      args.host.mailbox->heat[place] = added;
+    }
+    const int fetches = args.host.serves_fetches ? misses : 0;
+    if (fetches || assists) post(args, clock, fetches, assists);
+    __syncthreads();
+    const auto in_use = [&](const Slot& slot) {
+      return slot.layer == cache.layer && all.wanted[slot.expert];
+    };
+    admit<THREADS>(cache, all.missing, misses, now, !IS_STEP, in_use, all.best);
+    return missing ? cache.entry(threadIdx.x).slot : entry.slot;
+  }
+
+  static DEVICE void list_items(const Args& args, const Own& own, i64 address) {
+    const int tokens = (int)args.item_tokens,
+              own_items = own.wanted ? ceil_div(own.count, tokens) : 0;
+    int items;
+    const int first_item = block_prefix<THREADS>(own_items, shared<Shared>().sums, items);
+    for (int i = 0; i < own_items; ++i)
+      args.items[first_item + i] = {address, own.first + i * tokens, (short)threadIdx.x,
+                                    (short)least(tokens, own.count - i * tokens)};
+    for (int i = items + threadIdx.x; i < args.item_count; i += THREADS) args.items[i] = {};
+  }
+
+  static DEVICE void run(const Args& args) {
+    let_next_kernel_start();
+    Shared& all = shared<Shared>();
+    const bool is_expert = threadIdx.x < EXPERTS;
+    if (is_expert) all.cursors[threadIdx.x] = 0, all.heats[threadIdx.x] = 0;
+    const int clock = CACHED ? *args.clock : 0;
+    if (IS_STEP && CACHED && blockIdx.x == 1) {
+      __syncthreads();
+      await_inputs();
+      return guess<EXPERTS, THREADS>(args.ahead, args.choice, args.cache, all.cursors, all.best);
+    }
+    // The tables may be read early: only Route writes them in a step, and no kernel behind the
+    // experts' gate product starts before a Route that had misses has ended.
+    const Entry entry = is_expert ? load_entry(&args.cache.entry(threadIdx.x)) : Entry{-1, 0};
+    const i64 resident_at = entry.slot < 0 ? 0 : args.cache.addresses[entry.slot];
+    for (int i = 8 * threadIdx.x; CACHED && i < args.cache.slot_count; i += 8 * THREADS)
+      prefetch(args.cache.slots + i);
+    const bool is_alone = IS_STEP && CACHED && args.notices;
+    __syncthreads();
+    await_inputs();
+    if (IS_STEP && !is_alone) {
+      for (int token = warp(); token < args.choice.tokens; token += THREADS / 32)
+        choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, token,
+                                            args.choice.rows[token].position < 0);
+      __syncthreads();
+    }
+
+    Own own = is_alone ? choose_alone(args, resident_at) : sort_by_expert(args);
+    const int uses = __syncthreads_count(own.wanted);
+    if (threadIdx.x == 0 && args.counts_uses) atomicAdd(&args.cache.counters->uses, (u64)uses);
+    int slot = entry.slot;
+    if constexpr (CACHED) slot = place_in_slots(args, own, entry, clock);
+
+    const i64 address = slot == entry.slot ? resident_at : args.cache.addresses[slot];
+    if (!is_alone) return list_items(args, own, address);
+    if (own.count) args.items[own.first] = {address, own.first, (short)threadIdx.x, own.wanted};
+  }
+};

@@ -1,0 +1,1 @@
+"""Norms and sums of rows."""

@@ -1,0 +1,1 @@
+"""The driver, the compilers, graphs and memory: what every kernel needs to run."""

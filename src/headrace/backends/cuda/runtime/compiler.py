@@ -1,0 +1,137 @@
+"""Compiling kernels with NVRTC and Triton. Neither needs a GPU, a CUDA toolkit or a C compiler.
+
+Run as a module, it compiles a pickled (target, kernels) from standard input.
+"""
+
+import importlib
+import pickle
+import re
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from headrace.backends.cuda.runtime.kernel import Binary, CudaKernel, Kernel, Target, TritonKernel
+from headrace.checkpoint import codebooks
+from headrace.checkpoint.quant_types import Encoding
+from headrace.errors import DeviceError
+
+BACKEND = Path(__file__).parents[1]
+# Headers are included by name alone, so no two may share one.
+SOURCES = (*sorted(BACKEND.rglob("*.cuh")), BACKEND.parents[1] / "experts" / "mailbox.h")
+ENTRY = """
+#include "{header}"
+using Chosen = {struct};
+extern "C" __device__ int traits[3] = {{
+    Chosen::THREADS, Chosen::SHARED_BYTES, sizeof(Chosen::Args)}};
+static_assert(Chosen::SHARED_BYTES <= SHARED_LIMIT + 16, "too much shared memory for this device");
+extern "C" __global__ void __launch_bounds__(Chosen::THREADS, Chosen::RESIDENT_BLOCKS)
+{name}(const __grid_constant__ Chosen::Args args) {{ Chosen::run(args); }}
+"""
+
+
+@cache
+def codebook_header() -> str:
+    levels = (codebooks.iq4_values().view(np.uint8) ^ 128).view(np.uint32)
+    lines = [
+        "#pragma once",
+        '#include "intrinsics.cuh"',
+        f"#define IQ4_WORDS {', '.join(f'{word}u' for word in levels)}",
+    ]
+    for encoding in codebooks.GRID_ENCODINGS:
+        if encoding is Encoding.IQ1_M:
+            continue  # it shares the grid of IQ1_S
+        grid = codebooks.grid(encoding)
+        words = (grid + np.int8(grid.min() < 0)).view(np.uint32)
+        kind, entry = ("uint2", "{{{}u, {}u}}") if words.shape[1] == 2 else ("unsigned", "{}u")
+        entries = ", ".join(entry.format(*row) for row in words)
+        lines.append(f"__device__ const {kind} {encoding.name}_GRID[] = {{{entries}}};")
+    return "\n".join(lines) + "\n"
+
+
+def headers() -> dict[str, str]:
+    return {path.name: path.read_text() for path in SOURCES} | {"codebooks.cuh": codebook_header()}
+
+
+def compile_kernel(kernel: Kernel, target: Target) -> Binary:
+    if isinstance(kernel, CudaKernel):
+        return _compile_cuda(kernel, target)
+    return _compile_triton(kernel, target)
+
+
+def _compile_cuda(kernel: CudaKernel, target: Target) -> Binary:
+    from cuda.bindings import nvrtc
+
+    name = "run_" + kernel.struct.partition("<")[0]
+    source = ENTRY.format(header=kernel.header, struct=kernel.struct, name=name)
+    included = headers()
+    _, program = nvrtc.nvrtcCreateProgram(
+        source.encode(),
+        b"entry.cu",
+        len(included),
+        [text.encode() for text in included.values()],
+        [header.encode() for header in included],
+    )
+    options = [
+        f"--gpu-architecture=sm_{target.capability}".encode(),
+        f"-DSHARED_LIMIT={target.shared_bytes - 16}".encode(),
+        b"--std=c++17",
+        b"--no-cache",  # we keep our own, and NVRTC's would start the driver
+        b"--device-as-default-execution-space",
+    ]
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise DeviceError(f"cannot compile {kernel.struct}: {log.decode().strip(chr(0))}")
+        image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, image)
+        return Binary(bytes(image), name)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _compile_triton(kernel: TritonKernel, target: Target) -> Binary:
+    """Takes fewer pipeline stages than asked for where shared memory is short."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    module = importlib.import_module(f"headrace.backends.cuda.ops.{kernel.module}")
+    function = getattr(module, kernel.function)
+    constants = dict(kernel.constants)
+    kinds = [*kernel.argument_types, *["constexpr"] * len(constants)]
+    source = ASTSource(
+        function,
+        dict(zip(function.arg_names, kinds, strict=True)),
+        constants,
+        {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if kind.startswith("*")},
+    )
+    for stages in range(kernel.stages, 0, -1):
+        # Our own cache keeps the result, and Triton's folder may be read-only.
+        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            compiled = triton.compile(
+                source,
+                GPUTarget("cuda", target.capability, 32),
+                {"num_warps": kernel.warps, "num_stages": stages},
+            )
+            if compiled.metadata.shared <= target.shared_bytes:
+                # Triton appends pointers to scratch memory, which these kernels do not use.
+                declared = re.findall(r"\.param [^\n]*_param_\d+,?\n", compiled.asm["ptx"])
+                return Binary(
+                    compiled.asm["cubin"],
+                    compiled.metadata.name,
+                    32 * compiled.metadata.num_warps,
+                    compiled.metadata.shared,
+                    len(declared),
+                )
+    raise DeviceError(f"{kernel.function} needs more shared memory than this GPU has")
+
+
+if __name__ == "__main__":
+    wanted_target, wanted = pickle.load(sys.stdin.buffer)
+    pickle.dump([compile_kernel(kernel, wanted_target) for kernel in wanted], sys.stdout.buffer)

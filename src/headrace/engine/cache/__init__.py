@@ -1,0 +1,1 @@
+"""Who owns each KV page and state slot, and which prefixes they hold."""

@@ -1,0 +1,55 @@
+"""Everything that passes between the engine's thread and the others."""
+
+import logging
+from collections import deque
+
+from headrace.engine.request_state import Generation, Outcome
+from headrace.engine.requests import Event
+from headrace.errors import HeadraceError, InferenceError
+
+logger = logging.getLogger(__name__)
+
+
+def as_user_error(error: Exception) -> HeadraceError:
+    if isinstance(error, HeadraceError):
+        return error
+    logger.debug("unexpected failure", exc_info=error)
+    summary = (str(error).splitlines() or ["no details"])[0]
+    wrapped = InferenceError(f"Inference failed with {type(error).__name__}: {summary}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+class Mail:
+    """Senders raise `news` after they write, and the loop lowers it before it reads, so between
+    two steps it has only that flag to check."""
+
+    def __init__(self) -> None:
+        self.news = False
+        self.closing = False
+        self.arrivals: deque[Generation] = deque()
+        self._outbox: list[tuple[Generation, Event]] = []
+
+    def send(self, generations: list[Generation]) -> None:
+        self.arrivals.extend(generations)
+        self.news = True
+
+    def end(self, generation: Generation, outcome: Outcome) -> None:
+        if generation.outcome is None:
+            generation.outcome = outcome
+            self.news = True
+
+    def end_all(self) -> None:
+        self.closing = True
+        self.news = True
+
+    def post(self, generation: Generation, event: Event) -> None:
+        self._outbox.append((generation, event))
+
+    def deliver(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for generation, event in outbox:
+            try:
+                generation.listener(event)
+            except Exception as error:
+                self.end(generation, as_user_error(error))

@@ -1,0 +1,116 @@
+"""Choosing the drafts for a sequence's next step. The step loop verifies them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from headrace.backends.protocol import Span, Step
+from headrace.engine.request_state import Generation
+from headrace.engine.speculative.draft_length import Chances, Cost
+from headrace.engine.speculative.lookup import LONGEST_MATCH, Lookup
+from headrace.engine.speculative.mtp import MtpDrafter
+
+Mode = Literal["auto", "lookup", "mtp"]
+
+_FIXED_LEAST_MATCH = 3
+_FIXED_MTP_DRAFTS = 2
+_PLAIN_EVERY = 32  # auto takes a plain step this often, to know what one costs
+_MTP_TRIAL_EVERY = 32  # and tries the MTP block this often, to know how well it drafts
+_PLAIN_RATE = 0.2
+
+
+@dataclass(frozen=True)
+class _Source:
+    chances: Chances
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class _Guess:
+    """Only the first `verified` tokens go into the step, but the next one is judged for free."""
+
+    source: _Source
+    tokens: list[int]
+    first_kind: int
+    verified: int
+    position: int
+
+
+class Speculator:
+    """`lookup` and `mtp` always draft when they can. `auto` uses either, when it pays."""
+
+    def __init__(self, mode: Mode, most_drafts: int, mtp: MtpDrafter | None = None) -> None:
+        self.most_drafts = most_drafts
+        self._mode = mode
+        self.mtp = mtp
+        # Lookup's drafts are told apart by the length of the match, and MTP's by their depth.
+        by_match = Chances([length / 10 for length in range(LONGEST_MATCH + 1)])
+        self._from_lookup = _Source(by_match, Cost())
+        self._from_mtp = _Source(Chances([0.7, 0.6, 0.5]), Cost())
+        self._followed: Generation | None = None
+        self._lookup = Lookup()
+        self._guess: _Guess | None = None
+        self._plain_seconds: float | None = None
+        self._steps_since_plain = 0
+        self._steps_since_mtp = 0
+
+    def propose(self, generation: Generation, most: int) -> list[int]:
+        if generation is not self._followed:
+            self._followed, self._lookup = generation, Lookup()
+            self._steps_since_plain = _PLAIN_EVERY
+        position = len(generation.tokens)
+        found: list[int] = []
+        matched = 0
+        if self._mode != "mtp":
+            found, matched = self._lookup.continuation(generation.tokens, most)
+        looked_up, predicted = self._draft_counts(len(found), matched, most)
+        if predicted and self.mtp:
+            drafts = self.mtp.draft(generation, predicted)
+            self._guess = _Guess(self._from_mtp, drafts, 0, len(drafts), position)
+            self._steps_since_mtp = 0
+            return drafts
+        self._guess = _Guess(self._from_lookup, found, matched, looked_up, position)
+        self._steps_since_mtp += 1
+        return found[:looked_up]
+
+    def _draft_counts(self, found: int, matched: int, most: int) -> tuple[int, int]:
+        """How many drafts to take from lookup, or else from the MTP block."""
+        if self._mode == "lookup":
+            return (min(found, matched) if matched >= _FIXED_LEAST_MATCH else 0), 0
+        if self._mode == "mtp":
+            return 0, min(most, _FIXED_MTP_DRAFTS)
+        if self._steps_since_plain >= _PLAIN_EVERY:
+            return 0, 0
+        lookup, mtp = self._from_lookup, self._from_mtp
+        gain, looked_up = lookup.cost.best([lookup.chances[matched + i] for i in range(found)])
+        if self.mtp:
+            mtp_gain, predicted = mtp.cost.best([mtp.chances[i] for i in range(most)])
+            if mtp_gain > gain:
+                return 0, predicted
+            if not looked_up and self._steps_since_mtp >= _MTP_TRIAL_EVERY:
+                return 0, 1
+        return looked_up, 0
+
+    def read_step(
+        self, generations: Sequence[Generation], spans: Sequence[Span], step: Step, seconds: float
+    ) -> None:
+        """Learn from a step, once its tokens have been added to the generations."""
+        guess, self._guess = self._guess, None
+        if guess and generations[0] is self._followed:
+            self._learn(guess, generations[0].tokens[guess.position :], seconds)
+        if self.mtp:
+            self.mtp.read_step(generations, spans, step)
+
+    def _learn(self, guess: _Guess, truth: list[int], seconds: float) -> None:
+        for index, (draft, token) in enumerate(zip(guess.tokens, truth, strict=False)):
+            guess.source.chances.record(guess.first_kind + index, draft == token)
+        if guess.verified:
+            self._steps_since_plain += 1
+            if self._plain_seconds:
+                guess.source.cost.record(guess.verified, seconds / self._plain_seconds)
+            return
+        self._steps_since_plain = 0
+        before = self._plain_seconds or seconds
+        self._plain_seconds = min(seconds * 1.25, before + _PLAIN_RATE * (seconds - before))
+        self._from_lookup.cost.forget_a_little()
+        self._from_mtp.cost.forget_a_little()

@@ -1,0 +1,1 @@
+"""From a caller's request to the engine's, and from tokens to text."""

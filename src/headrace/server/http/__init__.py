@@ -1,0 +1,1 @@
+"""What every route needs: the socket, guards, bodies, replies and errors."""

@@ -1,0 +1,123 @@
+"""Staging the next layer's likely experts changes when bytes cross the link, and nothing else."""
+
+import ctypes
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from support.cuda import gpu_runner, small_mixture, span_of, step, wide_model
+from support.emulation import EmulatedDevice
+from support.forward import median_error
+from support.tiny_models import load_model, random_tokens
+
+from headrace.backends.cuda.offload import prefetch as look_ahead
+from headrace.backends.cuda.offload.expert_slots import SlotCache
+from headrace.backends.cuda.ops.moe.launch import DeviceMixture
+from headrace.checkpoint.quant_types import Encoding
+from headrace.experts.counters import TierCounters
+
+SIZES = {"context": 64, "chunk": 32, "sequences": 2}
+
+
+class Interleaving(EmulatedDevice):
+    """Runs the link's stream before each router. Every `lost`-th piece is then spoilt."""
+
+    def __init__(self, lost):
+        super().__init__()
+        self.lost, self.gpu = lost, None
+
+    def launch(self, kernel, *arguments, **options):
+        if "Route" in getattr(kernel, "struct", ""):
+            self._do(self.stage)
+        super().launch(kernel, *arguments, **options)
+
+    def stage(self):
+        with patch.object(look_ahead, "PATIENCE_NANOSECONDS", 0):
+            self.gpu.cache.stage_guesses(self.gpu._clock)
+        _, pieces, stamps, each = self.gpu.cache.look_ahead.staging
+        for index in range(0, look_ahead.GUESSES * each, self.lost) if self.lost else ():
+            ctypes.memset(pieces + index * look_ahead.STAGED_BYTES, 0xFF, look_ahead.STAGED_BYTES)
+            ctypes.memset(stamps + 8 * index, 0, 8)
+
+
+def decode(model, device, count, rows=2, **options):
+    """The logits of the steps, the counters, and the bytes that were foreseen."""
+    with gpu_runner(model, device, **SIZES, **options) as runner:
+        device.gpu = runner.gpu
+        logits = [
+            step(runner, [span_of(runner, sequence, at, 1) for sequence in range(rows)], tokens)
+            for at, tokens in enumerate(
+                np.reshape(random_tokens(rows * count), (count, -1)).tolist()
+            )
+        ]
+        return np.concatenate(logits), runner.counters(), runner.gpu.cache.foreseen_bytes()
+
+
+@pytest.fixture
+def model(tmp_path):
+    return load_model(small_mixture(tmp_path).gguf)
+
+
+def test_staged_pieces_and_fetched_ones_make_the_same_expert(model):
+    plain, unaided, foreseen = decode(model, EmulatedDevice(), 4, slots=0.3)
+    assert foreseen == 0
+    most = unaided.link_bytes
+    for lost in 0, 2:
+        logits, counters, foreseen = decode(model, Interleaving(lost), 4, slots=0.3)
+        assert np.array_equal(logits, plain)
+        assert (counters - unaided).link_bytes > 0
+        assert counters - unaided == TierCounters(link_bytes=(counters - unaided).link_bytes)
+        # The first of three layers cannot be foreseen, and chance would find far less.
+        assert unaided.link_bytes / (5 if lost else 2.5) < foreseen < most
+        most = foreseen
+
+
+def test_experts_may_lie_anywhere_in_their_file(tmp_path):
+    folder = small_mixture(tmp_path, Encoding.BF16).safetensors
+    data = (path := folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end] + b" " * ((2 - end) % 16)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    model = load_model(folder)
+    logits, _, foreseen = decode(model, Interleaving(0), 2, slots=0.3)
+    assert foreseen > 0
+    assert np.array_equal(logits, decode(model, EmulatedDevice(), 2, slots=1)[0])
+
+
+def test_a_staged_expert_gets_a_slot_instead_of_the_cpu(model):
+    plain, unaided, _ = decode(model, EmulatedDevice(), 4, slots=0.3, cpu_share=1.0)
+    logits, counters, _ = decode(model, Interleaving(0), 4, slots=0.3, cpu_share=1.0)
+    assert unaided.gpu_hits == 0 < counters.gpu_hits
+    assert counters.cpu_assists < unaided.cpu_assists / 2
+    assert median_error(logits, plain) < 0.03
+
+
+@pytest.mark.gpu
+def test_staging_in_turn_with_the_step(real_gpu, model, monkeypatch):
+    """This stages even under compute-sanitizer, which may run one kernel at a time."""
+    plain, _, _ = decode(model, real_gpu(), 4, 1, slots=1)
+    route = DeviceMixture._route
+
+    def stage_then_route(self, batch, *arguments):
+        if batch.is_step:
+            self._launcher._overlap = False
+            link = self._cache._link_arguments(is_step=True)
+            self._cache.look_ahead.stage(clock=1 << 20, link=link, stream=None)
+        route(self, batch, *arguments)
+
+    monkeypatch.setattr(DeviceMixture, "_route", stage_then_route)
+    monkeypatch.setattr(SlotCache, "stage_guesses", lambda self, clock: None)
+    monkeypatch.setattr(look_ahead, "PATIENCE_NANOSECONDS", 0)
+    logits, _, foreseen = decode(model, real_gpu(), 4, 1, slots=0.3)
+    assert foreseen > 0
+    assert np.array_equal(logits, plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_real_race_with_the_link_changes_no_logit(real_gpu, tmp_path, rows):
+    model = wide_model(tmp_path, Encoding.Q4_K)
+    resident, _, _ = decode(model, real_gpu(), 60, rows, slots=1)
+    logits, _, foreseen = decode(model, real_gpu(), 60, rows, slots=0.4)
+    assert foreseen > 0
+    assert np.array_equal(logits, resident)
