@@ -16,7 +16,7 @@ import numpy as np
 
 from headrace.backends.cpu import kernel_variant
 from headrace.backends.cpu.matrix import HostMatrix
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Scales, Tensor
 from headrace.system import processor_name
 
@@ -25,15 +25,15 @@ PREFILL_TOKENS = 128
 PREFILL_OUTPUTS_PER_THREAD = 2048
 
 
-def matrix(path: Path, encoding: Encoding, outputs: int) -> Tensor:
+def matrix(path: Path, quant_type: QuantType, outputs: int) -> Tensor:
     scales = None
-    if encoding is Encoding.NVFP4:
-        scales = Scales(Extent(path, 0, outputs * COLUMNS // 16), Encoding.FP8, 1, 16)
-    elif encoding is Encoding.FP8:
+    if quant_type is QuantType.NVFP4:
+        scales = Scales(Extent(path, 0, outputs * COLUMNS // 16), QuantType.FP8, 1, 16)
+    elif quant_type is QuantType.FP8:
         tiles = outputs // 128 * COLUMNS // 128
-        scales = Scales(Extent(path, 0, 2 * tiles), Encoding.BF16, 128, 128)
-    data = Extent(path, 0, encoding.nbytes(outputs * COLUMNS))
-    return Tensor(encoding.name, (outputs, COLUMNS), encoding, data, scales)
+        scales = Scales(Extent(path, 0, 2 * tiles), QuantType.BF16, 128, 128)
+    data = Extent(path, 0, quant_type.nbytes(outputs * COLUMNS))
+    return Tensor(quant_type.name, (outputs, COLUMNS), quant_type, data, scales)
 
 
 def seconds(tensor: Tensor, tokens: int, threads: int, repeats: int) -> float:
@@ -49,7 +49,7 @@ def seconds(tensor: Tensor, tokens: int, threads: int, repeats: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("encodings", nargs="*", type=Encoding.__getitem__, help="default: all")
+    parser.add_argument("encodings", nargs="*", type=QuantType.__getitem__, help="default: all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--megabytes", type=int, default=128, help="size of the decode matrix")
     parser.add_argument("--repeats", type=int, default=7)
@@ -64,15 +64,15 @@ def main() -> None:
         for _ in range(args.megabytes):
             file.write(noise.data)
         file.flush()
-        for encoding in args.encodings or Encoding:
-            outputs = (args.megabytes << 20) // encoding.nbytes(COLUMNS) // 128 * 128
-            large = matrix(Path(file.name), encoding, outputs)
+        for quant_type in args.encodings or QuantType:
+            outputs = (args.megabytes << 20) // quant_type.nbytes(COLUMNS) // 128 * 128
+            large = matrix(Path(file.name), quant_type, outputs)
             outputs = min(outputs, PREFILL_OUTPUTS_PER_THREAD * args.threads)
-            small = matrix(Path(file.name), encoding, outputs)
+            small = matrix(Path(file.name), quant_type, outputs)
             decode = seconds(large, 1, args.threads, args.repeats) * 1e9
             prefill = seconds(small, PREFILL_TOKENS, args.threads, args.repeats) * 1e9
             print(
-                f"| {encoding.name} | {large.nbytes / decode:.1f} "
+                f"| {quant_type.name} | {large.nbytes / decode:.1f} "
                 f"| {large.shape[0] * COLUMNS / decode:.1f} "
                 f"| {outputs * COLUMNS * PREFILL_TOKENS / prefill:.1f} |",
                 flush=True,

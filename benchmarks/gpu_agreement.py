@@ -30,7 +30,7 @@ from headrace.engine.model_runner import Stage
 from headrace.measure.timing import run_pass
 from headrace.measure.workload import Workload
 from headrace.models import build_model
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.text import load_text
 
 BOUND = 0.03
@@ -48,8 +48,8 @@ def model_errors(args: argparse.Namespace) -> dict[str, float]:
     workload = Workload(args.prompt, args.decode)
 
     def logits(device: str, options: str) -> tuple[Floats, Floats]:
-        wishes = replace(parse_engine_options(options), device=device, context=1024)
-        with load(open_checkpoint(args.model), wishes, tell) as engine:
+        engine_args = replace(parse_engine_options(options), device=device, context=1024)
+        with load(open_checkpoint(args.model), engine_args, tell) as engine:
             ids, steps = workload.ids(0, engine.model.vocabulary_size), []
             run_pass(
                 engine, workload, ids, forced=True, read_logits=lambda *of: steps.append(of[2])
@@ -75,7 +75,7 @@ def record_inputs(args: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(args.model)
     prose = Path(__file__).with_name("prose.txt").read_text()
     tokens = load_text(checkpoint).tokenizer.encode(prose)[:TOKENS]
-    with load(checkpoint, Wishes(device="cpu", context=512, chunk=TOKENS)) as engine:
+    with load(checkpoint, EngineArgs(device="cpu", context=512, chunk=TOKENS)) as engine:
         host = engine.runner.host
         stage = Stage(host, engine.model.layers[: args.layer])
         np.save(args.inputs, after(host, stage, engine.runner.embed(tokens)))

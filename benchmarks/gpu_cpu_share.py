@@ -52,9 +52,9 @@ def main() -> None:
     parser.add_argument("--decode", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    wishes = replace(parse_engine_options(args.options), device="cuda")
+    engine_args = replace(parse_engine_options(args.options), device="cuda")
     workload = Workload(1024, args.decode)
-    with load(open_checkpoint(args.model), wishes, tell) as engine:
+    with load(open_checkpoint(args.model), engine_args, tell) as engine:
         if not (engine.runner.gpu.cache and engine.runner.gpu.cache.host):
             raise SystemExit("Every expert fits the GPU, so none is missed; lower --vram.")
         bench(engine, workload, 1)

@@ -20,7 +20,7 @@ from headrace.measure.bench import bench
 from headrace.measure.tables import figure, table
 from headrace.measure.traffic import weight_bytes
 from headrace.measure.workload import Workload
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 
 
 def copy_bandwidth(nbytes: int = 1 << 30, copies: int = 50) -> float:
@@ -45,9 +45,9 @@ def main() -> None:
     parser.add_argument("--decode", type=int, default=64)
     args = parser.parse_args()
     bandwidth = copy_bandwidth()
-    wishes = Wishes(device="cuda", sequences=max(args.sequences))
-    with load(open_checkpoint(args.model), wishes, tell) as engine:
-        if engine.plan.host_layers or engine.plan.gpu.mixtures:
+    engine_args = EngineArgs(device="cuda", sequences=max(args.sequences))
+    with load(open_checkpoint(args.model), engine_args, tell) as engine:
+        if engine.plan.host_layers or engine.plan.gpu.moes:
             raise SystemExit("This needs a dense model that fits the GPU.")
         stored = weight_bytes(engine.model, 1, TierCounters())
         bench(engine, Workload(args.prompt, args.decode), 1)

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from cpu_kernels import COLUMNS, matrix
 
-from headrace.backends.cuda.ops.gemm.launch import Matrix, Product, form_of, multiply
+from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, form_of, multiply
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.driver import Device
 from headrace.backends.cuda.runtime.launcher import Launcher
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.cli.options import tell
 from headrace.measure.tables import table
 
@@ -40,7 +40,7 @@ def main() -> None:
         outputs = arena.take(4 * PREFILL_TOKENS * PREFILL_ROWS)
 
         def launch(form, tokens: int) -> None:
-            product = Product(Matrix(form, codes, scales), inputs, outputs, 4 * form.rows)
+            product = Gemm(Matrix(form, codes, scales), inputs, outputs, 4 * form.rows)
             multiply(launcher, "", [product], tokens, is_step=tokens == 1)
 
         def seconds(form, tokens: int) -> float:
@@ -53,22 +53,22 @@ def main() -> None:
             device.synchronize()
             return device.seconds_between(first, last) / LAUNCHES
 
-        def forms(encoding: Encoding) -> list:
-            fitting = WEIGHT_BYTES // encoding.nbytes(COLUMNS) // 128 * 128
-            return [form_of(matrix(Path(), encoding, rows)) for rows in (fitting, PREFILL_ROWS)]
+        def forms(quant_type: QuantType) -> list:
+            fitting = WEIGHT_BYTES // quant_type.nbytes(COLUMNS) // 128 * 128
+            return [form_of(matrix(Path(), quant_type, rows)) for rows in (fitting, PREFILL_ROWS)]
 
         work = [
-            job for each in Encoding for job in zip(forms(each), (1, PREFILL_TOKENS), strict=True)
+            job for each in QuantType for job in zip(forms(each), (1, PREFILL_TOKENS), strict=True)
         ]
         device.load([launcher.rehearse(partial(launch, *job))[0].kernel for job in work], tell)
         rows = []
-        for encoding in Encoding:
-            large, small = forms(encoding)
+        for quant_type in QuantType:
+            large, small = forms(quant_type)
             decode, prefill = seconds(large, 1) * 1e9, seconds(small, PREFILL_TOKENS) * 1e12
             rates = large.nbytes / decode, large.rows * COLUMNS / decode
             products = PREFILL_ROWS * COLUMNS * PREFILL_TOKENS / prefill
-            rows.append([encoding.name, *(f"{rate:,.0f}" for rate in (*rates, products))])
-    header = ["Encoding", "Decode, GB/s", "Decode, G weights/s", "Prefill, T multiply-adds/s"]
+            rows.append([quant_type.name, *(f"{rate:,.0f}" for rate in (*rates, products))])
+    header = ["QuantType", "Decode, GB/s", "Decode, G weights/s", "Prefill, T multiply-adds/s"]
     print(f"{device.name}\n\n{table(header, rows)}")
 
 

@@ -22,10 +22,10 @@ from headrace.measure.workload import Workload
 WORKLOAD = Workload(1024, 256)
 
 
-def run(engine: Engine, looks_ahead: bool) -> tuple[float, float, float]:
+def run(engine: Engine, prefetches: bool) -> tuple[float, float, float]:
     """Tokens per second, and for each token the bytes that crossed the link and were foreseen."""
     gpu = engine.runner.gpu
-    gpu.looks_ahead = looks_ahead
+    gpu.prefetches = prefetches
     gpu.cache.empty()
     before = gpu.cache.foreseen_bytes()
     result = bench(engine, WORKLOAD, 1)
@@ -42,9 +42,9 @@ def main() -> None:
     parser.add_argument("--options", default="--vram 8GiB", help="engine options, as one string")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    wishes = replace(parse_engine_options(args.options), device="cuda", cpu_share=0.0)
-    with load(open_checkpoint(args.model), wishes, tell) as engine:
-        if not (engine.runner.gpu.cache and engine.runner.gpu.cache.look_ahead):
+    engine_args = replace(parse_engine_options(args.options), device="cuda", cpu_share=0.0)
+    with load(open_checkpoint(args.model), engine_args, tell) as engine:
+        if not (engine.runner.gpu.cache and engine.runner.gpu.cache.prefetch):
             raise SystemExit("Look-ahead needs experts that fit the RAM but not the GPU.")
         bench(engine, WORKLOAD, 1)
         runs = [run(engine, False) + run(engine, True) for _ in range(args.rounds)]

@@ -76,13 +76,13 @@ def plan_jobs(budgets: list[str], rows: list[str]) -> list[Job]:
 def measure(job: Job, args: argparse.Namespace) -> None:
     """In the child process: load once, and print a JSON line for each row."""
     sequences = max(ROWS[row].sequences for row in job.rows)
-    wishes = parse_engine_options(args.options)
-    context = wishes.context or (WIDE_CONTEXT if sequences > 8 else CONTEXT)
-    wishes = replace(wishes, sequences=sequences, context=context)
-    if wishes.device != "cpu":
+    engine_args = parse_engine_options(args.options)
+    context = engine_args.context or (WIDE_CONTEXT if sequences > 8 else CONTEXT)
+    engine_args = replace(engine_args, sequences=sequences, context=context)
+    if engine_args.device != "cpu":
         vram = None if job.budget == "none" else parse_size(job.budget)
-        wishes = replace(wishes, device="cuda", vram=vram)
-    with load(open_checkpoint(args.model), wishes, tell) as engine:
+        engine_args = replace(engine_args, device="cuda", vram=vram)
+    with load(open_checkpoint(args.model), engine_args, tell) as engine:
         shared = {"startup_s": seconds_to_first_token(engine), "plan": engine.plan.as_dict()}
         for row in job.rows:
             full = ROWS[row]

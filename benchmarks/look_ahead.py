@@ -20,7 +20,7 @@ from headrace.checkpoint import open_checkpoint
 from headrace.experts.store import ExpertStore
 from headrace.models import build_model
 from headrace.models.decoder import Model
-from headrace.planner import Wishes, make_plan, probe_machine
+from headrace.planner import EngineArgs, make_plan, probe_machine
 from headrace.planner.needs import experts_of
 from headrace.sizes import parse_size
 from headrace.text import load_text
@@ -52,8 +52,8 @@ def main() -> None:
     model = build_model(checkpoint)
     prose = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
     tokens = load_text(checkpoint).tokenizer.encode(prose)[: 2 * PROMPT + args.decode]
-    wishes = Wishes(device="cpu", ram=args.ram, context=2048, chunk=PROMPT)
-    plan = make_plan(model, probe_machine(wishes), wishes)
+    engine_args = EngineArgs(device="cpu", ram=args.ram, context=2048, chunk=PROMPT)
+    plan = make_plan(model, probe_machine(engine_args), engine_args)
     pages = list(range(plan.capacity.pages))
     spans = [Span(start, PROMPT, pages, 0) for start in (0, PROMPT)]
     spans += [Span(start, 1, pages, 0) for start in range(2 * PROMPT, len(tokens))]
@@ -61,10 +61,10 @@ def main() -> None:
     seconds = np.zeros((len(ARMS), len(spans)))
     with ExitStack() as opened:
         stores, backends = [], []
-        for look_ahead in ARMS.values():
+        for prefetch in ARMS.values():
             store = ExpertStore(experts_of(plan.host), plan.host.slot_bytes)
             stores.append(opened.enter_context(closing(store)))
-            backend = CpuBackend(plan.host, store, plan.threads, look_ahead=look_ahead)
+            backend = CpuBackend(plan.host, store, plan.threads, prefetch=prefetch)
             backends.append(opened.enter_context(closing(backend)))
         for piece, span in enumerate(spans):
             for arm in np.roll(range(len(ARMS)), piece):

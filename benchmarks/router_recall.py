@@ -18,7 +18,7 @@ from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.values import read_floats
 from headrace.engine import load
 from headrace.measure.workload import FIRST_ID
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.text import load_text
 
 TOKENS = 256
@@ -57,11 +57,11 @@ def main() -> None:
     if not args.ids:
         prose = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
         tokens = load_text(checkpoint).tokenizer.encode(prose)[:TOKENS]
-    wishes, inputs = Wishes(device="cpu", context=2 * TOKENS, chunk=TOKENS), []
-    with load(checkpoint, wishes, wrap=lambda backend: Recording(backend, inputs)) as engine:
+    engine_args, inputs = EngineArgs(device="cpu", context=2 * TOKENS, chunk=TOKENS), []
+    with load(checkpoint, engine_args, wrap=lambda backend: Recording(backend, inputs)) as engine:
         # A prompt's last token is a step of its own, so one is added and its rows are dropped.
         engine.logits([*tokens, tokens[-1]])
-        del inputs[len(engine.plan.host.mixtures) :]
+        del inputs[len(engine.plan.host.moes) :]
     recalls = [
         chosen(block, earlier)[chosen(block, hidden)].mean()
         for (_, earlier), (block, hidden) in pairwise(inputs)

@@ -122,9 +122,9 @@ def main():
 
     checkpoint = open_checkpoint(options.model)
     text = load_text(checkpoint)
-    wishes = replace(parse_engine_options(options.engine), sequences=max(options.streams))
+    engine_args = replace(parse_engine_options(options.engine), sequences=max(options.streams))
     shares = []
-    with load(checkpoint, wishes, tell) as engine:
+    with load(checkpoint, engine_args, tell) as engine:
         for result in measure(engine, text, options.streams, options.tokens, options.rounds):
             print(json.dumps(result), flush=True)
             shares.append(result["share"])

@@ -19,7 +19,7 @@ from headrace.engine import load
 from headrace.engine.requests import Request, Token
 from headrace.frontend.prompting import open_stream
 from headrace.measure.compare.worker import kl_divergence
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.text import load_text
 
 WIDTHS = (1, 2, 3, 4)
@@ -67,11 +67,15 @@ def draft_from(engine, reply, width):
 @app.command()
 @with_engine_options
 def steps(
-    model: ModelArgument, wishes: Wishes, prompt: int = 1024, decode: int = 240, repeats: int = 3
+    model: ModelArgument,
+    engine_args: EngineArgs,
+    prompt: int = 1024,
+    decode: int = 240,
+    repeats: int = 3,
 ) -> None:
     """Time steps of 1 to 4 tokens. Each run is forced along consecutive ids that no earlier run
     has used, and its drafts are those ids, so every step has the full width."""
-    with load(open_checkpoint(model), replace(wishes, speculate="lookup"), tell) as engine:
+    with load(open_checkpoint(model), replace(engine_args, speculate="lookup"), tell) as engine:
         ids = (token % engine.model.vocabulary_size for token in count(1024))
 
         def step_seconds(width):
@@ -95,7 +99,11 @@ def steps(
 @app.command()
 @with_engine_options
 def tasks(
-    model: ModelArgument, wishes: Wishes, only: str = "", max_tokens: int = 160, repeats: int = 8
+    model: ModelArgument,
+    engine_args: EngineArgs,
+    only: str = "",
+    max_tokens: int = 160,
+    repeats: int = 8,
 ) -> None:
     """Decode speed of each mode on two tasks. The modes take turns, in a rotating order, after
     the prompt has filled the caches. A ratio is the median of the rounds', with their range.
@@ -107,7 +115,9 @@ def tasks(
     print("|---|---|---|---|---|---|")
     with ExitStack() as opened:
         engines = {
-            mode: opened.enter_context(load(checkpoint, replace(wishes, speculate=mode.split()[0])))
+            mode: opened.enter_context(
+                load(checkpoint, replace(engine_args, speculate=mode.split()[0]))
+            )
             for mode in MODES
         }
         for task, question in TASKS.items():
@@ -136,12 +146,12 @@ def tasks(
 
 @app.command()
 @with_engine_options
-def rounding(model: ModelArgument, wishes: Wishes, max_tokens: int = 160) -> None:
+def rounding(model: ModelArgument, engine_args: EngineArgs, max_tokens: int = 160) -> None:
     """How far the logits of the widest steps are from those of plain ones, along one reply."""
     checkpoint = open_checkpoint(model)
     question = [{"role": "user", "content": TASKS["free prose"]}]
     prompt = load_text(checkpoint).chat.prompt(question, thinking=False).token_ids
-    with load(checkpoint, replace(wishes, speculate="lookup"), tell) as engine:
+    with load(checkpoint, replace(engine_args, speculate="lookup"), tell) as engine:
 
         def reply(known):
             draft_from(engine, known, max(WIDTHS))

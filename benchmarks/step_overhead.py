@@ -15,8 +15,8 @@ import typer
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.engine import load
-from headrace.engine.requests import Failed, Finished, Request, Sampling
-from headrace.planner import Wishes
+from headrace.engine.requests import Failed, Finished, Request, SamplingParams
+from headrace.planner import EngineArgs
 
 BATCHES = (1, 8, 32)
 
@@ -44,14 +44,16 @@ class TimedBackend:
 
 
 @with_engine_options
-def main(model: ModelArgument, wishes: Wishes, steps: int = 60) -> None:
+def main(model: ModelArgument, engine_args: EngineArgs, steps: int = 60) -> None:
     gaps, events = [], SimpleQueue()
-    wishes = replace(wishes, sequences=max(BATCHES))
+    engine_args = replace(engine_args, sequences=max(BATCHES))
     checkpoint = open_checkpoint(model)
-    with load(checkpoint, wishes, tell, wrap=lambda inner: TimedBackend(inner, gaps)) as engine:
+    with load(
+        checkpoint, engine_args, tell, wrap=lambda inner: TimedBackend(inner, gaps)
+    ) as engine:
         for sequences in BATCHES:
             gaps.clear()
-            sampling = Sampling(temperature=0.7, top_k=20)
+            sampling = SamplingParams(temperature=0.7, top_k=20)
             requests = [Request([n], sampling, steps, reuse=False) for n in range(sequences)]
             endings = SimpleQueue()
 

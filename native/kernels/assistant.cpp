@@ -44,7 +44,7 @@ void Assistant::apply(int layer, std::span<const Assist> assists,
   halves.factor = 1;
   const Table floats{inputs_.data(), count, hidden_};
   for (int i = 0; i < count; ++i) {
-    runner_.kernels.find(Encoding::F16)->expand(halves, assists[order[i]].input_row, floats[i]);
+    runner_.kernels.find(QuantType::F16)->expand(halves, assists[order[i]].input_row, floats[i]);
   }
   const std::span<Row> rows = runner_.prepare(floats, nullptr, floats);
 

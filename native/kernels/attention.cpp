@@ -34,7 +34,7 @@ int partial_floats(const PageLayout& layout) { return layout.value_stride + 2; }
 
 Attention::Attention(AttentionShape shape, bool eight_bit, Buffer pages, int page_count)
     : shape_(std::move(shape)), layout_(lay_out(shape_, eight_bit)), page_count_(page_count) {
-  const auto fits = [&](const std::optional<Norm>& norm) {
+  const auto fits = [&](const std::optional<RMSNorm>& norm) {
     return !norm || int(norm->weights.size()) == shape_.head_dim;
   };
   require(shape_.head_dim <= MOST_HEAD_DIM, "attention heads are wider than 512");
@@ -114,7 +114,7 @@ void Attention::append(const Runner& runner, const Span& span, int token, float*
     cosines[i] = float(std::cos(position * shape_.frequencies[i]));
     sines[i] = float(std::sin(position * shape_.frequencies[i]));
   }
-  const auto orient = [&](float* head, const std::optional<Norm>& norm) {
+  const auto orient = [&](float* head, const std::optional<RMSNorm>& norm) {
     if (norm) runner.normalise(*norm, head, head);
     const int step = shape_.interleaved ? 2 : 1, apart = shape_.interleaved ? 1 : pairs;
     for (int i = 0; i < pairs; ++i) {

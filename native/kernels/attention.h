@@ -16,8 +16,8 @@ struct AttentionShape {
   float score_scale;
   std::vector<double> frequencies;
   bool interleaved;
-  std::optional<Norm> query_norm;
-  std::optional<Norm> key_norm;
+  std::optional<RMSNorm> query_norm;
+  std::optional<RMSNorm> key_norm;
   bool gated;
 };
 

@@ -22,8 +22,8 @@ int read_fully(int file, int64_t offset, std::span<uint8_t> bytes) {
 Matrix one_row(Matrix matrix, int id, const uint8_t* data) {
   matrix.data = data;
   if (matrix.scales) {
-    const Encoding stored = matrix.scale_encoding;
-    const size_t scale_bytes = stored == Encoding::F32 ? 4 : stored == Encoding::FP8 ? 1 : 2;
+    const QuantType stored = matrix.scale_type;
+    const size_t scale_bytes = stored == QuantType::F32 ? 4 : stored == QuantType::FP8 ? 1 : 2;
     const size_t across = divide_up(matrix.columns, matrix.tile_columns);
     matrix.scales += id / matrix.tile_rows * across * scale_bytes;
   }
@@ -37,7 +37,7 @@ int read_rows(Runner& runner, const Matrix& matrix, int file, int64_t offset,
   const auto exists = [&](int id) { return id >= 0 && id < matrix.outputs; };
   require(std::all_of(ids.begin(), ids.end(), exists), "a token id is outside the vocabulary");
   require(out.rows == int(ids.size()) && out.width == matrix.columns, "rows have the wrong shape");
-  const auto expand = runner.kernels.find(matrix.encoding)->expand;
+  const auto expand = runner.kernels.find(matrix.quant_type)->expand;
   const int threads = std::min(runner.pool.threads(), out.rows);
   std::vector<uint8_t> stored(threads * matrix.row_bytes);
   std::atomic<int> next{0}, failure{0};

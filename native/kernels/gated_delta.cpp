@@ -16,7 +16,7 @@ int slot_after(const Span& span, int token) {
 
 }  // namespace
 
-DeltaRule::DeltaRule(DeltaShape shape, Buffer states, int slots)
+GatedDeltaNet::GatedDeltaNet(DeltaShape shape, Buffer states, int slots)
     : shape_(std::move(shape)), slots_(slots) {
   require(shape_.key_heads > 0 && shape_.value_heads % shape_.key_heads == 0 && channels() > 0 &&
               shape_.convolution.size() % channels() == 0 &&
@@ -37,11 +37,11 @@ DeltaRule::DeltaRule(DeltaShape shape, Buffer states, int slots)
   query_norm_ = {std::vector(shape_.key_dim, 1 / dim), LENGTH_EPSILON / dim};
 }
 
-size_t DeltaRule::head_floats() const {
+size_t GatedDeltaNet::head_floats() const {
   return size_t(shape_.key_dim) * round_up(shape_.value_dim, COLUMN_TILE);
 }
 
-void DeltaRule::check(const Spans& spans, Table projected, Table out) const {
+void GatedDeltaNet::check(const Spans& spans, Table projected, Table out) const {
   require(projected.rows == spans.rows && out.rows == spans.rows && out.width == value_width() &&
               projected.width == channels() + value_width() + 2 * shape_.value_heads,
           "a delta rule's inputs or outputs have the wrong shape");
@@ -53,7 +53,7 @@ void DeltaRule::check(const Spans& spans, Table projected, Table out) const {
   }
 }
 
-void DeltaRule::advance(Runner& runner, const Spans& spans, Table projected, Table out) const {
+void GatedDeltaNet::advance(Runner& runner, const Spans& spans, Table projected, Table out) const {
   check(spans, projected, out);
   const int count = int(spans.all.size());
   const int key_heads = shape_.key_heads, value_heads = shape_.value_heads;
@@ -66,7 +66,7 @@ void DeltaRule::advance(Runner& runner, const Spans& spans, Table projected, Tab
 }
 
 // Convolves one head's channels in place, keeping the inputs that it still needs in a ring.
-void DeltaRule::convolve(const Kernels& kernels, const Span& span, int first_channel, int count,
+void GatedDeltaNet::convolve(const Kernels& kernels, const Span& span, int first_channel, int count,
                          Table projected) const {
   const auto history = [&](int slot, int age) {
     const size_t matrices = shape_.value_heads * head_floats();
@@ -90,11 +90,11 @@ void DeltaRule::convolve(const Kernels& kernels, const Span& span, int first_cha
   }
 }
 
-void DeltaRule::prepare_key_head(const Kernels& kernels, const Span& span, int head,
+void GatedDeltaNet::prepare_key_head(const Kernels& kernels, const Span& span, int head,
                                  Table projected) const {
   const int dim = shape_.key_dim;
   int channel = head * dim;
-  for (const Norm* norm : {&query_norm_, &key_norm_}) {
+  for (const RMSNorm* norm : {&query_norm_, &key_norm_}) {
     convolve(kernels, span, channel, dim, projected);
     for (int token = 0; token < span.length; ++token) {
       float* values = projected[span.first_row + token] + channel;
@@ -104,7 +104,7 @@ void DeltaRule::prepare_key_head(const Kernels& kernels, const Span& span, int h
   }
 }
 
-void DeltaRule::advance_head(const Runner& runner, const Span& span, int head, Table projected,
+void GatedDeltaNet::advance_head(const Runner& runner, const Span& span, int head, Table projected,
                              Table out) const {
   const Kernels& kernels = runner.kernels;
   const int dim = shape_.value_dim, first = head * dim;

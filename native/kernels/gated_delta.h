@@ -16,15 +16,15 @@ struct DeltaShape {
   std::vector<float> convolution;  // [taps][channels]
   std::vector<float> rates;
   std::vector<float> time_bias;
-  Norm output_norm;
+  RMSNorm output_norm;
   bool tiled;
 };
 
-class DeltaRule {
+class GatedDeltaNet {
  public:
   // `states` holds `slots` states and must outlive it. Each is the heads' matrices, tile by tile,
   // then the convolution's latest inputs, oldest first.
-  DeltaRule(DeltaShape shape, Buffer states, int slots);
+  GatedDeltaNet(DeltaShape shape, Buffer states, int slots);
 
   // Advances the spans' states and writes the normalised, gated heads. Overwrites `projected`.
   void advance(Runner& runner, const Spans& spans, Table projected, Table out) const;
@@ -49,7 +49,7 @@ class DeltaRule {
   float* states_;
   int slots_;
   // Norms that give a key length 1, and a query length 1 / sqrt(key_dim).
-  Norm key_norm_, query_norm_;
+  RMSNorm key_norm_, query_norm_;
 };
 
 }  // namespace headrace

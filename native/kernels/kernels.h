@@ -24,7 +24,7 @@ constexpr int MOST_HEAD_DIM = 512;
 constexpr int MOST_TAPS = 16;
 
 // The codes of checkpoint/quant_types.py.
-enum class Encoding : int {
+enum class QuantType : int {
   F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
   Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19,
   IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, MXFP4 = 39,
@@ -33,14 +33,14 @@ enum class Encoding : int {
 
 // Stored weights, at any alignment.
 struct Matrix {
-  Encoding encoding;
+  QuantType quant_type;
   int outputs;
   int columns;
   size_t row_bytes;
   const uint8_t* data;
   const int8_t* grid;  // the codebook of an encoding that has one
   const uint8_t* scales;
-  Encoding scale_encoding;
+  QuantType scale_type;
   int tile_rows;
   int tile_columns;
   float factor;
@@ -72,7 +72,7 @@ struct Product {
   bool accumulate;
 };
 
-struct EncodingKernels {
+struct QuantKernels {
   void (*multiply)(const Product& product, int first_output, int end_output);
   void (*expand)(const Matrix& matrix, int row, float* weights);
   bool takes_rounded_inputs;
@@ -125,7 +125,7 @@ struct DeltaStep {
 struct Kernels {
   const char* name;
   // Null for an encoding without kernels.
-  const EncodingKernels* (*find)(Encoding encoding);
+  const QuantKernels* (*find)(QuantType quant_type);
   void (*round_inputs)(const float* values, int strips, Strip* rounded);
   // out = values * weights / sqrt(mean square + epsilon)
   void (*normalise)(const float* values, const float* weights, int count, float epsilon,

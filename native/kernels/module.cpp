@@ -52,42 +52,42 @@ nb::object to_numpy(const std::vector<T>& items) {
       .cast(nb::rv_policy::copy);
 }
 
-void make_matrix(Matrix* self, int encoding, int outputs, int columns, size_t row_bytes,
-                 uintptr_t data, uintptr_t grid, uintptr_t scales, int scale_encoding,
+void make_matrix(Matrix* self, int quant_type, int outputs, int columns, size_t row_bytes,
+                 uintptr_t data, uintptr_t grid, uintptr_t scales, int scale_type,
                  int tile_rows, int tile_columns, float factor) {
-  require(supported_variants().back()->find(Encoding(encoding)), "there is no kernel for it");
+  require(supported_variants().back()->find(QuantType(quant_type)), "there is no kernel for it");
   require(outputs > 0 && columns > 0 && tile_rows > 0 && tile_columns > 0, "it is empty");
-  if (Encoding(encoding) == Encoding::NVFP4) {
-    require(scales && Encoding(scale_encoding) == Encoding::FP8 && tile_rows == 1 &&
+  if (QuantType(quant_type) == QuantType::NVFP4) {
+    require(scales && QuantType(scale_type) == QuantType::FP8 && tile_rows == 1 &&
                 tile_columns == 16,
             "it needs one FP8 scale for every 16 weights");
   } else if (scales) {
-    const Encoding stored = Encoding(scale_encoding);
-    require(Encoding(encoding) == Encoding::FP8 &&
-                (stored == Encoding::F32 || stored == Encoding::F16 || stored == Encoding::BF16) &&
+    const QuantType stored = QuantType(scale_type);
+    require(QuantType(quant_type) == QuantType::FP8 &&
+                (stored == QuantType::F32 || stored == QuantType::F16 || stored == QuantType::BF16) &&
                 (tile_columns >= columns || tile_columns % SCALE_TILE == 0),
             "its scales must be floats that cover whole rows or multiples of 128 columns");
   }
-  *self = {Encoding(encoding), outputs, columns, row_bytes,
+  *self = {QuantType(quant_type), outputs, columns, row_bytes,
            reinterpret_cast<const uint8_t*>(data), reinterpret_cast<const int8_t*>(grid),
-           reinterpret_cast<const uint8_t*>(scales), Encoding(scale_encoding),
+           reinterpret_cast<const uint8_t*>(scales), QuantType(scale_type),
            tile_rows, std::min(tile_columns, columns), factor};
 }
 
 void bind_weights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", make_matrix, "encoding"_a, "outputs"_a, "columns"_a, "row_bytes"_a, "data"_a,
-           "grid"_a, "scales"_a, "scale_encoding"_a, "tile_rows"_a, "tile_columns"_a, "factor"_a);
-  nb::class_<Norm>(module, "Norm").def("__init__", [](Norm* self, Vector weights, float epsilon) {
-    new (self) Norm{copied(weights), epsilon};
+      .def("__init__", make_matrix, "quant_type"_a, "outputs"_a, "columns"_a, "row_bytes"_a, "data"_a,
+           "grid"_a, "scales"_a, "scale_type"_a, "tile_rows"_a, "tile_columns"_a, "factor"_a);
+  nb::class_<RMSNorm>(module, "RMSNorm").def("__init__", [](RMSNorm* self, Vector weights, float epsilon) {
+    new (self) RMSNorm{copied(weights), epsilon};
   });
   nb::class_<Unit>(module, "Unit").def(nb::init<Matrix, Matrix, Matrix>());
   nb::class_<Experts>(module, "Experts")
       .def("__init__", [](Experts* self, const Unit& shape, Vector factors) {
         new (self) Experts{shape, copied(factors)};
       });
-  nb::class_<Mixture>(module, "Mixture")
-      .def(nb::init<Norm, Matrix, Experts, int, bool, std::optional<Unit>, std::optional<Matrix>>(),
+  nb::class_<MoE>(module, "MoE")
+      .def(nb::init<RMSNorm, Matrix, Experts, int, bool, std::optional<Unit>, std::optional<Matrix>>(),
            "norm"_a, "router"_a, "experts"_a, "top_k"_a, "renormalise"_a, "shared"_a.none(),
            "shared_gate"_a.none());
 }
@@ -101,12 +101,12 @@ void bind_runner(nb::module_& module) {
                               buffer(remainders)};
     new (self) Runner(variant_named(variant), threads, workspace);
   };
-  const auto project = [](Runner& self, const Inputs& inputs, const Norm* norm,
+  const auto project = [](Runner& self, const Inputs& inputs, const RMSNorm* norm,
                           const std::vector<Matrix>& matrices, const Outputs& out, float scale,
                           bool accumulate) {
     self.project(table(inputs), norm, matrices, table(out), scale, accumulate);
   };
-  const auto add_feed_forward = [](Runner& self, const Outputs& hidden, const Norm& norm,
+  const auto add_feed_forward = [](Runner& self, const Outputs& hidden, const RMSNorm& norm,
                                    const Unit& unit, float scale) {
     self.add_feed_forward(table(hidden), norm, unit, scale);
   };
@@ -142,8 +142,8 @@ void bind_mixers(nb::module_& module) {
 
   const auto make_attention = [](Attention* self, int heads, int kv_heads, int head_dim,
                                  float score_scale, std::vector<double> frequencies,
-                                 bool interleaved, std::optional<Norm> query_norm,
-                                 std::optional<Norm> key_norm, bool gated, bool eight_bit,
+                                 bool interleaved, std::optional<RMSNorm> query_norm,
+                                 std::optional<RMSNorm> key_norm, bool gated, bool eight_bit,
                                  Memory pages, int page_count) {
     new (self) Attention({heads, kv_heads, head_dim, score_scale, frequencies, interleaved,
                           query_norm, key_norm, gated},
@@ -159,18 +159,18 @@ void bind_mixers(nb::module_& module) {
            "eight_bit"_a, "pages"_a, "page_count"_a)
       .def("run", attend, WithoutGil());
 
-  const auto make_delta_rule = [](DeltaRule* self, int key_heads, int value_heads, int key_dim,
+  const auto make_delta_rule = [](GatedDeltaNet* self, int key_heads, int value_heads, int key_dim,
                                   int value_dim, Vector convolution, Vector rates, Vector time_bias,
-                                  const Norm& output_norm, bool tiled, Memory states, int slots) {
-    new (self) DeltaRule({key_heads, value_heads, key_dim, value_dim, copied(convolution),
+                                  const RMSNorm& output_norm, bool tiled, Memory states, int slots) {
+    new (self) GatedDeltaNet({key_heads, value_heads, key_dim, value_dim, copied(convolution),
                           copied(rates), copied(time_bias), output_norm, tiled},
                          buffer(states), slots);
   };
-  const auto advance = [](const DeltaRule& self, Runner& runner, const Spans& spans,
+  const auto advance = [](const GatedDeltaNet& self, Runner& runner, const Spans& spans,
                           const Outputs& projected, const Outputs& out) {
     self.advance(runner, spans, table(projected), table(out));
   };
-  nb::class_<DeltaRule>(module, "DeltaRule")
+  nb::class_<GatedDeltaNet>(module, "GatedDeltaNet")
       .def("__init__", make_delta_rule, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a,
            "convolution"_a, "rates"_a, "time_bias"_a, "output_norm"_a, "tiled"_a, "states"_a,
            "slots"_a)
@@ -178,19 +178,19 @@ void bind_mixers(nb::module_& module) {
 }
 
 void bind_experts(nb::module_& module) {
-  const auto route = [](Dispatch& self, const Mixture& mixture, const Inputs& hidden,
+  const auto route = [](Dispatch& self, const MoE& moe, const Inputs& hidden,
                         const Vector& row_heat) {
     {
       nb::gil_scoped_release released;
-      self.route(mixture, table(hidden), values(row_heat));
+      self.route(moe, table(hidden), values(row_heat));
     }
     return nb::make_tuple(to_numpy(self.experts()), to_numpy(self.heat()));
   };
-  const auto guess = [](Dispatch& self, const Mixture& mixture, const Inputs& hidden) {
+  const auto guess = [](Dispatch& self, const MoE& moe, const Inputs& hidden) {
     std::vector<int> experts;
     {
       nb::gil_scoped_release released;
-      experts = self.guess(mixture, table(hidden));
+      experts = self.guess(moe, table(hidden));
     }
     return to_numpy(experts);
   };

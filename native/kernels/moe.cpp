@@ -9,38 +9,38 @@ int Experts::parts() const {
   return 3 + bool(shape.gate.scales) + bool(shape.up.scales) + bool(shape.down.scales);
 }
 
-void Dispatch::route(const Mixture& mixture, Table hidden, std::span<const float> row_heat) {
-  const int count = mixture.experts.count(), rows = hidden.rows;
-  mixture.experts.shape.check(hidden.width);
-  if (mixture.shared) mixture.shared->check(hidden.width);
-  require(mixture.router.outputs == count && mixture.router.columns == hidden.width &&
-              mixture.top_k > 0 && mixture.top_k <= count && int(row_heat.size()) == rows,
+void Dispatch::route(const MoE& moe, Table hidden, std::span<const float> row_heat) {
+  const int count = moe.experts.count(), rows = hidden.rows;
+  moe.experts.shape.check(hidden.width);
+  if (moe.shared) moe.shared->check(hidden.width);
+  require(moe.router.outputs == count && moe.router.columns == hidden.width &&
+              moe.top_k > 0 && moe.top_k <= count && int(row_heat.size()) == rows,
           "a router does not fit its experts");
-  const auto& gate = mixture.shared_gate;
+  const auto& gate = moe.shared_gate;
   require(!gate || (gate->outputs == 1 && gate->columns == hidden.width),
           "a shared expert's gate has the wrong shape");
 
-  mixture_ = &mixture;
+  moe_ = &moe;
   applied_ = 0;
   const Workspace& workspace = runner_.workspace;
-  const int width = (mixture.top_k + bool(mixture.shared)) * hidden.width;
+  const int width = (moe.top_k + bool(moe.shared)) * hidden.width;
   outputs_ = {workspace.expert_outputs.as<float>(size_t(rows) * width), rows, width};
   logits_ = {workspace.router.as<float>(size_t(rows) * (count + 1)), rows, count + 1};
-  inputs_ = runner_.prepare(hidden, &mixture.norm, logits_);
-  const Product products[] = {{mixture.router, inputs_.data(), rows, 0, 1, false},
+  inputs_ = runner_.prepare(hidden, &moe.norm, logits_);
+  const Product products[] = {{moe.router, inputs_.data(), rows, 0, 1, false},
                               {gate.value_or(Matrix{}), inputs_.data(), rows, count, 1, false}};
   runner_.multiply({products, gate ? 2u : 1u});
 
-  choices_.resize(size_t(rows) * mixture.top_k);
+  choices_.resize(size_t(rows) * moe.top_k);
   weights_.resize(choices_.size());
   runner_.for_rows(rows, 4 * count, [&](int row) { choose(row, logits_[row]); });
   group_by_expert(row_heat);
 }
 
-std::vector<int> Dispatch::guess(const Mixture& mixture, Table hidden) {
-  route(mixture, hidden, std::vector<float>(hidden.rows));
-  mixture_ = nullptr;
-  std::vector<float> weights(mixture.experts.count());
+std::vector<int> Dispatch::guess(const MoE& moe, Table hidden) {
+  route(moe, hidden, std::vector<float>(hidden.rows));
+  moe_ = nullptr;
+  std::vector<float> weights(moe.experts.count());
   for (size_t use = 0; use < choices_.size(); ++use) {
     if (weights_[use] > 0) weights[choices_[use]] += weights_[use];  // NaN would not sort
   }
@@ -51,7 +51,7 @@ std::vector<int> Dispatch::guess(const Mixture& mixture, Table hidden) {
 
 // The choices are distinct and valid even when the logits are not finite.
 void Dispatch::choose(int row, float* logits) {
-  const int count = mixture_->experts.count(), top_k = mixture_->top_k;
+  const int count = moe_->experts.count(), top_k = moe_->top_k;
   int* best = &choices_[size_t(row) * top_k];
   for (int expert = 0; expert < count; ++expert) {
     int place = std::min(expert, top_k);
@@ -63,14 +63,14 @@ void Dispatch::choose(int row, float* logits) {
   runner_.kernels.exponentials(logits, count, logits[best[0]], 1, logits);
   float* weights = &weights_[size_t(row) * top_k];
   for (int k = 0; k < top_k; ++k) weights[k] = logits[best[k]];
-  const float mass = mixture_->renormalise ? std::accumulate(weights, weights + top_k, 0.f)
+  const float mass = moe_->renormalise ? std::accumulate(weights, weights + top_k, 0.f)
                                            : std::accumulate(logits, logits + count, 0.f);
   for (int k = 0; k < top_k; ++k) weights[k] /= mass;
 }
 
 void Dispatch::group_by_expert(std::span<const float> row_heat) {
-  const int count = mixture_->experts.count(), top_k = mixture_->top_k;
-  const int hidden = mixture_->router.columns;
+  const int count = moe_->experts.count(), top_k = moe_->top_k;
+  const int hidden = moe_->router.columns;
   ends_.assign(count, 0);
   heat_.assign(count, 0);
   for (size_t use = 0; use < choices_.size(); ++use) {
@@ -96,24 +96,24 @@ void Dispatch::group_by_expert(std::span<const float> row_heat) {
 }
 
 void Dispatch::apply_shared() {
-  require(mixture_, "no batch has been routed");
-  if (!mixture_->shared) return;
+  require(moe_, "no batch has been routed");
+  if (!moe_->shared) return;
   for (int row = 0; row < outputs_.rows; ++row) {
-    inputs_[row].output = outputs_[row] + mixture_->top_k * mixture_->router.columns;
+    inputs_[row].output = outputs_[row] + moe_->top_k * moe_->router.columns;
   }
-  const UnitJob job{*mixture_->shared, inputs_};
+  const UnitJob job{*moe_->shared, inputs_};
   // Every token passes through this expert at full weight, so its rounding would cost the most.
   runner_.apply_units({&job, 1}, 1, false, Precision::REFINED);
 }
 
 void Dispatch::apply(std::span<const int> indices, std::span<const uint64_t> addresses) {
-  require(mixture_, "no batch has been routed");
-  const size_t parts = mixture_->experts.parts();
+  require(moe_, "no batch has been routed");
+  const size_t parts = moe_->experts.parts();
   require(addresses.size() == indices.size() * parts, "experts came with the wrong parts");
   jobs_.clear();
   for (size_t i = 0; i < indices.size(); ++i) {
     const int expert = experts_.at(indices[i]), first = expert ? ends_[expert - 1] : 0;
-    jobs_.push_back({mixture_->experts.at(expert, &addresses[i * parts]),
+    jobs_.push_back({moe_->experts.at(expert, &addresses[i * parts]),
                      {&uses_[first], size_t(ends_[expert] - first)}});
   }
   runner_.apply_units(jobs_, 1, false);
@@ -121,19 +121,19 @@ void Dispatch::apply(std::span<const int> indices, std::span<const uint64_t> add
 }
 
 void Dispatch::add_to(Table hidden, float scale) {
-  require(mixture_ && applied_ == experts_.size(), "some experts have not been applied");
-  require(hidden.rows == outputs_.rows && hidden.width == mixture_->router.columns,
+  require(moe_ && applied_ == experts_.size(), "some experts have not been applied");
+  require(hidden.rows == outputs_.rows && hidden.width == moe_->router.columns,
           "this is not the batch that was routed");
-  const int top_k = mixture_->top_k;
+  const int top_k = moe_->top_k;
   runner_.for_rows(hidden.rows, hidden.width, [&](int row) {
     const auto add = [&](int place, float weight) {
       const float* result = outputs_[row] + place * hidden.width;
       runner_.kernels.add_scaled(result, weight * scale, hidden.width, hidden[row]);
     };
     for (int k = 0; k < top_k; ++k) add(k, weights_[size_t(row) * top_k + k]);
-    if (!mixture_->shared) return;
+    if (!moe_->shared) return;
     const float* gate = &logits_[row][logits_.width - 1];
-    add(top_k, mixture_->shared_gate ? 1 / (1 + std::exp(-*gate)) : 1);
+    add(top_k, moe_->shared_gate ? 1 / (1 + std::exp(-*gate)) : 1);
   });
 }
 

@@ -28,8 +28,8 @@ struct Experts {
   }
 };
 
-struct Mixture {
-  Norm norm;
+struct MoE {
+  RMSNorm norm;
   Matrix router;
   Experts experts;
   int top_k;
@@ -46,10 +46,10 @@ class Dispatch {
   explicit Dispatch(Runner& runner) : runner_(runner) {}
 
   // A use adds its row's `row_heat` to the expert's heat.
-  void route(const Mixture& mixture, Table hidden, std::span<const float> row_heat);
+  void route(const MoE& moe, Table hidden, std::span<const float> row_heat);
   // Routes a batch that has yet to reach this mixture, and returns the experts that it chose, with
   // the most weight first. Nothing may be applied until the next `route`.
-  std::vector<int> guess(const Mixture& mixture, Table hidden);
+  std::vector<int> guess(const MoE& moe, Table hidden);
   void apply_shared();
   // `indices` are into `experts()`; `addresses` holds the parts of each in turn.
   void apply(std::span<const int> indices, std::span<const uint64_t> addresses);
@@ -63,7 +63,7 @@ class Dispatch {
   void group_by_expert(std::span<const float> row_heat);
 
   Runner& runner_;
-  const Mixture* mixture_ = nullptr;
+  const MoE* moe_ = nullptr;
   std::span<Row> inputs_;
   Table logits_{};   // the router's, then the shared gate's
   Table outputs_{};  // per row: each chosen expert's result, then the shared one's

@@ -38,7 +38,7 @@ void Runner::fill_inputs(Buffer buffer, std::span<Row> rows, int width, const Fi
   });
 }
 
-std::span<Row> Runner::prepare(Table inputs, const Norm* norm, Table out) {
+std::span<Row> Runner::prepare(Table inputs, const RMSNorm* norm, Table out) {
   require(!norm || int(norm->weights.size()) == inputs.width, "a norm has the wrong width");
   require(out.rows == inputs.rows, "inputs and outputs differ in their number of rows");
   input_rows_.resize(inputs.rows);
@@ -74,11 +74,11 @@ void Runner::multiply(std::span<const Product> products) {
   }
   pool.run(int(tasks_.size()), [&](int i) {
     const auto& [product, first, end] = tasks_[i];
-    kernels.find(product.matrix.encoding)->multiply(product, first, end);
+    kernels.find(product.matrix.quant_type)->multiply(product, first, end);
   });
 }
 
-void Runner::project(Table inputs, const Norm* norm, std::span<const Matrix> matrices, Table out,
+void Runner::project(Table inputs, const RMSNorm* norm, std::span<const Matrix> matrices, Table out,
                      float scale, bool accumulate) {
   const std::span<const Row> rows = prepare(inputs, norm, out);
   products_.clear();
@@ -92,7 +92,7 @@ void Runner::project(Table inputs, const Norm* norm, std::span<const Matrix> mat
   multiply(products_);
 }
 
-void Runner::add_feed_forward(Table hidden, const Norm& norm, const Unit& unit, float scale) {
+void Runner::add_feed_forward(Table hidden, const RMSNorm& norm, const Unit& unit, float scale) {
   unit.check(hidden.width);
   const UnitJob job{unit, prepare(hidden, &norm, hidden)};
   apply_units({&job, 1}, scale, true);
@@ -156,7 +156,7 @@ void Runner::apply_batch(std::span<const UnitJob> jobs, int rows, float scale, b
 // Adds to the results of `products_`, which were over `rows`, what rounding those rows lost.
 void Runner::refine(std::span<const Row> rows, int width) {
   std::erase_if(products_, [&](const Product& product) {
-    return !kernels.find(product.matrix.encoding)->takes_rounded_inputs;
+    return !kernels.find(product.matrix.quant_type)->takes_rounded_inputs;
   });
   if (products_.empty()) return;
   remainder_rows_.assign(rows.begin(), rows.end());

@@ -44,7 +44,7 @@ struct Workspace {
   Buffer inputs, unit_inputs, gate_up, router, expert_outputs, partials, remainders;
 };
 
-struct Norm {
+struct RMSNorm {
   std::vector<float> weights;
   float epsilon;
 };
@@ -70,14 +70,14 @@ class Runner {
       : kernels(kernels), workspace(workspace), pool(threads) {}
 
   // out = scale * the matrices' results side by side, or += when accumulating.
-  void project(Table inputs, const Norm* norm, std::span<const Matrix> matrices, Table out,
+  void project(Table inputs, const RMSNorm* norm, std::span<const Matrix> matrices, Table out,
                float scale, bool accumulate);
 
-  void add_feed_forward(Table hidden, const Norm& norm, const Unit& unit, float scale);
+  void add_feed_forward(Table hidden, const RMSNorm& norm, const Unit& unit, float scale);
 
   // The table's rows as inputs of products, normalised if there is a norm. Row i's result goes to
   // out[i]. They last until the next call.
-  std::span<Row> prepare(Table inputs, const Norm* norm, Table out);
+  std::span<Row> prepare(Table inputs, const RMSNorm* norm, Table out);
 
   void multiply(std::span<const Product> products);
 
@@ -94,7 +94,7 @@ class Runner {
     });
   }
 
-  void normalise(const Norm& norm, const float* values, float* out) const {
+  void normalise(const RMSNorm& norm, const float* values, float* out) const {
     kernels.normalise(values, norm.weights.data(), int(norm.weights.size()), norm.epsilon, out);
   }
 

@@ -62,7 +62,7 @@ float nucleus_floor(std::span<const float> masses, double share) {
 
 }  // namespace
 
-int draw_token(const Runner& runner, std::span<const float> logits, const Draw& draw) {
+int draw_token(const Runner& runner, std::span<const float> logits, const SamplingMetadata& draw) {
   const Kernels& kernels = runner.kernels;
   const float peak = kernels.peak(logits.data(), int(logits.size()));
   if (!std::isfinite(peak)) return NOT_FINITE;

@@ -7,7 +7,7 @@ namespace headrace {
 
 constexpr int NOT_FINITE = -1;
 
-struct Draw {
+struct SamplingMetadata {
   double temperature;
   int64_t top_k;
   double top_p;
@@ -16,6 +16,6 @@ struct Draw {
 };
 
 // Uses the workspace's router buffer.
-int draw_token(const Runner& runner, std::span<const float> logits, const Draw& draw);
+int draw_token(const Runner& runner, std::span<const float> logits, const SamplingMetadata& draw);
 
 }  // namespace headrace

@@ -12,7 +12,7 @@ from headrace.checkpoint import open_checkpoint
 from headrace.engine import load
 from headrace.frontend.completion import Completion, Stream
 from headrace.frontend.prompting import Options, open_stream, raw_prompt
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.sizes import parse_size
 from headrace.text import ChatPrompt, load_text
 
@@ -44,7 +44,7 @@ class LLM:
         speculate: Literal["off", "auto", "lookup", "mtp"] = "off",
         quiet: bool = False,
     ) -> None:
-        wishes = Wishes(
+        engine_args = EngineArgs(
             device=device,
             ram=None if ram is None else parse_size(ram),
             vram=None if vram is None else parse_size(vram),
@@ -61,7 +61,7 @@ class LLM:
         self._text = load_text(checkpoint)
         self._text.stop_ids  # noqa: B018 - builds the tokenizer, so that the plan counts it
         self._engine = load(
-            checkpoint, wishes, lambda line: None if quiet else print(line, file=sys.stderr)
+            checkpoint, engine_args, lambda line: None if quiet else print(line, file=sys.stderr)
         )
         self._close = weakref.finalize(self, self._engine.close)
 

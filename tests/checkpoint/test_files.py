@@ -110,8 +110,8 @@ def test_index_cannot_point_outside_the_folder(tiny, name):
 def test_config_and_index_as_windows_saves_them(tiny):
     folder, _ = split(tiny, "safetensors")
     expected = open_checkpoint(folder)
-    for name, encoding in ("config.json", "utf-16"), (INDEX, "utf-8-sig"):
-        (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
+    for name, quant_type in ("config.json", "utf-16"), (INDEX, "utf-8-sig"):
+        (folder / name).write_text((folder / name).read_text(), quant_type, newline="\r\n")
     checkpoint = open_checkpoint(folder)
     assert (checkpoint.config, checkpoint.tensors) == (expected.config, expected.tensors)
 

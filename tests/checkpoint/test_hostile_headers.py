@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from support.refusals import assert_refused
 from support.tiny_models import TinyModel
 
-from headrace.backends.blocks import Mixture, matrices_of
+from headrace.backends.blocks import MoE, matrices_of
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import ModelError
 from headrace.models import build_model
 
@@ -39,11 +39,11 @@ def assert_safe(path):
     blocks = [model.head, *(block for layer in model.layers for block in layer.blocks)]
     matrices = [matrix for block in blocks for matrix in matrices_of(block)]
     for block in blocks:
-        if isinstance(block, Mixture):
+        if isinstance(block, MoE):
             matrices += block.experts.matrices(len(block.experts) - 1)
     for matrix in matrices:
         rows, columns = matrix.shape
-        assert matrix.data.nbytes == rows * matrix.encoding.nbytes(columns) > 0
+        assert matrix.data.nbytes == rows * matrix.quant_type.nbytes(columns) > 0
         for extent in matrix.extents:
             assert 0 < extent.offset <= extent.path.stat().st_size - extent.nbytes
 
@@ -66,7 +66,7 @@ def patch(path, offset, data):
 @pytest.fixture(scope="module")
 def gguf_file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf")
-    path = TinyModel(folder, "qwen35moe", Encoding.Q8_0, num_hidden_layers=2, vocab_size=264).gguf
+    path = TinyModel(folder, "qwen35moe", QuantType.Q8_0, num_hidden_layers=2, vocab_size=264).gguf
     return path, min(tensor.data.offset for tensor in open_checkpoint(path).tensors.values())
 
 
@@ -85,7 +85,7 @@ def test_fuzzed_gguf(gguf_file, random, number, width):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     options = {"num_hidden_layers": 2, "num_experts": 3}
-    folder = TinyModel(tmp_path_factory.mktemp("nvfp4"), "qwen35moe", Encoding.NVFP4, **options)
+    folder = TinyModel(tmp_path_factory.mktemp("nvfp4"), "qwen35moe", QuantType.NVFP4, **options)
     return folder.safetensors
 
 

@@ -4,7 +4,7 @@ import pytest
 from support.random_tensors import GGUF_ENCODINGS, SCALINGS, TensorFile
 
 from headrace.checkpoint import codebooks
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.slices import row_range
 from headrace.checkpoint.values import decode, read_bytes, read_floats, read_rows
 from headrace.errors import ModelError
@@ -15,12 +15,12 @@ def file(tmp_path):
     return TensorFile(tmp_path / "tensors.bin", gap=3)
 
 
-@pytest.mark.parametrize("encoding", [e for e in GGUF_ENCODINGS if e is not Encoding.IQ1_XXXS])
-def test_encodings_agree_with_the_gguf_package(file, encoding):
-    kind = gguf.GGMLQuantizationType(encoding.code)
-    assert kind.name == encoding.name
-    assert gguf.GGML_QUANT_SIZES[kind] == (encoding.block_weights, encoding.block_bytes)
-    tensor = file.matrix(40, 512, encoding, std=1)
+@pytest.mark.parametrize("quant_type", [e for e in GGUF_ENCODINGS if e is not QuantType.IQ1_XXXS])
+def test_encodings_agree_with_the_gguf_package(file, quant_type):
+    kind = gguf.GGMLQuantizationType(quant_type.code)
+    assert kind.name == quant_type.name
+    assert gguf.GGML_QUANT_SIZES[kind] == (quant_type.block_weights, quant_type.block_bytes)
+    tensor = file.matrix(40, 512, quant_type, std=1)
     expected = gguf.dequantize(read_bytes(tensor.data).reshape(40, -1), kind)
     assert 0.8 < expected.std() < 1.25
     np.testing.assert_array_equal(read_floats(tensor), expected)
@@ -30,14 +30,14 @@ def test_encodings_agree_with_the_gguf_package(file, encoding):
 def test_iq1_xxxs_codebook_has_the_published_digest():
     """vllm.cpp pins this FNV-1a digest of the table."""
     digest = 0xCBF29CE484222325
-    for byte in codebooks.grid(Encoding.IQ1_XXXS).tobytes():
+    for byte in codebooks.grid(QuantType.IQ1_XXXS).tobytes():
         digest = (digest ^ byte) * 0x100000001B3 % 2**64
     assert digest == 0x24421301FF77509C
 
 
 def test_iq1_xxxs_weight_by_weight(file):
-    tensor = file.matrix(1, 256, Encoding.IQ1_XXXS)
-    block, grid = read_bytes(tensor.data), codebooks.grid(Encoding.IQ1_XXXS)
+    tensor = file.matrix(1, 256, QuantType.IQ1_XXXS)
+    block, grid = read_bytes(tensor.data), codebooks.grid(QuantType.IQ1_XXXS)
     scale = float(block[:2].view(np.float16)[0])
     for index, weight in enumerate(read_floats(tensor)[0]):
         nibble = int(block[34 + index // 64]) >> 4 * (index // 32 % 2) & 15
@@ -50,20 +50,20 @@ def test_small_tables():
 
     every_byte = np.arange(256, dtype=np.uint8)
     fp8 = torch.from_numpy(every_byte).view(torch.float8_e4m3fn).float().numpy()
-    np.testing.assert_array_equal(decode(every_byte, Encoding.FP8), fp8)
-    assert decode(np.uint8([0xF1, 0x5A]), Encoding.NVFP4).tolist() == [0.5, -6, -1, 3]
+    np.testing.assert_array_equal(decode(every_byte, QuantType.FP8), fp8)
+    assert decode(np.uint8([0xF1, 0x5A]), QuantType.NVFP4).tolist() == [0.5, -6, -1, 3]
 
 
-@pytest.mark.parametrize(("encoding", "scaling"), [(e, s) for e in SCALINGS for s in SCALINGS[e]])
-def test_row_ranges_take_their_scales_along(file, encoding, scaling):
-    tensor = file.matrix(300, 160, encoding, scaling=scaling)
+@pytest.mark.parametrize(("quant_type", "scaling"), [(e, s) for e in SCALINGS for s in SCALINGS[e]])
+def test_row_ranges_take_their_scales_along(file, quant_type, scaling):
+    tensor = file.matrix(300, 160, quant_type, scaling=scaling)
     np.testing.assert_array_equal(
         read_floats(row_range(tensor, 128, 172)), read_floats(tensor)[128:]
     )
 
 
 def test_bad_row_ranges(file):
-    tensor = file.matrix(256, 128, Encoding.FP8, scaling="block")
+    tensor = file.matrix(256, 128, QuantType.FP8, scaling="block")
     with pytest.raises(ModelError, match="share blocks"):
         row_range(tensor, 64, 64)
     with pytest.raises(IndexError):

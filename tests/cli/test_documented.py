@@ -13,7 +13,7 @@ import typer
 from support.tiny_models import quick_model
 
 import headrace
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.cli.app import COMMANDS, build_app
 from headrace.cli.main import main
 from headrace.engine import loading
@@ -43,8 +43,8 @@ def only_this_models_memory(monkeypatch):
     monkeypatch.setattr(loading, "probe_machine", machine_without_tests)
 
 
-def machine_without_tests(wishes):
-    return replace(probe_machine(wishes), resident=0)
+def machine_without_tests(engine_args):
+    return replace(probe_machine(engine_args), resident=0)
 
 
 @pytest.mark.parametrize(("page", "lines"), [("docs/python-api.md", 5), ("README.md", 1)])
@@ -97,7 +97,7 @@ def test_the_python_page_has_every_public_name():
 def test_the_models_page_has_every_architecture_and_encoding():
     page = (DOCS / "models.md").read_text()
     names = [name for entry in ARCHITECTURES for name in (entry.name, *entry.model_types)]
-    assert [name for name in (*names, *Encoding.__members__) if f"`{name}`" not in page] == []
+    assert [name for name in (*names, *QuantType.__members__) if f"`{name}`" not in page] == []
 
 
 def test_the_guide_to_extending_quotes_the_source_as_it_is():

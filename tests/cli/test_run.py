@@ -134,8 +134,13 @@ def test_help_lists_every_command(headrace):
 
 
 def test_engine_options_can_be_given_as_one_string():
-    wishes = parse_engine_options("--vram '8 GiB' --cpu-share 0 --exact --kv-type q8")
-    assert (wishes.vram, wishes.cpu_share, wishes.exact, wishes.kv_type) == (8 << 30, 0, True, "q8")
+    engine_args = parse_engine_options("--vram '8 GiB' --cpu-share 0 --exact --kv-type q8")
+    assert (engine_args.vram, engine_args.cpu_share, engine_args.exact, engine_args.kv_type) == (
+        8 << 30,
+        0,
+        True,
+        "q8",
+    )
     for line in ("--nonsense", "--vram '8"):
         with pytest.raises(RequestError, match="engine options"):
             parse_engine_options(line)

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from support.cpu import cpu_backend, place
 
-from headrace.backends.blocks import Head, Norm
-from headrace.backends.sampling import GREEDY, NOT_FINITE, Draw, draw_token
+from headrace.backends.blocks import LMHead, RMSNorm
+from headrace.backends.sampling import GREEDY, NOT_FINITE, SamplingMetadata, draw_token
 
 VOCABULARY = 3001
 
 
 @pytest.fixture
 def backend(variant, tensors):
-    head = Head(Norm(tensors.vector(4), 1e-6), tensors.matrix(VOCABULARY, 4))
+    head = LMHead(RMSNorm(tensors.vector(4), 1e-6), tensors.matrix(VOCABULARY, 4))
     with cpu_backend(place(4, head)) as backend:
         yield backend
 
@@ -21,17 +21,17 @@ def backend(variant, tensors):
     "draw",
     [
         GREEDY,
-        Draw(1.0),
-        Draw(1e-50),
-        Draw(1e50),
-        Draw(0.7, top_k=1),
-        Draw(0.7, top_k=20, top_p=0.95),
-        Draw(1.3, top_k=VOCABULARY - 5),
-        Draw(1.0, top_k=10**30, top_p=0.8),
-        Draw(1.0, top_p=1e-9),
-        Draw(2.0, min_p=0.05),
-        Draw(1.0, min_p=1.0),
-        Draw(1.5, top_k=300, top_p=0.9, min_p=0.1),
+        SamplingMetadata(1.0),
+        SamplingMetadata(1e-50),
+        SamplingMetadata(1e50),
+        SamplingMetadata(0.7, top_k=1),
+        SamplingMetadata(0.7, top_k=20, top_p=0.95),
+        SamplingMetadata(1.3, top_k=VOCABULARY - 5),
+        SamplingMetadata(1.0, top_k=10**30, top_p=0.8),
+        SamplingMetadata(1.0, top_p=1e-9),
+        SamplingMetadata(2.0, min_p=0.05),
+        SamplingMetadata(1.0, min_p=1.0),
+        SamplingMetadata(1.5, top_k=300, top_p=0.9, min_p=0.1),
     ],
     ids=str,
 )
@@ -47,7 +47,7 @@ def test_draws_follow_the_plain_definition(backend, draw):
         assert backend.draw(logits, drawn) == draw_token(logits, drawn), trial
 
 
-@pytest.mark.parametrize("draw", [GREEDY, Draw(1.0, top_k=5)])
+@pytest.mark.parametrize("draw", [GREEDY, SamplingMetadata(1.0, top_k=5)])
 def test_logits_that_are_not_finite_draw_nothing(backend, draw):
     for where, value in [(0, np.nan), (-1, np.nan), (1234, np.inf), (slice(None), -np.inf)]:
         logits = np.zeros(VOCABULARY, np.float32)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from support.cpu import cpu_backend, expert_sets, place
 
-from headrace.backends.blocks import FeedForward, GatedUnit, Mixture, Norm
+from headrace.backends.blocks import MLP, GatedUnit, MoE, RMSNorm
 from headrace.backends.cpu.assist import ExpertAssistant
 from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_bytes
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
@@ -20,17 +20,17 @@ from headrace.experts.store import ExpertStore
 HIDDEN = 64
 
 
-def unit(tensors, width, encoding=Encoding.F32):
+def unit(tensors, width, quant_type=QuantType.F32):
     shapes = (width, HIDDEN), (width, HIDDEN), (HIDDEN, width)
-    return GatedUnit(*(tensors.matrix(*shape, encoding) for shape in shapes))
+    return GatedUnit(*(tensors.matrix(*shape, quant_type) for shape in shapes))
 
 
-def mixture(tensors, encoding=Encoding.F32):
-    return Mixture(
+def moe(tensors, quant_type=QuantType.F32):
+    return MoE(
         layer=3,
-        norm=Norm(tensors.vector(HIDDEN), 1e-6),
+        norm=RMSNorm(tensors.vector(HIDDEN), 1e-6),
         router=tensors.matrix(9, HIDDEN),
-        experts=tensors.experts(9, HIDDEN, 32, encoding),
+        experts=tensors.experts(9, HIDDEN, 32, quant_type),
         top_k=3,
         shared=unit(tensors, 96),
         shared_gate=tensors.matrix(1, HIDDEN),
@@ -40,7 +40,7 @@ def mixture(tensors, encoding=Encoding.F32):
 def added(backend, block, rows):
     hidden = np.random.default_rng(rows).standard_normal((rows, HIDDEN), np.float32)
     batch = backend.batch([Span(0, rows, [], 0)], hidden)
-    add = backend.add_mixture if isinstance(block, Mixture) else backend.add_feed_forward
+    add = backend.add_mixture if isinstance(block, MoE) else backend.add_feed_forward
     add(batch, block, 0.5)
     return backend.read_hidden(batch) - hidden
 
@@ -54,12 +54,12 @@ def assert_matches_reference(block, tolerance, row_counts=(1, 9)):
 
 
 def test_feed_forward(variant, tensors):
-    block = FeedForward(Norm(tensors.vector(HIDDEN), 1e-6), unit(tensors, 72))
+    block = MLP(RMSNorm(tensors.vector(HIDDEN), 1e-6), unit(tensors, 72))
     assert_matches_reference(block, 1e-4, (1, 9, 600))
 
 
 def test_mixture_with_more_uses_than_fit_one_batch(variant, tensors):
-    assert_matches_reference(mixture(tensors), 1e-4, (1, 9, 900))
+    assert_matches_reference(moe(tensors), 1e-4, (1, 9, 900))
 
 
 @pytest.mark.parametrize(
@@ -67,23 +67,23 @@ def test_mixture_with_more_uses_than_fit_one_batch(variant, tensors):
     [{"renormalise": False}, {"shared_gate": None}, {"shared": None, "shared_gate": None}],
 )
 def test_mixture_options(variant, tensors, changes):
-    assert_matches_reference(replace(mixture(tensors), **changes), 1e-4)
+    assert_matches_reference(replace(moe(tensors), **changes), 1e-4)
 
 
-@pytest.mark.parametrize("encoding", [Encoding.Q5_1, Encoding.FP8, Encoding.NVFP4])
-def test_mixture_of_quantised_experts(variant, tensors, encoding):
-    assert_matches_reference(mixture(tensors, encoding), 0.08)
+@pytest.mark.parametrize("quant_type", [QuantType.Q5_1, QuantType.FP8, QuantType.NVFP4])
+def test_mixture_of_quantised_experts(variant, tensors, quant_type):
+    assert_matches_reference(moe(tensors, quant_type), 0.08)
 
 
 def test_a_quantised_shared_expert_loses_almost_nothing_to_rounding(variant, tensors):
-    shared = unit(tensors, 96, Encoding.Q8_0)
-    assert_matches_reference(replace(mixture(tensors), shared=shared), 1e-3, (1, 9, 600))
+    shared = unit(tensors, 96, QuantType.Q8_0)
+    assert_matches_reference(replace(moe(tensors), shared=shared), 1e-3, (1, 9, 600))
     mixed = replace(shared, up=tensors.matrix(96, HIDDEN))
-    assert_matches_reference(replace(mixture(tensors), shared=mixed), 1e-3)
+    assert_matches_reference(replace(moe(tensors), shared=mixed), 1e-3)
 
 
 def test_router_ties_go_to_the_lower_ids(tensors):
-    block = replace(mixture(tensors), router=tensors.floats(np.zeros((9, HIDDEN))))
+    block = replace(moe(tensors), router=tensors.floats(np.zeros((9, HIDDEN))))
     assert_matches_reference(block, 1e-4)
 
 
@@ -104,7 +104,7 @@ class ShuffledStore:
 
 @pytest.mark.parametrize("rows", [1, 5, 900])
 def test_threads_slots_and_the_order_of_arrival_change_no_bit(variant, tensors, rows):
-    block = mixture(tensors, Encoding.Q4_0)
+    block = moe(tensors, QuantType.Q4_0)
     placement = place(HIDDEN, block, rows=rows)
     layers = expert_sets(placement)
     with (
@@ -119,7 +119,7 @@ def test_threads_slots_and_the_order_of_arrival_change_no_bit(variant, tensors, 
 
 
 def test_a_batch_beyond_the_planned_workspace_is_refused(tensors):
-    block = mixture(tensors)
+    block = moe(tensors)
     with cpu_backend(place(HIDDEN, block)) as cpu, pytest.raises(ValueError, match="workspace"):
         added(cpu, block, 65)
 
@@ -136,9 +136,11 @@ def call_computer(capsule, layer, *arrays):
     apply(context, layer, assists, len(arrays[0]), *others)
 
 
-@pytest.mark.parametrize(("encoding", "tolerance"), [(Encoding.BF16, 1e-4), (Encoding.NVFP4, 0.1)])
-def test_the_assistant_writes_each_assists_row(variant, tensors, encoding, tolerance):
-    block = mixture(tensors, encoding)
+@pytest.mark.parametrize(
+    ("quant_type", "tolerance"), [(QuantType.BF16, 1e-4), (QuantType.NVFP4, 0.1)]
+)
+def test_the_assistant_writes_each_assists_row(variant, tensors, quant_type, tolerance):
+    block = moe(tensors, quant_type)
     # expert, input row, output row
     assists = np.array([[4, 0, 5], [1, 2, 0], [4, 1, 3], [8, 1, 1], [4, 2, 2]], np.int32)
     stored = [[read_bytes(part) for part in block.experts.parts(e)] for e in assists[:, 0]]

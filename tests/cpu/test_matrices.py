@@ -11,25 +11,27 @@ from support.random_tensors import GGUF_ENCODINGS, SCALINGS
 from headrace.backends.blocks import Embedding
 from headrace.backends.cpu import VARIANT_SETTING, kernel_variant
 from headrace.backends.cpu.matrix import HostMatrix
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_bytes, read_floats
 from headrace.errors import DeviceError, InferenceError, ModelError
 
-CASES = {encoding.name: (encoding, {}) for encoding in GGUF_ENCODINGS} | {
-    f"{encoding.name}-{scaling}": (encoding, {"scaling": scaling})
-    for encoding, scalings in SCALINGS.items()
+CASES = {quant_type.name: (quant_type, {}) for quant_type in GGUF_ENCODINGS} | {
+    f"{quant_type.name}-{scaling}": (quant_type, {"scaling": scaling})
+    for quant_type, scalings in SCALINGS.items()
     for scaling in scalings
 }
-CASES["FP8-F32-scales"] = Encoding.FP8, {"scale_encoding": Encoding.F32}
-CASES["FP8-F16-scales"] = Encoding.FP8, {"scale_encoding": Encoding.F16}
+CASES["FP8-F32-scales"] = QuantType.FP8, {"scale_type": QuantType.F32}
+CASES["FP8-F16-scales"] = QuantType.FP8, {"scale_type": QuantType.F16}
 
 
 @pytest.fixture(params=CASES)
 def matrix(request, tensors):
     """Its sides are multiples of no tile, and it is wider than any panel."""
-    encoding, options = CASES[request.param]
-    columns = 2304 if encoding.block_weights == 256 else 2304 + 3 * encoding.block_weights
-    return tensors.matrix(133 if encoding is Encoding.FP8 else 37, columns, encoding, **options)
+    quant_type, options = CASES[request.param]
+    columns = 2304 if quant_type.block_weights == 256 else 2304 + 3 * quant_type.block_weights
+    return tensors.matrix(
+        133 if quant_type is QuantType.FP8 else 37, columns, quant_type, **options
+    )
 
 
 def exact_inputs(rows, columns):
@@ -60,27 +62,27 @@ def test_embedding_rows_are_the_stored_values(variant, matrix):
     np.testing.assert_allclose(rows, 3 * read_floats(matrix)[ids], rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("encoding", [Encoding.Q8_0, Encoding.Q4_K, Encoding.Q6_K])
-def test_rounding_inputs_costs_under_a_percent(variant, tensors, encoding):
+@pytest.mark.parametrize("quant_type", [QuantType.Q8_0, QuantType.Q4_K, QuantType.Q6_K])
+def test_rounding_inputs_costs_under_a_percent(variant, tensors, quant_type):
     inputs = np.random.default_rng(0).standard_normal((5, 512), np.float32)
     inputs[:, 32:64] = 0
-    assert_product(tensors.matrix(64, 512, encoding), inputs, 0.01)
+    assert_product(tensors.matrix(64, 512, quant_type), inputs, 0.01)
 
 
 @pytest.mark.parametrize(
-    ("encoding", "codes", "byte"),
+    ("quant_type", "codes", "byte"),
     [
-        (Encoding.Q4_K, slice(16, None), 0xFF),
-        (Encoding.Q5_K, slice(16, None), 0xFF),
-        (Encoding.Q6_K, slice(0, 192), 0xFF),
-        (Encoding.Q8_0, slice(2, None), 0x80),
-        (Encoding.IQ4_NL, slice(2, None), 0x00),
-        (Encoding.MXFP4, slice(1, None), 0x77),
+        (QuantType.Q4_K, slice(16, None), 0xFF),
+        (QuantType.Q5_K, slice(16, None), 0xFF),
+        (QuantType.Q6_K, slice(0, 192), 0xFF),
+        (QuantType.Q8_0, slice(2, None), 0x80),
+        (QuantType.IQ4_NL, slice(2, None), 0x00),
+        (QuantType.MXFP4, slice(1, None), 0x77),
     ],
 )
-def test_the_largest_codes_and_inputs_do_not_overflow(variant, tensors, encoding, codes, byte):
-    matrix = tensors.matrix(8, 256, encoding)
-    blocks = read_bytes(matrix.data).reshape(-1, encoding.block_bytes)
+def test_the_largest_codes_and_inputs_do_not_overflow(variant, tensors, quant_type, codes, byte):
+    matrix = tensors.matrix(8, 256, quant_type)
+    blocks = read_bytes(matrix.data).reshape(-1, quant_type.block_bytes)
     blocks[:, codes] = byte
     inputs = np.outer([1, -1, 1, -1], np.ones(256)).astype(np.float32)
     assert_product(replace(matrix, data=tensors.append(blocks)), inputs, 1e-5)
@@ -90,13 +92,13 @@ def test_the_largest_codes_and_inputs_do_not_overflow(variant, tensors, encoding
 def test_an_input_that_is_not_finite_survives_rounding(variant, tensors, bad):
     inputs = np.ones((4, 256), np.float32)
     inputs[0, 77] = bad
-    with closing(HostMatrix(tensors.matrix(8, 256, Encoding.Q4_K), 1)) as multiply:
+    with closing(HostMatrix(tensors.matrix(8, 256, QuantType.Q4_K), 1)) as multiply:
         assert not np.isfinite(multiply(inputs[:1])).any()
         assert np.isfinite(multiply(inputs)).any(axis=1).tolist() == [False, True, True, True]
 
 
 def test_a_tensor_whose_bytes_do_not_match_its_shape_never_reaches_a_kernel(tensors):
-    matrix = replace(tensors.matrix(8, 256, Encoding.Q4_K), shape=(9, 256), name="blk.0.odd")
+    matrix = replace(tensors.matrix(8, 256, QuantType.Q4_K), shape=(9, 256), name="blk.0.odd")
     with pytest.raises(ModelError, match=r"blk\.0\.odd in Q4_K"):
         HostMatrix(matrix, 1)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.cpu import cpu_backend, place
 
-from headrace.backends.blocks import Attention, DeltaRule, Norm, Projection, Rotary
+from headrace.backends.blocks import Attention, GatedDeltaNet, Projection, RMSNorm, RoPE
 from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
 
@@ -12,11 +12,11 @@ HIDDEN = 32
 
 
 def projection(tensors, outputs):
-    return Projection(Norm(tensors.vector(HIDDEN), 1e-6), (tensors.matrix(outputs, HIDDEN),))
+    return Projection(RMSNorm(tensors.vector(HIDDEN), 1e-6), (tensors.matrix(outputs, HIDDEN),))
 
 
 def attention(tensors, heads, kv_heads, head_dim, qwen):
-    norms = [Norm(tensors.vector(head_dim, 0), 1e-6, 1.0) for _ in range(2 * qwen)]
+    norms = [RMSNorm(tensors.vector(head_dim, 0), 1e-6, 1.0) for _ in range(2 * qwen)]
     pairs = head_dim // (8 if qwen else 2)
     return Attention(
         projection(tensors, (heads * (1 + qwen) + 2 * kv_heads) * head_dim),
@@ -25,7 +25,7 @@ def attention(tensors, heads, kv_heads, head_dim, qwen):
         kv_heads,
         head_dim,
         2 * head_dim**-0.5,
-        Rotary(tuple(0.5 ** np.arange(pairs)), interleaved=not qwen),
+        RoPE(tuple(0.5 ** np.arange(pairs)), interleaved=not qwen),
         *norms,
         gated=qwen,
     )
@@ -33,7 +33,7 @@ def attention(tensors, heads, kv_heads, head_dim, qwen):
 
 def delta_rule(tensors, key_dim, value_dim, tiled):
     channels = 4 * key_dim + 6 * value_dim
-    return DeltaRule(
+    return GatedDeltaNet(
         inputs=projection(tensors, channels + 6 * value_dim + 12),
         output=tensors.matrix(HIDDEN, 6 * value_dim),
         key_heads=2,
@@ -44,7 +44,7 @@ def delta_rule(tensors, key_dim, value_dim, tiled):
         decay=tensors.vector(6, -0.3 if tiled else -1, 0.05),
         decay_is_log=not tiled,
         time_bias=tensors.vector(6, 0),
-        output_norm=Norm(tensors.vector(value_dim), 1e-6),
+        output_norm=RMSNorm(tensors.vector(value_dim), 1e-6),
         tiled=tiled,
     )
 

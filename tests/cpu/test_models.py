@@ -16,7 +16,7 @@ from headrace.backends.cpu.memory import start_runner
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_floats
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
@@ -32,7 +32,7 @@ def model_and_logits(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def quantised(tmp_path_factory):
-    return load_model(quick_model(tmp_path_factory.mktemp("cpu"), "qwen35moe", Encoding.Q8_0))
+    return load_model(quick_model(tmp_path_factory.mktemp("cpu"), "qwen35moe", QuantType.Q8_0))
 
 
 def step(backend, model, spans, tokens):
@@ -76,7 +76,7 @@ def test_logits_are_identical_from_the_smallest_pool_to_all_resident(variant, qu
 def test_a_pool_that_holds_one_layer_reads_each_expert_once_per_prompt(quantised):
     placement = whole_placement(quantised, 128)
     layers = expert_sets(placement)
-    count = len(placement.mixtures[0].experts)
+    count = len(placement.moes[0].experts)
     with (
         closing(ExpertStore(layers, least_slot_bytes(layers, count))) as store,
         cpu_backend(placement, 2, store) as backend,
@@ -89,25 +89,25 @@ def test_a_pool_that_holds_one_layer_reads_each_expert_once_per_prompt(quantised
 def test_looking_ahead_changes_no_bit(quantised, monkeypatch):
     placement = whole_placement(quantised, 128)
     layers = expert_sets(placement)
-    count = len(placement.mixtures[0].experts)
+    count = len(placement.moes[0].experts)
     guessed, results = [], set()
-    prefetch = ExpertStore.prefetch
+    original = ExpertStore.prefetch
 
     def recording(store, layer, experts):
         guessed.append(layer)
-        prefetch(store, layer, experts)
+        original(store, layer, experts)
 
     monkeypatch.setattr(ExpertStore, "prefetch", recording)
-    for look_ahead in False, True:
+    for prefetch in False, True:
         with (
             closing(ExpertStore(layers, least_slot_bytes(layers, 2 * count))) as store,
-            closing(CpuBackend(placement, store, 2, look_ahead=look_ahead)) as backend,
+            closing(CpuBackend(placement, store, 2, prefetch=prefetch)) as backend,
         ):
             prompt = prompt_logits(backend, quantised, TOKENS, 40)
             last = step(backend, quantised, [Span(70, 1, [0, 1], 0)], [5]).logits(0)
         results.add(prompt.tobytes() + last.tobytes())
         # Once after the prompt's last piece, and once in the step.
-        assert guessed == (list(layers)[1:] * 2 if look_ahead else [])
+        assert guessed == (list(layers)[1:] * 2 if prefetch else [])
     assert len(results) == 1
 
 
@@ -118,7 +118,7 @@ def test_a_guess_is_the_routers_choice_with_the_most_weight_first(quantised):
     dispatch = _kernels.Dispatch(start_runner(workspace(placement), 1))
     hidden = np.random.default_rng(0).standard_normal((1, quantised.hidden_size), np.float32)
     logits = read_floats(block.router) @ (hidden[0] * read_floats(block.norm.weight))
-    guess = dispatch.guess(weights.mixture(block), hidden)
+    guess = dispatch.guess(weights.moe(block), hidden)
     assert guess.tolist() == np.argsort(-logits)[: block.top_k].tolist()
 
 

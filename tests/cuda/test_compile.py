@@ -13,7 +13,7 @@ from headrace.backends.cuda.ops.gemm.launch import form_of
 from headrace.backends.cuda.ops.gemm.tiling import Shape, tile
 from headrace.backends.cuda.runtime import compiler, kernel_cache
 from headrace.backends.cuda.runtime.kernel import CudaKernel, Target
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import DeviceError
 
 # The most shared memory per block is from NVIDIA's CUDA programming guide.
@@ -52,9 +52,9 @@ def kernels_of(model, target, **options):
 
 def matrix_kernels(folder, target, work):
     file = TensorFile(folder / "weights")
-    for encoding in Encoding:
-        for scaling in SCALINGS.get(encoding, [None]):
-            form = form_of(file.matrix(32, 2048, encoding, scaling=scaling))._replace(rows=5120)
+    for quant_type in QuantType:
+        for scaling in SCALINGS.get(quant_type, [None]):
+            form = form_of(file.matrix(32, 2048, quant_type, scaling=scaling))._replace(rows=5120)
             form = form._replace(nbytes=form.nbytes * 160)
             shape = Shape(form, form, "STORE", "DENSE", 1, 0)
             yield from (tile((shape,), *each, target).kernel for each in work)
@@ -72,10 +72,10 @@ def test_one_kernel_of_each_kind_compiles(tmp_path):
     def kind(kernel):
         if not isinstance(kernel, CudaKernel):
             return kernel.function, bool(dict(kernel.constants).get("SPLITS"))
-        words = "Narrow", "Thin", "Wide", "EXPERTS"
+        words = "Gemv", "GemvFloat", "Gemm", "EXPERTS"
         return kernel.struct.partition("<")[0], *(word in kernel.struct for word in words)
 
-    model = load_model(TinyModel(tmp_path, "qwen35moe", Encoding.Q8_0).gguf)
+    model = load_model(TinyModel(tmp_path, "qwen35moe", QuantType.Q8_0).gguf)
     for turn, target in enumerate((TARGETS[80], TARGETS[90])):
         kinds = {kind(kernel): kernel for kernel in kernels_of(model, target, slots=0.9)}
         assert len(kinds) > 20
@@ -87,7 +87,7 @@ def test_one_kernel_of_each_kind_compiles(tmp_path):
 def test_every_kernel_compiles(tmp_path, capability):
     target = TARGETS[capability]
     kernels = list(matrix_kernels(tmp_path, target, [(1, True), (8, True), (64, False)]))
-    wide = wide_model(tmp_path, Encoding.Q8_0)
+    wide = wide_model(tmp_path, QuantType.Q8_0)
     kernels += kernels_of(wide, target, slots=0.9, sequences=32)
     kernels += kernels_of(wide, target, kv_type="q8")
     for architecture in ARCHITECTURES:

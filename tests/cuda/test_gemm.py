@@ -7,28 +7,30 @@ import pytest
 from support.emulation import EmulatedDevice
 from support.random_tensors import SCALINGS, TensorFile
 
-from headrace.backends.blocks import Head, Norm
-from headrace.backends.cuda.ops.gemm.launch import Product, multiply
+from headrace.backends.blocks import LMHead, RMSNorm
+from headrace.backends.cuda.ops.gemm.launch import Gemm, multiply
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.weights import Weights
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_floats
 from headrace.errors import ModelError
 
 FORMATS = [
-    (encoding, scaling) for encoding in Encoding for scaling in SCALINGS.get(encoding, [None])
+    (quant_type, scaling)
+    for quant_type in QuantType
+    for scaling in SCALINGS.get(quant_type, [None])
 ]
 
 
-def check(device, file, matrix, token_counts, ending="STORE", up=None):
+def check(device, file, matrix, token_counts, epilogue="STORE", up=None):
     rng = np.random.default_rng(0)
     rows, columns = matrix.shape
     arena, launcher = Arena(device, 64 << 20), Launcher(device, print)
-    norm = Norm(file.vector(columns), 1e-6)
-    loaded = Weights(arena, [Head(norm, tensor) for tensor in (matrix, up) if tensor]).matrices
+    norm = RMSNorm(file.vector(columns), 1e-6)
+    loaded = Weights(arena, [LMHead(norm, tensor) for tensor in (matrix, up) if tensor]).matrices
     arena.load()
-    plain = Product(loaded[matrix], 0, 0, 0, ending, up=loaded.get(up))
+    plain = Gemm(loaded[matrix], 0, 0, 0, epilogue, up=loaded.get(up))
     needed = launcher.rehearse(
         lambda: [multiply(launcher, "", [plain], n, is_step=s) for n, s in token_counts]
     )
@@ -40,12 +42,12 @@ def check(device, file, matrix, token_counts, ending="STORE", up=None):
             np.float16 if up else np.float32
         )
         output = arena.put(before)
-        product = Product(
+        product = Gemm(
             loaded[matrix],
             arena.put(inputs),
             output,
             before.strides[0],
-            ending,
+            epilogue,
             0.5,
             loaded.get(up),
         )
@@ -57,7 +59,7 @@ def check(device, file, matrix, token_counts, ending="STORE", up=None):
             expected *= (
                 0.5 * (inputs.astype(np.float64) @ read_floats(up).T) / (1 + np.exp(-expected))
             )
-        added = before[:tokens, :rows] * (ending == "ADD")
+        added = before[:tokens, :rows] * (epilogue == "ADD")
         assert (
             np.abs(result[:tokens, :rows] - added - expected).max() < 2e-3 * np.abs(expected).max()
         )
@@ -66,22 +68,22 @@ def check(device, file, matrix, token_counts, ending="STORE", up=None):
     return [launch.kernel for launch in needed]
 
 
-@pytest.mark.parametrize(("encoding", "scaling"), FORMATS, ids=lambda x: getattr(x, "name", x))
-def test_encoding(new_device, tmp_path, encoding, scaling):
+@pytest.mark.parametrize(("quant_type", "scaling"), FORMATS, ids=lambda x: getattr(x, "name", x))
+def test_encoding(new_device, tmp_path, quant_type, scaling):
     file = TensorFile(tmp_path / "weights", gap=3)
-    columns = 768 if encoding.block_weights == 256 else 672  # the last panel is partial
-    matrix = file.matrix(141 if scaling == "block" else 21, columns, encoding, scaling=scaling)
+    columns = 768 if quant_type.block_weights == 256 else 672  # the last panel is partial
+    matrix = file.matrix(141 if scaling == "block" else 21, columns, quant_type, scaling=scaling)
     with closing(new_device()) as device:
         check(device, file, matrix, [(3, True), (11, False)])
 
 
-@pytest.mark.parametrize("ending", ["ADD", "GATE"])
-def test_endings_at_every_batch_size(new_device, tmp_path, ending):
+@pytest.mark.parametrize("epilogue", ["ADD", "GATE"])
+def test_endings_at_every_batch_size(new_device, tmp_path, epilogue):
     file = TensorFile(tmp_path / "weights")
-    matrix = file.matrix(133, 256, Encoding.Q4_K)
-    up = file.matrix(133, 256, Encoding.Q6_K) if ending == "GATE" else None
+    matrix = file.matrix(133, 256, QuantType.Q4_K)
+    up = file.matrix(133, 256, QuantType.Q6_K) if epilogue == "GATE" else None
     with closing(new_device()) as device:
-        check(device, file, matrix, [(1, True), (16, True), (40, True), (70, False)], ending, up)
+        check(device, file, matrix, [(1, True), (16, True), (40, True), (70, False)], epilogue, up)
 
 
 @pytest.mark.parametrize("tiles_each", [0.9, 2.4, 13])
@@ -92,8 +94,8 @@ def test_tilings_for_few_and_many_rows(new_device, tmp_path, tiles_each):
         matrix = file.matrix(
             rows,
             2304 if tiles_each < 3 else 512,
-            Encoding.NVFP4,
-            scaling=SCALINGS[Encoding.NVFP4][0],
+            QuantType.NVFP4,
+            scaling=SCALINGS[QuantType.NVFP4][0],
         )
         check(device, file, matrix, [(2, True), (7, True), (19, True)])
 
@@ -101,19 +103,19 @@ def test_tilings_for_few_and_many_rows(new_device, tmp_path, tiles_each):
 def test_plain_floats_of_few_and_many_rows(new_device, tmp_path):
     file = TensorFile(tmp_path / "weights")
     with closing(new_device()) as device:
-        check(device, file, file.matrix(7, 2336, Encoding.F32), [(1, True), (19, True)])
-        check(device, file, file.matrix(520, 160, Encoding.BF16), [(3, True)])
+        check(device, file, file.matrix(7, 2336, QuantType.F32), [(1, True), (19, True)])
+        check(device, file, file.matrix(520, 160, QuantType.BF16), [(3, True)])
 
 
 def test_rows_longer_than_the_pipeline(new_device, tmp_path):
     file = TensorFile(tmp_path / "weights")
     with closing(new_device()) as device:
-        check(device, file, file.matrix(16, 27 * 256, Encoding.Q8_0), [(2, True), (2, False)])
+        check(device, file, file.matrix(16, 27 * 256, QuantType.Q8_0), [(2, True), (2, False)])
 
 
-@pytest.mark.parametrize("encoding", [Encoding.Q4_K, Encoding.Q6_K, Encoding.Q8_0], ids=str)
+@pytest.mark.parametrize("quant_type", [QuantType.Q4_K, QuantType.Q6_K, QuantType.Q8_0], ids=str)
 @pytest.mark.parametrize(("panels", "tiles_each"), [(8, 0.9), (15, 0.9), (9, 4)])
-def test_bulk_copies(new_device, tmp_path, encoding, panels, tiles_each):
+def test_bulk_copies(new_device, tmp_path, quant_type, panels, tiles_each):
     """Rows that are aligned and rows that are not, with last runs and pipelines of any length."""
     file = TensorFile(tmp_path / "weights")
     with closing(new_device()) as device:
@@ -122,14 +124,14 @@ def test_bulk_copies(new_device, tmp_path, encoding, panels, tiles_each):
         elif not device.target.copies_in_bulk:
             pytest.skip("this GPU has no bulk copies")
         rows = int(16 * tiles_each * device.target.multiprocessors)
-        matrix = file.matrix(rows, 256 * panels, encoding)
+        matrix = file.matrix(rows, 256 * panels, quant_type)
         kernels = check(device, file, matrix, [(1, True), (7, True)])
     assert all(kernel.struct.endswith("true>>") for kernel in kernels)
 
 
 def test_a_width_without_a_kernel_names_the_tensor(new_device, tmp_path):
     file = TensorFile(tmp_path / "weights")
-    matrix = file.matrix(8, 40, Encoding.F16)
+    matrix = file.matrix(8, 40, QuantType.F16)
     with (
         closing(new_device()) as device,
         pytest.raises(ModelError, match=rf"{matrix.name} \(F16\)"),

@@ -10,10 +10,10 @@ from support.emulation import EmulatedDevice
 from support.forward import median_error
 from support.tiny_models import load_model, random_tokens
 
-from headrace.backends.cuda.offload import prefetch as look_ahead
-from headrace.backends.cuda.offload.expert_slots import SlotCache
-from headrace.backends.cuda.ops.moe.launch import DeviceMixture
-from headrace.checkpoint.quant_types import Encoding
+from headrace.backends.cuda.offload import prefetch
+from headrace.backends.cuda.offload.expert_slots import ExpertSlots
+from headrace.backends.cuda.ops.moe.launch import DeviceMoE
+from headrace.checkpoint.quant_types import QuantType
 from headrace.experts.counters import TierCounters
 
 SIZES = {"context": 64, "chunk": 32, "sequences": 2}
@@ -32,11 +32,11 @@ class Interleaving(EmulatedDevice):
         super().launch(kernel, *arguments, **options)
 
     def stage(self):
-        with patch.object(look_ahead, "PATIENCE_NANOSECONDS", 0):
+        with patch.object(prefetch, "PATIENCE_NANOSECONDS", 0):
             self.gpu.cache.stage_guesses(self.gpu._clock)
-        _, pieces, stamps, each = self.gpu.cache.look_ahead.staging
-        for index in range(0, look_ahead.GUESSES * each, self.lost) if self.lost else ():
-            ctypes.memset(pieces + index * look_ahead.STAGED_BYTES, 0xFF, look_ahead.STAGED_BYTES)
+        _, pieces, stamps, each = self.gpu.cache.prefetch.staging
+        for index in range(0, prefetch.GUESSES * each, self.lost) if self.lost else ():
+            ctypes.memset(pieces + index * prefetch.STAGED_BYTES, 0xFF, prefetch.STAGED_BYTES)
             ctypes.memset(stamps + 8 * index, 0, 8)
 
 
@@ -73,7 +73,7 @@ def test_staged_pieces_and_fetched_ones_make_the_same_expert(model):
 
 
 def test_experts_may_lie_anywhere_in_their_file(tmp_path):
-    folder = small_mixture(tmp_path, Encoding.BF16).safetensors
+    folder = small_mixture(tmp_path, QuantType.BF16).safetensors
     data = (path := folder / "model.safetensors").read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     header = data[8:end] + b" " * ((2 - end) % 16)
@@ -96,18 +96,18 @@ def test_a_staged_expert_gets_a_slot_instead_of_the_cpu(model):
 def test_staging_in_turn_with_the_step(real_gpu, model, monkeypatch):
     """This stages even under compute-sanitizer, which may run one kernel at a time."""
     plain, _, _ = decode(model, real_gpu(), 4, 1, slots=1)
-    route = DeviceMixture._route
+    route = DeviceMoE._route
 
     def stage_then_route(self, batch, *arguments):
         if batch.is_step:
             self._launcher._overlap = False
             link = self._cache._link_arguments(is_step=True)
-            self._cache.look_ahead.stage(clock=1 << 20, link=link, stream=None)
+            self._cache.prefetch.stage(clock=1 << 20, link=link, stream=None)
         route(self, batch, *arguments)
 
-    monkeypatch.setattr(DeviceMixture, "_route", stage_then_route)
-    monkeypatch.setattr(SlotCache, "stage_guesses", lambda self, clock: None)
-    monkeypatch.setattr(look_ahead, "PATIENCE_NANOSECONDS", 0)
+    monkeypatch.setattr(DeviceMoE, "_route", stage_then_route)
+    monkeypatch.setattr(ExpertSlots, "stage_guesses", lambda self, clock: None)
+    monkeypatch.setattr(prefetch, "PATIENCE_NANOSECONDS", 0)
     logits, _, foreseen = decode(model, real_gpu(), 4, 1, slots=0.3)
     assert foreseen > 0
     assert np.array_equal(logits, plain)
@@ -116,7 +116,7 @@ def test_staging_in_turn_with_the_step(real_gpu, model, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_real_race_with_the_link_changes_no_logit(real_gpu, tmp_path, rows):
-    model = wide_model(tmp_path, Encoding.Q4_K)
+    model = wide_model(tmp_path, QuantType.Q4_K)
     resident, _, _ = decode(model, real_gpu(), 60, rows, slots=1)
     logits, _, foreseen = decode(model, real_gpu(), 60, rows, slots=0.4)
     assert foreseen > 0

@@ -7,23 +7,23 @@ from support.emulation import EmulatedDevice
 from support.forward import median_error, reference_logits
 from support.tiny_models import TinyModel, load_model, random_tokens
 
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("encoding", "kv_type", "as_if"),
+    ("quant_type", "kv_type", "as_if"),
     [
-        (Encoding.Q4_K, "f16", {}),
-        (Encoding.Q8_0, "q8", {}),
-        (Encoding.Q8_0, "f16", {"shared_bytes": 99 << 10, "multiprocessors": 28}),
+        (QuantType.Q4_K, "f16", {}),
+        (QuantType.Q8_0, "q8", {}),
+        (QuantType.Q8_0, "f16", {"shared_bytes": 99 << 10, "multiprocessors": 28}),
     ],
     ids=["Q4_K", "8-bit cache", "tiled for a small card"],
 )
-def test_matches_the_reference(real_gpu, tmp_path, monkeypatch, encoding, kv_type, as_if):
+def test_matches_the_reference(real_gpu, tmp_path, monkeypatch, quant_type, kv_type, as_if):
     if as_if:
         monkeypatch.setenv("DISABLE_MMA_V3", "1")  # Triton's switch for Hopper's own instructions
-    model, tokens, prompt, sequences = wide_model(tmp_path, encoding), random_tokens(700), 640, 20
+    model, tokens, prompt, sequences = wide_model(tmp_path, quant_type), random_tokens(700), 640, 20
     expected = reference_logits(model, tokens, kv_type=kv_type)
     sizes = {"context": 704, "chunk": 300, "sequences": sequences, "kv_type": kv_type}
     results = []

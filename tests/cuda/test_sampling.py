@@ -11,7 +11,7 @@ from headrace.backends.cuda.runtime.kernel import CudaKernel, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.scratch import VOCABULARY_SLICE
 from headrace.backends.cuda.steps import DRAW
-from headrace.backends.sampling import NOT_FINITE, Draw, draw_token
+from headrace.backends.sampling import NOT_FINITE, SamplingMetadata, draw_token
 
 VOCABULARY = 5000
 FILTERS = [
@@ -38,13 +38,15 @@ def drawn_on(device, logits, draws):
         launcher.launch(
             name, CudaKernel("sampling.cuh", template(name, vocabulary)), grid, arguments
         )
-    return list(struct.unpack(f"{len(draws)}i", device.download(tokens, 4 * len(draws))))
+    return list(struct.dequantize(f"{len(draws)}i", device.download(tokens, 4 * len(draws))))
 
 
 def test_draws_the_same_tokens(new_device):
     rng = np.random.default_rng(0)
     uniforms = 0.0, 0.31, 0.77, 0.98
-    draws = [Draw(**chosen, uniform=uniform) for chosen in FILTERS for uniform in uniforms]
+    draws = [
+        SamplingMetadata(**chosen, uniform=uniform) for chosen in FILTERS for uniform in uniforms
+    ]
     logits = rng.normal(0, 2, (len(draws), VOCABULARY)).astype(np.float32)
     logits[:, 2000:3100] = -np.inf
     logits[1, [17, 4000]] = 30  # a tie goes to the lower id
@@ -56,7 +58,11 @@ def test_draws_the_same_tokens(new_device):
 
 @pytest.mark.gpu
 def test_draws_the_same_tokens_from_a_real_vocabulary(real_gpu):
-    draws = [Draw(**chosen, uniform=uniform) for chosen in FILTERS for uniform in (0.31, 0.77)]
+    draws = [
+        SamplingMetadata(**chosen, uniform=uniform)
+        for chosen in FILTERS
+        for uniform in (0.31, 0.77)
+    ]
     logits = np.random.default_rng(0).normal(0, 5, (len(draws), 248320)).astype(np.float32)
     with closing(real_gpu()) as device:
         drawn = drawn_on(device, logits, draws)
@@ -67,4 +73,9 @@ def test_reports_logits_that_are_not_finite(new_device):
     logits = np.zeros((3, VOCABULARY), np.float32)
     logits[0, 4999], logits[1, 7], logits[2] = np.nan, np.inf, -np.inf
     with closing(new_device()) as device:
-        assert drawn_on(device, logits, [Draw(), Draw(1.0), Draw()]) == [NOT_FINITE] * 3
+        assert (
+            drawn_on(
+                device, logits, [SamplingMetadata(), SamplingMetadata(1.0), SamplingMetadata()]
+            )
+            == [NOT_FINITE] * 3
+        )

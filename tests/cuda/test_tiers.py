@@ -10,7 +10,7 @@ from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.cuda.offload.expert_slots import NOTICE_BYTES
 from headrace.backends.cuda.offload.slot_layout import cut_slots, expert_sizes, least_bytes
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import InferenceError
 from headrace.experts.counters import Tier
 
@@ -117,17 +117,17 @@ def test_a_failed_read_fails_one_step_and_leaves_no_bad_slot(tiny, new_device):
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9, 0.999])
 def test_slots_fit_their_memory_and_waste_little(tmp_path, share):
-    mixtures = [
+    moes = [
         layer.feed_forward
-        for encoding in (Encoding.Q4_0, Encoding.Q8_0, Encoding.Q4_0, Encoding.Q4_0)
-        for layer in load_model(TinyModel(tmp_path, "granitemoe", encoding).gguf).layers
+        for quant_type in (QuantType.Q4_0, QuantType.Q8_0, QuantType.Q4_0, QuantType.Q4_0)
+        for layer in load_model(TinyModel(tmp_path, "granitemoe", quant_type).gguf).layers
     ]
-    sizes, lendable = expert_sizes(mixtures), 50_000
-    nbytes = least_bytes(mixtures) + lendable + int(share * (sum(sizes) - least_bytes(mixtures)))
-    layout = cut_slots(mixtures, nbytes, lendable)
+    sizes, lendable = expert_sizes(moes), 50_000
+    nbytes = least_bytes(moes) + lendable + int(share * (sum(sizes) - least_bytes(moes)))
+    layout = cut_slots(moes, nbytes, lendable)
     assert not layout.holds_all
     assert sum(layout.sizes) <= nbytes
     assert nbytes - sum(layout.sizes) < max(sizes) or len(layout.sizes) == len(sizes)
-    assert layout.universal >= mixtures[0].top_k
+    assert layout.universal >= moes[0].top_k
     assert layout.sizes[: layout.universal] == [max(sizes)] * layout.universal
     assert layout.universal * max(sizes) <= nbytes - lendable

@@ -9,13 +9,13 @@ from support.engines import PATIENCE_SECONDS, Reply, ask, ask_all
 from support.scripted import FakeBackend, ScriptedEngine, hollow_model, small_capacity
 
 from headrace.engine import Engine
-from headrace.engine.model_runner import Runner
+from headrace.engine.model_runner import ModelRunner
 from headrace.engine.requests import (
     Failed,
     Progress,
     QueueFullError,
     Request,
-    Sampling,
+    SamplingParams,
     Token,
 )
 from headrace.errors import ContextLengthError, DeviceError, InferenceError, RequestError
@@ -84,7 +84,7 @@ def test_the_advertised_context_is_the_real_one():
         Request([-1]),
         Request([1.5]),
         Request([1], forced=[VOCABULARY]),
-        Request([1], Sampling(logit_bias={VOCABULARY: 1.0})),
+        Request([1], SamplingParams(logit_bias={VOCABULARY: 1.0})),
         Request([1], max_tokens=-1),
         Request([1], logprobs=-1),
     ],
@@ -266,7 +266,7 @@ def test_on_a_gpu_a_token_is_delivered_after_the_next_step_has_started():
         reply(event)
 
     host = FakeBackend(capacity, None)
-    with Engine(Runner(hollow_model(VOCABULARY), capacity, host, gpu)) as engine:
+    with Engine(ModelRunner(hollow_model(VOCABULARY), capacity, host, gpu)) as engine:
         engine.submit(Request([1], max_tokens=4), listener)
         assert len(reply.ids) == 4
     assert steps_started == [2, 3, 4, 4]
@@ -275,7 +275,7 @@ def test_on_a_gpu_a_token_is_delivered_after_the_next_step_has_started():
 def test_steps_planned_ahead_still_stop_at_once_for_a_stop_token_or_a_cancellation():
     capacity = small_capacity()
     gpu = FakeBackend(capacity, lambda past: np.eye(1, VOCABULARY, past[-1] + 1, np.float32)[0])
-    with Engine(Runner(hollow_model(VOCABULARY), capacity, gpu, gpu)) as engine:
+    with Engine(ModelRunner(hollow_model(VOCABULARY), capacity, gpu, gpu)) as engine:
         requests = [Request([1], stop_ids=frozenset({150})), Request([100], max_tokens=80)]
         stopped, limited = ask_all(engine, requests)
         assert (stopped.ids, limited.ids) == (list(range(2, 151)), list(range(101, 181)))

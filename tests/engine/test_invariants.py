@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from support.scripted import FakeBackend, hollow_model, small_capacity
 
 from headrace.backends.sampling import draw_token
-from headrace.engine.core import Loop
-from headrace.engine.model_runner import Runner
-from headrace.engine.request_state import Generation
-from headrace.engine.requests import Failed, Finished, PromptScores, Request, Sampling, Token
+from headrace.engine.core import EngineCore
+from headrace.engine.model_runner import ModelRunner
+from headrace.engine.request_state import RequestState
+from headrace.engine.requests import Failed, Finished, PromptScores, Request, SamplingParams, Token
 from headrace.engine.sampling.sampler import Sampler
 from headrace.engine.speculative.speculator import Speculator
 
@@ -46,7 +46,7 @@ class Traffic:
     def __init__(self, capacity, hybrid, speculate, on_gpu):
         self.calls_until_fault = 0
         self.backend = FakeBackend(capacity, logits_after, self.maybe_fail)
-        runner = Runner(
+        runner = ModelRunner(
             hollow_model(VOCABULARY, hybrid),
             capacity,
             self.backend,
@@ -54,7 +54,7 @@ class Traffic:
         )
         speculator = Speculator(speculate, 3) if speculate else None
         # With no time allowed, a job's turn is about one piece.
-        self.loop = Loop(runner, speculator, job_turn_seconds=0)
+        self.loop = EngineCore(runner, speculator, job_turn_seconds=0)
         self.events = {}
         self.cancelled = set()
 
@@ -72,7 +72,7 @@ class Traffic:
         prompt = (base + rng.choices(range(VOCABULARY), k=rng.choice([0, 3, 20])))[:CONTEXT]
         request = Request(
             prompt,
-            Sampling(rng.choice([0.0, 1.0]), seed=rng.randrange(2)),
+            SamplingParams(rng.choice([0.0, 1.0]), seed=rng.randrange(2)),
             snapshots=rng.sample(LENGTHS, rng.randrange(4)),
             reuse=rng.random() < 0.85,
             keep_prompt_logits=rng.random() < 0.1,
@@ -81,21 +81,21 @@ class Traffic:
         events = []
         max_tokens = min(max_tokens, max(1, CONTEXT - len(prompt)))
         sampler = Sampler(request, prompt)
-        generation = Generation(
+        generation = RequestState(
             request, events.append, sampler, list(prompt), len(prompt), max_tokens, in_step
         )
         self.events[generation] = events
-        self.loop.mail.send([generation])
+        self.loop.queues.send([generation])
 
     def cancel(self, rng):
         if self.events:
             generation = rng.choice(list(self.events))
             self.cancelled.add(generation)
-            self.loop.mail.end(generation, "cancelled")
+            self.loop.queues.end(generation, "cancelled")
 
     def turn(self):
         self.loop.turn()
-        self.loop.mail.deliver()
+        self.loop.queues.deliver()
         scheduler = self.loop.scheduler
         scheduler.memory.audit(scheduler.running)
         assert not self.cancelled & {*scheduler.running, *scheduler.waiting}

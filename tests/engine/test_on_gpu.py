@@ -12,13 +12,13 @@ from support.tiny_models import quick_model, random_tokens
 from headrace.backends.cuda.probe import Gpu, find_gpu
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import load, loading
-from headrace.engine.requests import Request, Sampling
-from headrace.planner import Wishes, probe_machine
+from headrace.engine.requests import Request, SamplingParams
+from headrace.planner import EngineArgs, probe_machine
 from headrace.sizes import GIB
 
 BOUND = 0.03
 TOKENS = random_tokens(140)
-ON_CPU = Wishes(device="cpu", threads=1, context=192, chunk=32, sequences=2)
+ON_CPU = EngineArgs(device="cpu", threads=1, context=192, chunk=32, sequences=2)
 ON_GPU = replace(ON_CPU, device="cuda", cpu_share=0.0)
 
 
@@ -35,7 +35,7 @@ def device(request, monkeypatch):
 
         gpu = Gpu("an emulated GPU", 8 * GIB, 8 * GIB, (9, 0), None)
         machine = replace(probe_machine(ON_CPU), gpu=gpu)
-        monkeypatch.setattr(loading, "probe_machine", lambda wishes: machine)
+        monkeypatch.setattr(loading, "probe_machine", lambda engine_args: machine)
         monkeypatch.setattr("headrace.backends.cuda.runtime.driver.Device", EmulatedDevice)
     elif (gpu := find_gpu()) is None or gpu.problem:
         pytest.skip(f"no usable GPU: {gpu.problem}" if gpu else "no GPU")
@@ -74,7 +74,9 @@ def test_prefix_reuse_and_preemption(checkpoint, expected, kv_type):
 
 
 def test_steps_planned_ahead_draw_what_the_host_would(checkpoint):
-    request = Request(TOKENS[:60], Sampling(0.8, top_k=20, seed=1), max_tokens=10, reuse=False)
+    request = Request(
+        TOKENS[:60], SamplingParams(0.8, top_k=20, seed=1), max_tokens=10, reuse=False
+    )
     with load(checkpoint, ON_GPU) as engine:
         on_host = replace(request, sampling=replace(request.sampling, logit_bias={0: 0.0}))
         assert ask(engine, request).ids == ask(engine, on_host).ids

@@ -9,7 +9,7 @@ from support.tiny_models import quick_model, random_tokens
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import load
 from headrace.engine.requests import Request
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.text import ChatPrompt, load_text
 
 # As Qwen3.6 does, it opens the reply's reasoning and drops that of earlier replies.
@@ -41,9 +41,9 @@ def checkpoint(tmp_path_factory):
 
 def run_and_compare(checkpoint, prompts, **options):
     """How many tokens of each prompt one engine computes, each checked against a fresh engine."""
-    wishes = Wishes(device="cpu", context=8192, threads=1, **options)
+    engine_args = EngineArgs(device="cpu", context=8192, threads=1, **options)
     computed = []
-    with load(checkpoint, wishes) as warm:
+    with load(checkpoint, engine_args) as warm:
         for prompt in prompts:
             request = Request(
                 prompt.token_ids, max_tokens=8, forced=REPLY, logprobs=0, snapshots=prompt.snapshots
@@ -51,7 +51,7 @@ def run_and_compare(checkpoint, prompts, **options):
             reply = ask(warm, request)
             computed.append(len(prompt.token_ids) - reply.stats.cached_tokens)
             if reply.stats.cached_tokens:
-                with load(checkpoint, wishes) as cold:
+                with load(checkpoint, engine_args) as cold:
                     assert logprobs(reply) == pytest.approx(logprobs(ask(cold, request)), abs=0.01)
     return computed
 

@@ -8,8 +8,8 @@ from support.scripted import FakeBackend, FakeStep, hollow_model, small_capacity
 from headrace.backends.cpu.sampler import HostSampler
 from headrace.backends.sampling import draw_token
 from headrace.engine import Engine
-from headrace.engine.model_runner import Runner
-from headrace.engine.requests import PromptScores, Request, Sampling
+from headrace.engine.model_runner import ModelRunner
+from headrace.engine.requests import PromptScores, Request, SamplingParams
 from headrace.engine.sampling.sampler import logprobs_of
 from headrace.errors import RequestError
 
@@ -22,12 +22,14 @@ def engine():
     """Its logits are the same after any text."""
     capacity = small_capacity()
     backend = FakeBackend(capacity, lambda history: LOGITS)
-    with Engine(Runner(hollow_model(len(LOGITS), layers=1), capacity, backend)) as engine:
+    with Engine(ModelRunner(hollow_model(len(LOGITS), layers=1), capacity, backend)) as engine:
         yield engine
 
 
 def reply(engine, prompt=(4,), max_tokens=6, constraint=None, **sampling):
-    return ask(engine, Request(prompt, Sampling(**sampling), max_tokens, constraint=constraint))
+    return ask(
+        engine, Request(prompt, SamplingParams(**sampling), max_tokens, constraint=constraint)
+    )
 
 
 def test_penalties(engine):
@@ -67,7 +69,7 @@ def test_extreme_settings_neither_overflow_nor_fail(engine):
 )
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(RequestError, match=next(iter(setting))):
-        Sampling(**setting)
+        SamplingParams(**setting)
 
 
 class Masks:
@@ -96,7 +98,7 @@ def test_plain_sampling_never_reads_the_logits(engine, monkeypatch):
 
 
 def test_a_seed_gives_one_reply_alone_or_in_a_batch(engine):
-    requests = [Request([4], Sampling(1.5, seed=seed), 40) for seed in (0, 1, -1, 2**70 + 5)]
+    requests = [Request([4], SamplingParams(1.5, seed=seed), 40) for seed in (0, 1, -1, 2**70 + 5)]
     alone = [ask(engine, request).ids for request in requests]
     assert [each.ids for each in ask_all(engine, requests)] == alone
     assert len({tuple(ids) for ids in alone}) == len(requests)
@@ -106,7 +108,7 @@ def test_a_seed_gives_one_reply_alone_or_in_a_batch(engine):
 
 
 def test_logprobs_are_the_models_own(engine):
-    sampling = Sampling(temperature=0.5, logit_bias={2: 100})
+    sampling = SamplingParams(temperature=0.5, logit_bias={2: 100})
     answer = ask(engine, Request([0, 3, 1], sampling, 1, logprobs=2, prompt_logprobs=9))
     (token,) = answer.tokens
     assert (token.id, token.logprobs.logprob) == (2, pytest.approx(LOGPROBS[2]))
@@ -130,7 +132,9 @@ def test_adjusted_logits_give_the_same_reply_with_either_sampler():
     capacity, replies = small_capacity(), []
     for draw in draw_token, HostSampler(len(logits)):
         backend = FakeBackend(capacity, lambda history: logits)
-        runner = Runner(hollow_model(len(logits), layers=1), capacity, backend, draw_on_host=draw)
+        runner = ModelRunner(
+            hollow_model(len(logits), layers=1), capacity, backend, draw_on_host=draw
+        )
         with Engine(runner) as engine:
             settings = {"temperature": 1.0, "top_p": 0.9, "presence_penalty": 1.5, "seed": 1}
             replies.append(reply(engine, max_tokens=40, **settings).ids)

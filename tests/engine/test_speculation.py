@@ -10,12 +10,12 @@ from support.tiny_models import quick_model, random_tokens
 
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import Engine, load
-from headrace.engine.model_runner import Runner
-from headrace.engine.request_state import Generation
-from headrace.engine.requests import Request, Sampling
+from headrace.engine.model_runner import ModelRunner
+from headrace.engine.request_state import RequestState
+from headrace.engine.requests import Request, SamplingParams
 from headrace.engine.speculative.lookup import Lookup
 from headrace.engine.speculative.speculator import Speculator
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 
 
 def test_lookup_prefers_the_longest_match_and_then_the_latest():
@@ -40,10 +40,10 @@ def drafts_wrong_at(truth, place):
 def test_rejection_at_any_place_leaves_no_trace(tmp_path, monkeypatch, architecture):
     checkpoint = open_checkpoint(quick_model(tmp_path, architecture))
     request = Request(random_tokens(50), max_tokens=33, keep_logits=True, reuse=False)
-    with load(checkpoint, Wishes(device="cpu", threads=1, context=256)) as engine:
+    with load(checkpoint, EngineArgs(device="cpu", threads=1, context=256)) as engine:
         plain = ask(engine, request)
-    wishes = Wishes(device="cpu", threads=1, context=256, speculate="lookup")
-    with load(checkpoint, wishes) as engine:
+    engine_args = EngineArgs(device="cpu", threads=1, context=256, speculate="lookup")
+    with load(checkpoint, engine_args) as engine:
         most = 3 if engine.runner.recurrent else 7
         for place in range(most + 1):
             monkeypatch.setattr(Speculator, "propose", drafts_wrong_at(plain.ids, place))
@@ -60,11 +60,11 @@ def test_sampling_keeps_its_distribution():
     prompt = [token for triple in product(range(3), repeat=3) for token in (*triple, 0)]
     capacity = small_capacity(context=128, sequences=1)
     backend = FakeBackend(capacity, lambda past: np.log(chain[past[-1]], dtype=np.float32))
-    runner = Runner(hollow_model(3, layers=1), capacity, backend)
+    runner = ModelRunner(hollow_model(3, layers=1), capacity, backend)
     with Engine(runner, speculator=Speculator("lookup", 3)) as engine:
         engine.max_waiting = samples = 1500
         replies = ask_all(
-            engine, [Request(prompt, Sampling(1.0, seed=s), 3) for s in range(samples)]
+            engine, [Request(prompt, SamplingParams(1.0, seed=s), 3) for s in range(samples)]
         )
         totals = engine.status().totals
     assert samples / 10 < totals.accepted_tokens < totals.drafted_tokens - samples / 10
@@ -79,7 +79,7 @@ def test_sampling_keeps_its_distribution():
 
 def simulated_speed_up(text, prompt_tokens, cost_of_draft):
     """`auto` on a known text, with a step's time given by its width."""
-    generation = Generation(Request([0]), None, None, text[:prompt_tokens], prompt_tokens, 0)
+    generation = RequestState(Request([0]), None, None, text[:prompt_tokens], prompt_tokens, 0)
     speculator, elapsed = Speculator("auto", 7), 0.0
     while len(generation.tokens) < len(text):
         drafts = speculator.propose(generation, 7)

@@ -19,7 +19,7 @@ from support.tiny_models import (
 )
 from support.tiny_safetensors import encoded_entries, separate_experts, write_folder
 
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import ModelError
 
 TOKENS = random_tokens(80)
@@ -50,7 +50,7 @@ def test_cpu_matches_transformers(tiny, container):
 
 def test_wide_quantised_experts_at_every_cache_size(tmp_path):
     """Other engines have given garbage for offloaded experts of this width."""
-    model = load_model(quick_model(tmp_path, "qwen3moe", Encoding.Q4_K, moe_intermediate_size=768))
+    model = load_model(quick_model(tmp_path, "qwen3moe", QuantType.Q4_K, moe_intermediate_size=768))
     tokens = TOKENS[:24]
     resident = cpu_logits(model, tokens)
     assert median_error(resident, reference_logits(model, tokens)) < 0.03
@@ -58,13 +58,13 @@ def test_wide_quantised_experts_at_every_cache_size(tmp_path):
         np.testing.assert_array_equal(cpu_logits(model, tokens, slots=slots), resident)
 
 
-@pytest.mark.parametrize(("encoding", "scaling"), [(e, s) for e in SCALINGS for s in SCALINGS[e]])
-def test_cpu_streams_scaled_experts(encoding, scaling, tmp_path):
+@pytest.mark.parametrize(("quant_type", "scaling"), [(e, s) for e in SCALINGS for s in SCALINGS[e]])
+def test_cpu_streams_scaled_experts(quant_type, scaling, tmp_path):
     model = load_model(
-        quick_model(tmp_path, "qwen35moe", encoding, scaling=scaling, num_hidden_layers=2)
+        quick_model(tmp_path, "qwen35moe", quant_type, scaling=scaling, num_hidden_layers=2)
     )
     tokens = TOKENS[:24]
-    assert model.layers[0].feed_forward.experts.gate[0].encoding is encoding
+    assert model.layers[0].feed_forward.experts.gate[0].quant_type is quant_type
     logits = cpu_logits(model, tokens, slots="least")
     assert median_error(logits, reference_logits(model, tokens)) < 0.03
 
@@ -82,7 +82,7 @@ def test_fused_gguf_tensors(tiny):
 
 @pytest.mark.parametrize("architecture", MOE_ARCHITECTURES)
 def test_stacked_and_separate_experts_agree(architecture, tmp_path):
-    tiny = TinyModel(tmp_path, architecture, Encoding.BF16)
+    tiny = TinyModel(tmp_path, architecture, QuantType.BF16)
     stacked = tiny.write_safetensors("stacked")
     separate = tiny.write_safetensors("separate", separate_experts(tiny.weights))
     np.testing.assert_array_equal(logits_of(stacked), logits_of(separate))

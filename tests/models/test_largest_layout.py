@@ -17,7 +17,7 @@ def test_ten_shards_of_512_experts(tmp_path):
         [sys.executable, GENERATOR, "2.4t", tmp_path / "model.gguf", *options], check=True
     )
     checkpoint = open_checkpoint(tmp_path / "model-00007-of-00010.gguf")
-    census = Counter(tensor.encoding.name for tensor in checkpoint.tensors.values())
+    census = Counter(tensor.quant_type.name for tensor in checkpoint.tensors.values())
     assert census == {
         "IQ1_XXXS": 276,
         "Q2_K": 3,
@@ -30,12 +30,12 @@ def test_ten_shards_of_512_experts(tmp_path):
     assert {tensor.data.path for tensor in checkpoint.tensors.values()} == set(checkpoint.files[1:])
 
     model = build_model(checkpoint)
-    mixture = model.layers[-1].feed_forward
-    assert (len(model.layers), len(mixture.experts), mixture.top_k) == (92, 512, 10)
+    moe = model.layers[-1].feed_forward
+    assert (len(model.layers), len(moe.experts), moe.top_k) == (92, 512, 10)
     assert model.predictor.layer.feed_forward.layer == 92
     stacked, last = (
         checkpoint.tensors["blk.91.ffn_down_exps.weight"].data,
-        mixture.experts.down[511].data,
+        moe.experts.down[511].data,
     )
     assert last.nbytes == 2_490_368
     assert last.offset + last.nbytes == stacked.offset + stacked.nbytes

@@ -21,7 +21,7 @@ from support.tiny_safetensors import QUANTISED, separate_experts
 
 from headrace.backends.blocks import matrices_of
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_floats
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ TOKENS = random_tokens(64)
 def assert_matches(folder, expected, encodings, tolerance):
     model = load_model(folder)
     blocks = [model.head, *(block for layer in model.layers for block in layer.blocks)]
-    assert {matrix.encoding for block in blocks for matrix in matrices_of(block)} >= encodings
+    assert {matrix.quant_type for block in blocks for matrix in matrices_of(block)} >= encodings
     assert median_error(reference_logits(model, TOKENS), expected) < tolerance
     assert median_error(cpu_logits(model, TOKENS), expected) < 0.03
 
@@ -49,22 +49,22 @@ def test_compressed_tensors(architecture, preset, tmp_path):
     save_file(stored, tiny.safetensors / "model.safetensors")
 
     # The package dequantises NVFP4 to BF16.
-    encoding, rounding = (Encoding.NVFP4, 2**-8) if "FP4" in preset else (Encoding.FP8, 1e-6)
+    quant_type, rounding = (QuantType.NVFP4, 2**-8) if "FP4" in preset else (QuantType.FP8, 1e-6)
     for name, tensor in open_checkpoint(tiny.safetensors).tensors.items():
         np.testing.assert_allclose(read_floats(tensor), dequantised[name], rtol=rounding)
     expected = transformers_logits(load_transformers(plain), TOKENS)
-    assert_matches(tiny.safetensors, expected, {encoding}, 5e-4 + rounding)
+    assert_matches(tiny.safetensors, expected, {quant_type}, 5e-4 + rounding)
 
 
 @pytest.mark.parametrize(
     ("architecture", "recipe", "encodings"),
     [
-        ("qwen35", "NVFP4_DEFAULT_CFG", {Encoding.NVFP4}),
-        ("qwen3moe", "NVFP4_DEFAULT_CFG", {Encoding.NVFP4}),
-        ("qwen35moe", "NVFP4_DEFAULT_CFG", {Encoding.NVFP4}),
-        ("qwen35", "FP8_DEFAULT_CFG", {Encoding.FP8}),
-        ("llama", "FP8_PER_CHANNEL_PER_TOKEN_CFG", {Encoding.FP8}),
-        ("llama", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", {Encoding.FP8}),
+        ("qwen35", "NVFP4_DEFAULT_CFG", {QuantType.NVFP4}),
+        ("qwen3moe", "NVFP4_DEFAULT_CFG", {QuantType.NVFP4}),
+        ("qwen35moe", "NVFP4_DEFAULT_CFG", {QuantType.NVFP4}),
+        ("qwen35", "FP8_DEFAULT_CFG", {QuantType.FP8}),
+        ("llama", "FP8_PER_CHANNEL_PER_TOKEN_CFG", {QuantType.FP8}),
+        ("llama", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", {QuantType.FP8}),
     ],
 )
 def test_modelopt(architecture, recipe, encodings, tmp_path):

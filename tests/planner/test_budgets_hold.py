@@ -13,10 +13,10 @@ from support.engines import ask
 from support.tiny_models import MOE_ARCHITECTURES, load_model, quick_model, random_tokens
 
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.engine import load, loading
 from headrace.engine.requests import Request
-from headrace.planner import Wishes, make_plan, probe_machine
+from headrace.planner import EngineArgs, make_plan, probe_machine
 from headrace.sizes import parse_size
 from headrace.text import load_text
 
@@ -56,7 +56,7 @@ def least_budget(model, context, *options):
 
 def test_the_smallest_budget_that_a_refusal_names_holds_with_a_full_context(tmp_path):
     sizes = {"hidden_size": 256, "num_experts": 128, "moe_intermediate_size": 256}
-    model = quick_model(tmp_path, "qwen3moe", Encoding.F32, **sizes)
+    model = quick_model(tmp_path, "qwen3moe", QuantType.F32, **sizes)
     least = least_budget(model, 256, "--raw")
     assert parse_size(least) < os.path.getsize(model)
     _, peak = fill_context(model, "a b c d e " * 24, 256, least, "--raw")
@@ -83,14 +83,14 @@ def test_granite_answers_within_its_budget_with_a_full_context(model, ram):
 
 def logits_at_every_pool(path, tokens, monkeypatch, shares):
     """Prompt and decode logits, from the least slots (share 0) to all resident (share 1)."""
-    wishes = Wishes(device="cpu", exact=True, chunk=16, context=128)
-    machine = probe_machine(wishes)
+    engine_args = EngineArgs(device="cpu", exact=True, chunk=16, context=128)
+    machine = probe_machine(engine_args)
     monkeypatch.setattr(loading, "probe_machine", lambda _: machine)
-    roomy = make_plan(load_model(path), machine, wishes).ram
+    roomy = make_plan(load_model(path), machine, engine_args).ram
     least, most = roomy.least - (4 << 20), roomy.planned
     for share in shares:
         budget = least + int(share * (most - least))
-        with load(open_checkpoint(path), replace(wishes, ram=budget)) as engine:
+        with load(open_checkpoint(path), replace(engine_args, ram=budget)) as engine:
             reply = ask(engine, Request(tokens, max_tokens=6, keep_logits=True))
             logits = np.vstack([engine.logits(tokens), *(token.logits for token in reply.tokens)])
             yield engine.plan.ram, logits
@@ -106,10 +106,12 @@ def check_identical(runs):
 
 
 @pytest.mark.parametrize("architecture", MOE_ARCHITECTURES)
-@pytest.mark.parametrize("encoding", [Encoding.BF16, Encoding.Q4_K])
-def test_logits_are_bit_identical_at_every_pool_size(tmp_path, monkeypatch, architecture, encoding):
+@pytest.mark.parametrize("quant_type", [QuantType.BF16, QuantType.Q4_K])
+def test_logits_are_bit_identical_at_every_pool_size(
+    tmp_path, monkeypatch, architecture, quant_type
+):
     sizes = {"moe_intermediate_size": 768} if architecture == "qwen3moe" else {}
-    path = quick_model(tmp_path, architecture, encoding, **sizes)
+    path = quick_model(tmp_path, architecture, quant_type, **sizes)
     check_identical(logits_at_every_pool(path, random_tokens(50), monkeypatch, (0, 0.3, 0.7, 1)))
 
 

@@ -14,7 +14,7 @@ from headrace.backends.cuda.probe import Gpu
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.cli.main import main
 from headrace.errors import BudgetError, DeviceError, RequestError
-from headrace.planner import DoesNotFit, Machine, Wishes, make_plan, probe_machine
+from headrace.planner import DoesNotFit, EngineArgs, Machine, make_plan, probe_machine
 from headrace.sizes import GIB, MIB, parse_size
 from headrace.system import Memory, Processors
 
@@ -22,8 +22,8 @@ LAPTOP = Machine(Memory(128 * GIB, 120 * GIB), Processors(16, 8), resident=50 * 
 DESKTOP = replace(LAPTOP, gpu=Gpu("Card", 80 * GIB, 80 * GIB, (8, 9)))
 
 
-def plan(model, machine=LAPTOP, **wishes):
-    return make_plan(model, machine, Wishes(**wishes))
+def plan(model, machine=LAPTOP, **engine_args):
+    return make_plan(model, machine, EngineArgs(**engine_args))
 
 
 def check(made, model):
@@ -34,7 +34,7 @@ def check(made, model):
     if made.gpu:
         gpu = gpu_footprint(made.gpu)
         assert gpu.least_slot_bytes <= made.gpu.slot_bytes <= made.vram.budget - gpu.fixed
-        assert bool(made.gpu_host_slot_bytes) == bool(made.gpu.mixtures)
+        assert bool(made.gpu_host_slot_bytes) == bool(made.gpu.moes)
         used += gpu.host
     assert used <= made.ram.planned <= made.ram.budget
     blocks = made.host.blocks + (made.gpu.blocks if made.gpu else ())
@@ -116,14 +116,14 @@ def test_the_cpu_is_never_a_silent_fallback(moe):
     crowded = replace(LAPTOP, gpu=replace(DESKTOP.gpu, free_bytes=GIB))
     made = plan(moe, crowded)
     assert made.device == "cpu" and "the GPU has 1GiB free" in made.notes[0]
-    for wishes in ({"device": "cuda"}, {"vram": 8 * GIB}):
+    for engine_args in ({"device": "cuda"}, {"vram": 8 * GIB}):
         for machine, error in (
             (LAPTOP, DeviceError),
             (broken, DeviceError),
             (crowded, BudgetError),
         ):
             with pytest.raises(error):
-                plan(moe, machine, **wishes)
+                plan(moe, machine, **engine_args)
 
 
 def test_swap_is_never_planned_into(moe):
@@ -134,13 +134,15 @@ def test_swap_is_never_planned_into(moe):
 
 
 def test_a_containers_limit_is_kept_or_refused_with_numbers(moe, tmp_path):
-    wishes = Wishes(device="cpu")
+    engine_args = EngineArgs(device="cpu")
     roomy = container(tmp_path, 2, 8 * GIB, used=8 * GIB, cache=8 * GIB - MIB)
-    machine = replace(probe_machine(wishes, roomy), resident=50 * MIB)
-    assert 7 * GIB < make_plan(moe, machine, wishes).ram.planned < 8 * GIB
-    machine = replace(probe_machine(wishes, container(tmp_path, 2, 2 * GIB)), resident=50 * MIB)
+    machine = replace(probe_machine(engine_args, roomy), resident=50 * MIB)
+    assert 7 * GIB < make_plan(moe, machine, engine_args).ram.planned < 8 * GIB
+    machine = replace(
+        probe_machine(engine_args, container(tmp_path, 2, 2 * GIB)), resident=50 * MIB
+    )
     with pytest.raises(BudgetError, match=r"needs [\d.]+GiB of RAM.*container's limit is 2GiB"):
-        make_plan(moe, machine, wishes)
+        make_plan(moe, machine, engine_args)
 
 
 def test_what_the_process_holds_already_counts(moe):
@@ -160,22 +162,24 @@ def test_what_the_process_holds_already_counts(moe):
 def test_a_plan_keeps_its_budgets_and_a_refusal_names_ones_that_work(
     moe, ram, vram, context, chunk, sequences
 ):
-    wishes = Wishes("cuda" if vram else "cpu", ram * MIB, vram and vram * MIB, None, context, chunk)
-    wishes = replace(wishes, sequences=sequences)
+    engine_args = EngineArgs(
+        "cuda" if vram else "cpu", ram * MIB, vram and vram * MIB, None, context, chunk
+    )
+    engine_args = replace(engine_args, sequences=sequences)
     try:
-        made = make_plan(moe, DESKTOP, wishes)
+        made = make_plan(moe, DESKTOP, engine_args)
     except DoesNotFit as refusal:
         remedies = str(refusal).rpartition("): ")[2].split("; or else ")
         for remedy in remedies:
             budgets = {name: parse_size(n) for name, n in re.findall(r"--(v?ram) (\S+)", remedy)}
-            check(make_plan(moe, DESKTOP, replace(wishes, **budgets)), moe)
+            check(make_plan(moe, DESKTOP, replace(engine_args, **budgets)), moe)
     else:
         check(made, moe)
-        check(make_plan(moe, DESKTOP, replace(wishes, ram=made.ram.least)), moe)
+        check(make_plan(moe, DESKTOP, replace(engine_args, ram=made.ram.least)), moe)
         with pytest.raises(DoesNotFit):
-            make_plan(moe, DESKTOP, replace(wishes, ram=made.ram.least - 5 * MIB))
+            make_plan(moe, DESKTOP, replace(engine_args, ram=made.ram.least - 5 * MIB))
         if vram:
-            check(make_plan(moe, DESKTOP, replace(wishes, vram=made.vram.least)), moe)
+            check(make_plan(moe, DESKTOP, replace(engine_args, vram=made.vram.least)), moe)
 
 
 def test_the_context_defaults_to_a_shorter_trained_one(tmp_path):
@@ -185,12 +189,12 @@ def test_the_context_defaults_to_a_shorter_trained_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "wishes",
+    "engine_args",
     [{"device": "tpu"}, {"threads": 0}, {"context": 1.5}, {"device": "cpu", "vram": GIB}],
 )
-def test_senseless_wishes_are_refused(wishes):
+def test_senseless_wishes_are_refused(engine_args):
     with pytest.raises(RequestError):
-        Wishes(**wishes)
+        EngineArgs(**engine_args)
 
 
 def test_the_command_shows_the_nearest_plan_before_it_refuses(moe_path, capsys):

@@ -5,7 +5,7 @@ import pytest
 from support.forward import median_error, reference_logits, whole_placement
 from support.tiny_models import load_model, quick_model, random_tokens
 
-from headrace.backends.blocks import DeltaRule
+from headrace.backends.blocks import GatedDeltaNet
 from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.backends.reference.maths import route
@@ -60,7 +60,7 @@ def test_copies_fork_a_sequence(backend, model):
     step(backend, model, [Span(0, 10, [0], 0)], TOKENS[:10])
     backend.copy_page(0, 1)
     for block in backend.placement.blocks:
-        if isinstance(block, DeltaRule):
+        if isinstance(block, GatedDeltaNet):
             backend.copy_state(block, 0, 1)
     result = step(backend, model, [Span(10, 1, [0], 0), Span(10, 1, [1], 1)], [7, 8])
     assert_last_row(result, 0, model, [*TOKENS[:10], 7])

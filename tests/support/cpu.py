@@ -23,7 +23,7 @@ def place(hidden, *blocks, rows=64, pages=8, slots=8, kv_type="f16"):
 
 
 def expert_sets(placement):
-    return {mixture.layer: mixture.experts for mixture in placement.mixtures}
+    return {moe.layer: moe.experts for moe in placement.moes}
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from headrace.backends.cuda.offload.slot_layout import least_bytes
 from headrace.backends.placement import PAGE_TOKENS, Capacity, Placement
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
-from headrace.checkpoint.quant_types import Encoding
-from headrace.engine.model_runner import Runner
+from headrace.checkpoint.quant_types import QuantType
+from headrace.engine.model_runner import ModelRunner
 from headrace.engine.prefill import cut
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
@@ -35,14 +35,12 @@ def gpu_runner(
     def placed(layers, *head):
         blocks = (*(block for layer in layers for block in layer.blocks), *head)
         placement = Placement(model.hidden_size, blocks, capacity)
-        return placement, {block.layer: block.experts for block in placement.mixtures}
+        return placement, {block.layer: block.experts for block in placement.moes}
 
     first, first_experts = placed(model.layers[:host_layers])
     rest, experts = placed(model.layers[host_layers:], model.head)
     needs = footprint(rest)
-    least = (
-        needs.least_slot_bytes - least_bytes(rest.mixtures, step_rows) + least_bytes(rest.mixtures)
-    )
+    least = needs.least_slot_bytes - least_bytes(rest.moes, step_rows) + least_bytes(rest.moes)
     rest = replace(rest, slot_bytes=least + int(slots * (needs.full_slot_bytes - least)))
     host_bytes = full_slot_bytes(experts) if ram == "all" else least_slot_bytes(experts, 2)
     with ExitStack() as opened:
@@ -55,7 +53,7 @@ def gpu_runner(
             rest, host_bytes, threads=1, cpu_share=cpu_share, device=device, **options
         )
         opened.callback(gpu.close)
-        runner = Runner(model, capacity, host, gpu, host_layers=host_layers, tiers=[gpu])
+        runner = ModelRunner(model, capacity, host, gpu, host_layers=host_layers, tiers=[gpu])
         gpu.prepare(runner.last, model.head)
         yield runner
 
@@ -110,7 +108,7 @@ def prefill_then_decode(runner, tokens, steps):
     return np.concatenate(logits)
 
 
-def small_mixture(directory, encoding=Encoding.Q8_0):
+def small_mixture(directory, quant_type=QuantType.Q8_0):
     """Quick enough to emulate many times over."""
     sizes = {
         "num_hidden_layers": 3,
@@ -119,10 +117,10 @@ def small_mixture(directory, encoding=Encoding.Q8_0):
         "num_key_value_heads": 1,
         "intermediate_size": 32,
     }
-    return TinyModel(directory, "granitemoe", encoding, **sizes)
+    return TinyModel(directory, "granitemoe", quant_type, **sizes)
 
 
-def wide_model(directory, encoding, experts=32):
+def wide_model(directory, quant_type, experts=32):
     """One delta-rule and one attention layer with Qwen3.6-35B-A3B's head and expert sizes."""
     sizes = {
         "num_hidden_layers": 2,
@@ -138,4 +136,4 @@ def wide_model(directory, encoding, experts=32):
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     }
-    return load_model(TinyModel(directory, "qwen35moe", encoding, **sizes).gguf)
+    return load_model(TinyModel(directory, "qwen35moe", quant_type, **sizes).gguf)

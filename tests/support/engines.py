@@ -5,7 +5,7 @@ from queue import SimpleQueue
 
 from headrace.backends.placement import Placement
 from headrace.backends.reference.backend import ReferenceBackend
-from headrace.engine.model_runner import Runner
+from headrace.engine.model_runner import ModelRunner
 from headrace.engine.requests import Failed, Finished, Token
 from support.scripted import small_capacity
 
@@ -19,10 +19,10 @@ def reference_runner(model, host_layers=None, **sizes):
         blocks += [*model.predictor.layer.blocks, model.predictor.head]
     whole = Placement(model.hidden_size, tuple(blocks), small_capacity(**sizes))
     if host_layers is None:
-        return Runner(model, whole.capacity, ReferenceBackend(whole))
+        return ModelRunner(model, whole.capacity, ReferenceBackend(whole))
     first, rest = whole.blocks[: 2 * host_layers], whole.blocks[2 * host_layers :]
     host, gpu = (ReferenceBackend(replace(whole, blocks=part)) for part in (first, rest))
-    return Runner(model, whole.capacity, host, gpu, host_layers=host_layers)
+    return ModelRunner(model, whole.capacity, host, gpu, host_layers=host_layers)
 
 
 class Reply:

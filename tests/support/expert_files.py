@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 
 from headrace.checkpoint.expert_set import ExpertSet
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
 
 
@@ -18,7 +18,7 @@ class ExpertFile:
             matrices = []
             for _ in range(3):
                 extents = [Extent(path, offset + size * n, size) for n in range(experts)]
-                matrices.append([Tensor("", (size,), Encoding.FP8, each) for each in extents])
+                matrices.append([Tensor("", (size,), QuantType.FP8, each) for each in extents])
                 offset += size * experts
             self.layers[2 * index] = ExpertSet(*matrices)
         self.data = np.random.default_rng(0).bytes(offset)

@@ -65,7 +65,7 @@ def cpu_logits(model, tokens, chunk=None, slots="all", threads=2):
 
     placement, store = whole_placement(model, len(tokens)), None
     with ExitStack() as stack:
-        if layers := {block.layer: block.experts for block in placement.mixtures}:
+        if layers := {block.layer: block.experts for block in placement.moes}:
             least, full = least_slot_bytes(layers, 1), full_slot_bytes(layers)
             slot_bytes = {"all": full, "half": max(least, full // 2), "least": least}[slots]
             placement = replace(placement, slot_bytes=slot_bytes)

@@ -12,21 +12,21 @@ from pathlib import Path
 import numpy as np
 
 from headrace.backends.blocks import (
+    MLP,
     Attention,
-    DeltaRule,
     Embedding,
-    FeedForward,
+    GatedDeltaNet,
     GatedUnit,
-    Head,
-    Norm,
+    LMHead,
     Projection,
-    Rotary,
+    RMSNorm,
+    RoPE,
 )
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.sampling import draw_token
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.engine.engine import Engine
-from headrace.engine.model_runner import Runner
+from headrace.engine.model_runner import ModelRunner
 from headrace.models.decoder import Layer, Model
 
 UNWRITTEN = -1
@@ -39,19 +39,19 @@ def hollow_model(vocabulary_size, hybrid=False, layers=2):
         return Tensor("hollow", shape, None, Extent(Path("hollow"), 0, 0))
 
     one = tensor(1, 1)
-    norm = Norm(one, 1e-6)
+    norm = RMSNorm(one, 1e-6)
 
     def layer(index):
         inputs = Projection(norm, (one,))
         if hybrid and index % 2 == 0:
-            mixer = DeltaRule(inputs, one, 1, 1, 1, 1, one, one, False, one, norm, False)
+            mixer = GatedDeltaNet(inputs, one, 1, 1, 1, 1, one, one, False, one, norm, False)
         else:
-            mixer = Attention(inputs, one, 1, 1, 1, 1.0, Rotary((), False))
-        return Layer(mixer, FeedForward(norm, GatedUnit(one, one, one)))
+            mixer = Attention(inputs, one, 1, 1, 1, 1.0, RoPE((), False))
+        return Layer(mixer, MLP(norm, GatedUnit(one, one, one)))
 
     table = tensor(vocabulary_size, 1)
     stack = tuple(layer(index) for index in range(layers))
-    return Model("scripted", 1 << 20, Embedding(table), stack, Head(norm, table))
+    return Model("scripted", 1 << 20, Embedding(table), stack, LMHead(norm, table))
 
 
 def small_capacity(context=4096, sequences=4, **changes):
@@ -219,7 +219,7 @@ class ScriptedEngine(Engine):
         self._scripts = {}  # by the prompt's length, then the prompt
         capacity = small_capacity(context, sequences, **sizes)
         self.backend = FakeBackend(capacity, self._logits_after, self._wait)
-        super().__init__(Runner(hollow_model(vocabulary_size, hybrid), capacity, self.backend))
+        super().__init__(ModelRunner(hollow_model(vocabulary_size, hybrid), capacity, self.backend))
 
     def submit_all(self, requests, *, in_step=False):
         requests = list(requests)

@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from support import tiny_vocabulary
 from support.random_tensors import FLOAT_ENCODINGS, encode_floats, random_bytes
 from support.tiny_weights import expert_count, head_dim, is_hybrid
@@ -140,7 +140,7 @@ def add_settings(writer, config):
             add(config[name])
 
 
-def write_gguf(path, architecture, config, tensors, encoding=Encoding.F32, shards=1, edit=None):
+def write_gguf(path, architecture, config, tensors, quant_type=QuantType.F32, shards=1, edit=None):
     """Return the first file. A float encoding keeps the values; any other redraws the matrices.
 
     As in the largest published models, the first of several shards holds no tensors.
@@ -155,7 +155,7 @@ def write_gguf(path, architecture, config, tensors, encoding=Encoding.F32, shard
     rng = np.random.default_rng(len(tensors))
     for name, values in tensors.items():
         is_matrix = values.ndim > 1 and not any(part in name for part in KEPT_IN_F32)
-        stored = encoding if is_matrix else Encoding.F32
+        stored = quant_type if is_matrix else QuantType.F32
         if stored in FLOAT_ENCODINGS:
             data = encode_floats(values, stored)
         else:

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.models import build_model
-from support.random_tensors import SCALED_ENCODINGS
+from support.random_tensors import SCALED_TYPES
 from support.tiny_gguf import converted_tensors, write_gguf
 from support.tiny_safetensors import encoded_entries, separate_experts, write_folder
 from support.tiny_weights import CONFIGS, tiny_config, tiny_weights
@@ -31,15 +31,22 @@ class TinyModel:
     """In a float encoding, both containers and transformers hold the same weights."""
 
     def __init__(
-        self, directory, architecture, encoding=Encoding.F32, *, scaling=None, seed=0, **overrides
+        self,
+        directory,
+        architecture,
+        quant_type=QuantType.F32,
+        *,
+        scaling=None,
+        seed=0,
+        **overrides,
     ):
         self.directory = Path(directory)
         self.directory.mkdir(parents=True, exist_ok=True)
         self.architecture = architecture
-        self.encoding = encoding
+        self.quant_type = quant_type
         self.scaling = scaling
-        self.name = "-".join(filter(None, [architecture, encoding.name.lower(), scaling]))
-        self.config = tiny_config(architecture, encoding, **overrides)
+        self.name = "-".join(filter(None, [architecture, quant_type.name.lower(), scaling]))
+        self.config = tiny_config(architecture, quant_type, **overrides)
         self.weights = tiny_weights(self.config, seed)
 
     @property
@@ -48,10 +55,10 @@ class TinyModel:
 
     def write_gguf(self, name, tensors=None, **options):
         path, tensors = self.directory / name, tensors or self.gguf_tensors
-        return write_gguf(path, self.architecture, self.config, tensors, self.encoding, **options)
+        return write_gguf(path, self.architecture, self.config, tensors, self.quant_type, **options)
 
     def write_safetensors(self, name, weights=None, shards=1):
-        entries = encoded_entries(weights or self.weights, self.encoding, self.scaling)
+        entries = encoded_entries(weights or self.weights, self.quant_type, self.scaling)
         return write_folder(self.directory / name, self.config, entries, shards)
 
     @cached_property
@@ -75,10 +82,10 @@ class TinyModel:
         return transformers_logits(self.transformers, tokens)
 
 
-def quick_model(directory, architecture="qwen35moe", encoding=Encoding.F32, **options):
+def quick_model(directory, architecture="qwen35moe", quant_type=QuantType.F32, **options):
     """The path of a GGUF file, or of a safetensors folder for FP8 and NVFP4."""
-    tiny = TinyModel(directory, architecture, encoding, **options)
-    return tiny.safetensors if encoding in SCALED_ENCODINGS else tiny.gguf
+    tiny = TinyModel(directory, architecture, quant_type, **options)
+    return tiny.safetensors if quant_type in SCALED_TYPES else tiny.gguf
 
 
 def load_model(path):

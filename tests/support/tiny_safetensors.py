@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from support import tiny_vocabulary
-from support.random_tensors import SCALED_ENCODINGS, SCALINGS, encode_floats, random_scaled
+from support.random_tensors import SCALED_TYPES, SCALINGS, encode_floats, random_scaled
 
 QUANTISED = re.compile(r"(_proj|_qkv|_z|lm_head)\.weight$")
 
@@ -28,16 +28,16 @@ def separate_experts(weights):
     return separate
 
 
-def float_entry(values, encoding=Encoding.F32):
-    return encoding.name, np.shape(values), encode_floats(values, encoding)
+def float_entry(values, quant_type=QuantType.F32):
+    return quant_type.name, np.shape(values), encode_floats(values, quant_type)
 
 
-def scaled_entries(name, values, encoding, scaling, rng):
+def scaled_entries(name, values, quant_type, scaling, rng):
     """Named as ModelOpt, compressed-tensors or block FP8 would, whichever uses this scaling."""
-    codes, scales, factor = random_scaled(*values.shape, encoding, scaling, values.std(), rng)
-    if encoding is Encoding.FP8:
+    codes, scales, factor = random_scaled(*values.shape, quant_type, scaling, values.std(), rng)
+    if quant_type is QuantType.FP8:
         suffix = "_scale_inv" if scaling == "block" else "_scale"
-        scale = float_entry(factor) if scales is None else float_entry(scales, Encoding.BF16)
+        scale = float_entry(factor) if scales is None else float_entry(scales, QuantType.BF16)
         return {name: ("F8_E4M3", codes.shape, codes), name + suffix: scale}
     packed, module = ("U8", codes.shape, codes), name.removesuffix("weight")
     entries = {f"{name}_scale": ("F8_E4M3", scales.shape, scales)}
@@ -48,16 +48,18 @@ def scaled_entries(name, values, encoding, scaling, rng):
     return entries | {name: packed, f"{name}_scale_2": float_entry(factor)}
 
 
-def encoded_entries(weights, encoding=Encoding.F32, scaling=None):
+def encoded_entries(weights, quant_type=QuantType.F32, scaling=None):
     """Name to (dtype, shape, bytes). FP8 and NVFP4 redraw the projections, at the same size."""
-    if encoding not in SCALED_ENCODINGS:
-        return {name: float_entry(values, encoding) for name, values in weights.items()}
+    if quant_type not in SCALED_TYPES:
+        return {name: float_entry(values, quant_type) for name, values in weights.items()}
     entries, rng = {}, np.random.default_rng(len(weights))
     for name, values in separate_experts(weights).items():
         if QUANTISED.search(name):
-            entries |= scaled_entries(name, values, encoding, scaling or SCALINGS[encoding][0], rng)
+            entries |= scaled_entries(
+                name, values, quant_type, scaling or SCALINGS[quant_type][0], rng
+            )
         else:
-            entries[name] = float_entry(values, Encoding.BF16)
+            entries[name] = float_entry(values, QuantType.BF16)
     return entries
 
 

@@ -6,7 +6,7 @@ tests/models/test_sensitivity.py.
 
 import numpy as np
 
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import decode
 from support.random_tensors import encode_floats
 
@@ -85,10 +85,10 @@ CONFIGS = {
 }
 
 
-def tiny_config(architecture, encoding=Encoding.F32, **overrides):
+def tiny_config(architecture, quant_type=QuantType.F32, **overrides):
     """Rows are widened to whole blocks of the encoding."""
     config = COMMON | CONFIGS[architecture]
-    if encoding.block_weights == 256:
+    if quant_type.block_weights == 256:
         config |= {name: 256 for name in config if name.endswith("intermediate_size")}
         config["hidden_size"] = 256
         if is_hybrid(config):
@@ -119,7 +119,7 @@ class WeightMaker:
 
     def add(self, name, shape, std, mean=0.0):
         values = mean + std * self.rng.standard_normal(shape, np.float32)
-        rounded = decode(encode_floats(values, Encoding.BF16), Encoding.BF16)
+        rounded = decode(encode_floats(values, QuantType.BF16), QuantType.BF16)
         self.weights[name] = rounded.reshape(shape)
 
     def linear(self, name, *shape, gain=1.0):

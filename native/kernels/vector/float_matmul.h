@@ -28,8 +28,8 @@ ALWAYS_INLINE float tile_scale(const Matrix& matrix, int row, int column) {
   if (!matrix.scales) return UNIT;
   const size_t across = (matrix.columns + matrix.tile_columns - 1) / matrix.tile_columns;
   const size_t tile = row / matrix.tile_rows * across + column / matrix.tile_columns;
-  if (matrix.scale_encoding == Encoding::F32) return UNIT * read<float>(matrix.scales + 4 * tile);
-  if (matrix.scale_encoding == Encoding::F16) return UNIT * half_at(matrix.scales + 2 * tile);
+  if (matrix.scale_type == QuantType::F32) return UNIT * read<float>(matrix.scales + 4 * tile);
+  if (matrix.scale_type == QuantType::F16) return UNIT * half_at(matrix.scales + 2 * tile);
   const uint32_t bits = uint32_t{read<uint16_t>(matrix.scales + 2 * tile)} << 16;
   return UNIT * read<float>(&bits);
 }
@@ -129,7 +129,7 @@ void expand_floats(const Matrix& matrix, int row, float* weights) {
 }
 
 template <class T>
-constexpr EncodingKernels FLOAT_KERNELS = {multiply_floats<T>, expand_floats<T>, false};
+constexpr QuantKernels FLOAT_KERNELS = {multiply_floats<T>, expand_floats<T>, false};
 
 }  // namespace
 }  // namespace headrace

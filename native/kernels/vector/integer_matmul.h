@@ -251,7 +251,7 @@ void expand_integers(const Matrix& matrix, int row, float* weights) {
 }
 
 template <class E>
-constexpr EncodingKernels INTEGER_KERNELS = {multiply_integers<E>, expand_integers<E>, true};
+constexpr QuantKernels INTEGER_KERNELS = {multiply_integers<E>, expand_integers<E>, true};
 
 void round_inputs(const float* values, int strips, Strip* rounded) {
   constexpr int ONES_CLASS = code_class(0, 1);

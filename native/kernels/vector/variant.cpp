@@ -13,34 +13,34 @@
 namespace headrace {
 namespace {
 
-const EncodingKernels* find(Encoding encoding) {
-  switch (encoding) {
-    case Encoding::F32: return &FLOAT_KERNELS<float>;
-    case Encoding::F16: return &FLOAT_KERNELS<Half>;
-    case Encoding::BF16: return &FLOAT_KERNELS<Brain>;
-    case Encoding::FP8: return &FLOAT_KERNELS<Quarter>;
-    case Encoding::Q4_0: return &INTEGER_KERNELS<Q4_0>;
-    case Encoding::Q4_1: return &INTEGER_KERNELS<Q4_1>;
-    case Encoding::Q5_0: return &INTEGER_KERNELS<Q5_0>;
-    case Encoding::Q5_1: return &INTEGER_KERNELS<Q5_1>;
-    case Encoding::Q8_0: return &INTEGER_KERNELS<Q8_0>;
-    case Encoding::IQ4_NL: return &INTEGER_KERNELS<IQ4_NL>;
-    case Encoding::MXFP4: return &INTEGER_KERNELS<MXFP4>;
-    case Encoding::NVFP4: return &INTEGER_KERNELS<NVFP4>;
-    case Encoding::Q2_K: return &INTEGER_KERNELS<Q2_K>;
-    case Encoding::Q3_K: return &INTEGER_KERNELS<Q3_K>;
-    case Encoding::Q4_K: return &INTEGER_KERNELS<Q4_K>;
-    case Encoding::Q5_K: return &INTEGER_KERNELS<Q5_K>;
-    case Encoding::Q6_K: return &INTEGER_KERNELS<Q6_K>;
-    case Encoding::IQ4_XS: return &INTEGER_KERNELS<IQ4_XS>;
-    case Encoding::IQ2_XXS: return &INTEGER_KERNELS<IQ2_XXS>;
-    case Encoding::IQ2_XS: return &INTEGER_KERNELS<IQ2_XS>;
-    case Encoding::IQ2_S: return &INTEGER_KERNELS<IQ2_S>;
-    case Encoding::IQ3_XXS: return &INTEGER_KERNELS<IQ3_XXS>;
-    case Encoding::IQ3_S: return &INTEGER_KERNELS<IQ3_S>;
-    case Encoding::IQ1_S: return &INTEGER_KERNELS<IQ1_S>;
-    case Encoding::IQ1_M: return &INTEGER_KERNELS<IQ1_M>;
-    case Encoding::IQ1_XXXS: return &INTEGER_KERNELS<IQ1_XXXS>;
+const QuantKernels* find(QuantType quant_type) {
+  switch (quant_type) {
+    case QuantType::F32: return &FLOAT_KERNELS<float>;
+    case QuantType::F16: return &FLOAT_KERNELS<Half>;
+    case QuantType::BF16: return &FLOAT_KERNELS<Brain>;
+    case QuantType::FP8: return &FLOAT_KERNELS<Quarter>;
+    case QuantType::Q4_0: return &INTEGER_KERNELS<Q4_0>;
+    case QuantType::Q4_1: return &INTEGER_KERNELS<Q4_1>;
+    case QuantType::Q5_0: return &INTEGER_KERNELS<Q5_0>;
+    case QuantType::Q5_1: return &INTEGER_KERNELS<Q5_1>;
+    case QuantType::Q8_0: return &INTEGER_KERNELS<Q8_0>;
+    case QuantType::IQ4_NL: return &INTEGER_KERNELS<IQ4_NL>;
+    case QuantType::MXFP4: return &INTEGER_KERNELS<MXFP4>;
+    case QuantType::NVFP4: return &INTEGER_KERNELS<NVFP4>;
+    case QuantType::Q2_K: return &INTEGER_KERNELS<Q2_K>;
+    case QuantType::Q3_K: return &INTEGER_KERNELS<Q3_K>;
+    case QuantType::Q4_K: return &INTEGER_KERNELS<Q4_K>;
+    case QuantType::Q5_K: return &INTEGER_KERNELS<Q5_K>;
+    case QuantType::Q6_K: return &INTEGER_KERNELS<Q6_K>;
+    case QuantType::IQ4_XS: return &INTEGER_KERNELS<IQ4_XS>;
+    case QuantType::IQ2_XXS: return &INTEGER_KERNELS<IQ2_XXS>;
+    case QuantType::IQ2_XS: return &INTEGER_KERNELS<IQ2_XS>;
+    case QuantType::IQ2_S: return &INTEGER_KERNELS<IQ2_S>;
+    case QuantType::IQ3_XXS: return &INTEGER_KERNELS<IQ3_XXS>;
+    case QuantType::IQ3_S: return &INTEGER_KERNELS<IQ3_S>;
+    case QuantType::IQ1_S: return &INTEGER_KERNELS<IQ1_S>;
+    case QuantType::IQ1_M: return &INTEGER_KERNELS<IQ1_M>;
+    case QuantType::IQ1_XXXS: return &INTEGER_KERNELS<IQ1_XXXS>;
   }
   return nullptr;
 }

@@ -10,7 +10,7 @@ from headrace.checkpoint.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Norm:
+class RMSNorm:
     """RMS normalisation, scaled by `offset + weight`."""
 
     weight: Tensor
@@ -22,12 +22,12 @@ class Norm:
 class Projection:
     """Normalise the residual stream, then apply each matrix. Outputs lie side by side."""
 
-    norm: Norm
+    norm: RMSNorm
     matrices: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Rotary:
+class RoPE:
     """Turns pair i of each head by `position * frequencies[i]`; later dimensions stay.
 
     Pair i is dimensions (2i, 2i + 1) when interleaved, else (i, i + len(frequencies)).
@@ -51,14 +51,14 @@ class Attention:
     kv_heads: int
     head_dim: int
     score_scale: float
-    rotary: Rotary
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    rotary: RoPE
+    query_norm: RMSNorm | None = None
+    key_norm: RMSNorm | None = None
     gated: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaRule:
+class GatedDeltaNet:
     """Gated delta net. `inputs` yields (q, k, v), the output gate z, then a, then b.
 
     `convolution` is [q + k + v channels, taps], oldest tap first. A step's log-decay is
@@ -77,7 +77,7 @@ class DeltaRule:
     decay: Tensor
     decay_is_log: bool
     time_bias: Tensor
-    output_norm: Norm
+    output_norm: RMSNorm
     tiled: bool
 
     @property
@@ -99,13 +99,13 @@ class GatedUnit:
 
 
 @dataclass(frozen=True, eq=False)
-class FeedForward:
-    norm: Norm
+class MLP:
+    norm: RMSNorm
     unit: GatedUnit
 
 
 @dataclass(frozen=True, eq=False)
-class Mixture:
+class MoE:
     """Routed experts: softmax over the router's logits, then the top k, ties to the lower id.
 
     The shared expert is weighted by the sigmoid of `shared_gate`, a [1, hidden] matrix.
@@ -113,7 +113,7 @@ class Mixture:
     """
 
     layer: int
-    norm: Norm
+    norm: RMSNorm
     router: Tensor
     experts: ExpertSet
     top_k: int
@@ -129,36 +129,36 @@ class Embedding:
 
 
 @dataclass(frozen=True, eq=False)
-class Head:
-    norm: Norm
+class LMHead:
+    norm: RMSNorm
     matrix: Tensor
     scale: float = 1.0
 
 
-Mixer = Attention | DeltaRule
-Block = Attention | DeltaRule | FeedForward | Mixture | Head
+Mixer = Attention | GatedDeltaNet
+Block = Attention | GatedDeltaNet | MLP | MoE | LMHead
 
 
 def matrices_of(block: Block) -> tuple[Tensor, ...]:
     """The dense matrices that stay resident for a block."""
     match block:
-        case Attention() | DeltaRule():
+        case Attention() | GatedDeltaNet():
             return (*block.inputs.matrices, block.output)
-        case FeedForward(unit=unit):
+        case MLP(unit=unit):
             return unit.gate, unit.up, unit.down
-        case Mixture(shared=unit):
+        case MoE(shared=unit):
             shared = (unit.gate, unit.up, unit.down) if unit else ()
             return (block.router, *shared, *([block.shared_gate] if block.shared_gate else []))
-        case Head():
+        case LMHead():
             return (block.matrix,)
 
 
-def norms_of(block: Block) -> tuple[Norm, ...]:
+def norms_of(block: Block) -> tuple[RMSNorm, ...]:
     match block:
         case Attention():
             norms = block.inputs.norm, block.query_norm, block.key_norm
             return tuple(norm for norm in norms if norm)
-        case DeltaRule():
+        case GatedDeltaNet():
             return block.inputs.norm, block.output_norm
         case _:
             return (block.norm,)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from headrace.backends.blocks import Block, Mixture
+from headrace.backends.blocks import Block, MoE
 
 PAGE_TOKENS = 64
 
@@ -39,8 +39,8 @@ class Placement:
     slot_bytes: int = 0
 
     @property
-    def mixtures(self) -> tuple[Mixture, ...]:
-        return tuple(block for block in self.blocks if isinstance(block, Mixture))
+    def moes(self) -> tuple[MoE, ...]:
+        return tuple(block for block in self.blocks if isinstance(block, MoE))
 
 
 @dataclass(frozen=True)

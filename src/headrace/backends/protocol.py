@@ -6,15 +6,15 @@ from typing import Any, Protocol
 
 from headrace.arrays import Floats
 from headrace.backends.blocks import (
+    MLP,
     Attention,
-    DeltaRule,
     Embedding,
-    FeedForward,
-    Head,
-    Mixture,
+    GatedDeltaNet,
+    LMHead,
+    MoE,
     Projection,
 )
-from headrace.backends.sampling import Draw
+from headrace.backends.sampling import SamplingMetadata
 from headrace.checkpoint.tensor import Tensor
 
 # A backend's own handle on some spans and their residual stream, one row per token.
@@ -48,16 +48,16 @@ class Operations(Protocol):
     def attend(self, batch: Batch, block: Attention, projected: Activations) -> Activations:
         """Append keys and values to the block's pages; return the gated heads."""
 
-    def delta_rule(self, batch: Batch, block: DeltaRule, projected: Activations) -> Activations:
+    def delta_rule(self, batch: Batch, block: GatedDeltaNet, projected: Activations) -> Activations:
         """Advance the block's recurrent state; return the normalised, gated heads."""
 
     def add_projection(
         self, batch: Batch, matrix: Tensor, inputs: Activations, scale: float
     ) -> None: ...
 
-    def add_feed_forward(self, batch: Batch, block: FeedForward, scale: float) -> None: ...
+    def add_feed_forward(self, batch: Batch, block: MLP, scale: float) -> None: ...
 
-    def add_mixture(self, batch: Batch, block: Mixture, scale: float) -> None: ...
+    def add_mixture(self, batch: Batch, block: MoE, scale: float) -> None: ...
 
 
 class Step(Protocol):
@@ -78,8 +78,8 @@ class Backend(Operations, Protocol):
         spans: Sequence[Span],
         hidden: Floats,
         forward: Callable[[Batch], None],
-        head: Head,
-        draws: Sequence[Draw],
+        head: LMHead,
+        draws: Sequence[SamplingMetadata],
     ) -> Step:
         """Run `forward` and `head` on a few rows, and draw a token for each row.
 
@@ -107,9 +107,9 @@ class Backend(Operations, Protocol):
 
     def read_hidden(self, batch: Batch) -> Floats: ...
 
-    def logits(self, batch: Batch, head: Head, rows: range) -> Floats: ...
+    def logits(self, batch: Batch, head: LMHead, rows: range) -> Floats: ...
 
-    def copy_state(self, block: DeltaRule, source: int, target: int) -> None: ...
+    def copy_state(self, block: GatedDeltaNet, source: int, target: int) -> None: ...
 
     def copy_page(self, source: int, target: int) -> None:
         """Copy one page of every attention block."""

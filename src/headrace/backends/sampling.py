@@ -11,7 +11,7 @@ NOT_FINITE = -1
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingMetadata:
     """One draw. The engine supplies the random number, so backends hold no random state."""
 
     temperature: float = 0.0
@@ -21,12 +21,12 @@ class Draw:
     uniform: float = 0.0
 
 
-GREEDY = Draw()
+GREEDY = SamplingMetadata()
 
-DrawToken = Callable[[Floats, Draw], int]
+DrawToken = Callable[[Floats, SamplingMetadata], int]
 
 
-def draw_token(logits: Floats, draw: Draw) -> int:
+def draw_token(logits: Floats, draw: SamplingMetadata) -> int:
     """Apply temperature, top-k, top-p and min-p in that order, then draw in order of id.
 
     Ties with a filter's last survivor also survive. Minus infinity bans a token.

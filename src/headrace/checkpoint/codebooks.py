@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Floats
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 
-GRID_ENCODINGS = (
-    Encoding.IQ2_XXS, Encoding.IQ2_XS, Encoding.IQ2_S, Encoding.IQ3_XXS, Encoding.IQ3_S,
-    Encoding.IQ1_S, Encoding.IQ1_M, Encoding.IQ1_XXXS,
+GRID_TYPES = (
+    QuantType.IQ2_XXS, QuantType.IQ2_XS, QuantType.IQ2_S, QuantType.IQ3_XXS, QuantType.IQ3_S,
+    QuantType.IQ1_S, QuantType.IQ1_M, QuantType.IQ1_XXXS,
 )  # fmt: skip
 
 # Bit i, least significant first, keeps row i of the IQ1_S grid for IQ1_XXXS. The selection comes
@@ -25,14 +25,14 @@ IQ1_XXXS_ROWS = bytes.fromhex(
 )
 
 
-def grid(encoding: Encoding) -> NDArray[np.int8]:
+def grid(quant_type: QuantType) -> NDArray[np.int8]:
     """One of GRID_ENCODINGS' codebooks: rows of eight values, or of four for the IQ3 types."""
     from gguf import quants
 
-    if encoding is Encoding.IQ1_XXXS:
+    if quant_type is QuantType.IQ1_XXXS:
         kept = np.unpackbits(np.frombuffer(IQ1_XXXS_ROWS, np.uint8), bitorder="little")
-        return np.compress(kept.astype(bool), grid(Encoding.IQ1_S), axis=0)
-    decoder = getattr(quants, encoding.name)
+        return np.compress(kept.astype(bool), grid(QuantType.IQ1_S), axis=0)
+    decoder = getattr(quants, quant_type.name)
     decoder.init_grid()
     return np.array(decoder.grid, np.int8).reshape(decoder.grid_shape)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.damage import check_ranges, damaged, open_weights, shown, truncated
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.checkpoint.values import read_bytes
 from headrace.errors import ModelError
@@ -27,7 +27,7 @@ STRING, ARRAY = 8, 9
 NUMBER_FORMATS = {
     0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
 }  # fmt: skip
-ENCODINGS = {encoding.code: encoding for encoding in Encoding if encoding.code < 1000}
+ENCODINGS = {quant_type.code: quant_type for quant_type in QuantType if quant_type.code < 1000}
 LENGTH = struct.Struct("<Q")
 
 
@@ -200,14 +200,14 @@ def _parse(cursor: Cursor, size: int) -> GgufHeader:
 
     tensors, unreadable = {}, {}
     for name, (shape, code, offset) in entries.items():
-        encoding = ENCODINGS.get(code)
-        if encoding is None:
+        quant_type = ENCODINGS.get(code)
+        if quant_type is None:
             unreadable[name] = f"has type {_type_name(code)}, for which there is no kernel"
             continue
-        if shape[-1] % encoding.block_weights or offset % alignment:
+        if shape[-1] % quant_type.block_weights or offset % alignment:
             raise damaged(path, f"the tensor {shown(name)} is misaligned")
-        extent = Extent(path, data_start + offset, encoding.nbytes(math.prod(shape)))
-        tensors[name] = Tensor(name, shape, encoding, extent)
+        extent = Extent(path, data_start + offset, quant_type.nbytes(math.prod(shape)))
+        tensors[name] = Tensor(name, shape, quant_type, extent)
     extents = (tensor.data for tensor in tensors.values())
     check_ranges(path, size, ((data.offset, data.offset + data.nbytes) for data in extents))
     return GgufHeader(Metadata(values), tensors, unreadable)

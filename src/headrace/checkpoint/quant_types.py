@@ -3,7 +3,7 @@
 from enum import Enum
 
 
-class Encoding(Enum):
+class QuantType(Enum):
     """A row is a run of blocks, each `block_weights` weights in `block_bytes` bytes.
 
     `code` is the ggml type id; encodings that only safetensors files have count from 1000.

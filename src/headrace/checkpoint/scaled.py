@@ -8,11 +8,11 @@ import math
 from collections.abc import Mapping
 
 from headrace.checkpoint.damage import shown
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.safetensors_header import Entry
 from headrace.checkpoint.tensor import Factor, Scales, Tensor
 
-FLOAT_TYPES = {"F32": Encoding.F32, "F16": Encoding.F16, "BF16": Encoding.BF16}
+FLOAT_TYPES = {"F32": QuantType.F32, "F16": QuantType.F16, "BF16": QuantType.BF16}
 FP8_TILE = 128
 SCALE_SUFFIXES = ("_scale", "_scale_inv", "_scale_2", "_global_scale")
 # These quantise activations and the KV cache, which a weight-only engine does not do.
@@ -59,7 +59,7 @@ def _join(name: str, codes: Entry, scales: dict[str, Entry]) -> Tensor:
     raise UnknownFormat(f"has type {shown(codes.dtype)} with {found}, for which there is no kernel")
 
 
-def _float_type(scale: Entry) -> Encoding:
+def _float_type(scale: Entry) -> QuantType:
     if scale.dtype not in FLOAT_TYPES:
         raise UnknownFormat(
             f"has scales of type {shown(scale.dtype)}, for which there is no kernel"
@@ -75,7 +75,7 @@ def _factor(scale: Entry, divides: bool = False) -> Factor:
 
 def _fp8(name: str, codes: Entry, scale: Entry) -> Tensor:
     if math.prod(scale.shape) == 1:
-        return Tensor(name, codes.shape, Encoding.FP8, codes.data, factor=_factor(scale))
+        return Tensor(name, codes.shape, QuantType.FP8, codes.data, factor=_factor(scale))
     *stack, rows, columns = codes.shape
     down, across = -(-rows // FP8_TILE), -(-columns // FP8_TILE)
     if scale.shape in ((*stack, rows), (*stack, rows, 1)):
@@ -88,13 +88,13 @@ def _fp8(name: str, codes: Entry, scale: Entry) -> Tensor:
             f"per row or per {FP8_TILE} x {FP8_TILE} block"
         )
     scales = Scales(scale.data, _float_type(scale), *tile)
-    return Tensor(name, codes.shape, Encoding.FP8, codes.data, scales)
+    return Tensor(name, codes.shape, QuantType.FP8, codes.data, scales)
 
 
 def _nvfp4(name: str, codes: Entry, scale: Entry, factor: Factor) -> Tensor:
     *rows, row_bytes = codes.shape
-    groups, spare = divmod(row_bytes, Encoding.NVFP4.block_bytes)
+    groups, spare = divmod(row_bytes, QuantType.NVFP4.block_bytes)
     if spare or scale.dtype != "F8_E4M3" or scale.shape != (*rows, groups):
         raise UnknownFormat("has 4-bit codes without NVFP4's one FP8 scale per 16 weights")
-    scales = Scales(scale.data, Encoding.FP8, 1, Encoding.NVFP4.block_weights)
-    return Tensor(name, (*rows, 2 * row_bytes), Encoding.NVFP4, codes.data, scales, factor)
+    scales = Scales(scale.data, QuantType.FP8, 1, QuantType.NVFP4.block_weights)
+    return Tensor(name, (*rows, 2 * row_bytes), QuantType.NVFP4, codes.data, scales, factor)

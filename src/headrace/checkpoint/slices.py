@@ -12,7 +12,7 @@ from headrace.errors import ModelError
 def row_range(tensor: Tensor, start: int, count: int) -> Tensor:
     """Rows `start` to `start + count`, counting through every axis but the last."""
     columns = tensor.shape[-1]
-    data = _rows(tensor.data, tensor.encoding.nbytes(columns), start, count)
+    data = _rows(tensor.data, tensor.quant_type.nbytes(columns), start, count)
     scales = tensor.scales
     if scales:
         if start % scales.tile_rows:
@@ -20,11 +20,11 @@ def row_range(tensor: Tensor, start: int, count: int) -> Tensor:
                 f"The matrices fused in {shown(tensor.name)} share blocks of scales, which is not "
                 "supported. Use a release of the model with one tensor for each."
             )
-        row_bytes = scales.encoding.nbytes(-(-columns // scales.tile_columns))
+        row_bytes = scales.quant_type.nbytes(-(-columns // scales.tile_columns))
         first, rows = start // scales.tile_rows, -(-count // scales.tile_rows)
         scales = replace(scales, data=_rows(scales.data, row_bytes, first, rows))
     name = f"{tensor.name}[{start}:{start + count}]"
-    return Tensor(name, (count, columns), tensor.encoding, data, scales, tensor.factor)
+    return Tensor(name, (count, columns), tensor.quant_type, data, scales, tensor.factor)
 
 
 def _rows(extent: Extent, row_bytes: int, start: int, count: int) -> Extent:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Scales:
     """
 
     data: Extent
-    encoding: Encoding
+    quant_type: QuantType
     tile_rows: int
     tile_columns: int
 
@@ -34,7 +34,7 @@ class Factor:
     """One stored number that multiplies a whole matrix, or divides it."""
 
     data: Extent
-    encoding: Encoding
+    quant_type: QuantType
     divides: bool = False
 
 
@@ -44,7 +44,7 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
-    encoding: Encoding
+    quant_type: QuantType
     data: Extent
     scales: Scales | None = None
     factor: Factor | None = None

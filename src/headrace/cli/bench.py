@@ -14,7 +14,7 @@ from headrace.measure.bench import Bench, bench, warm
 from headrace.measure.tables import figure, shares, table
 from headrace.measure.timing import seconds_to_first_token
 from headrace.measure.workload import FIRST_ID, Workload, with_room
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 
 VERSION = 1  # of the JSON object's layout
 
@@ -22,7 +22,7 @@ VERSION = 1  # of the JSON object's layout
 @with_engine_options
 def command(
     model: ModelArgument,
-    wishes: Wishes,
+    engine_args: EngineArgs,
     prompt: Annotated[int, typer.Option(help="Prompt tokens in each sequence.", min=1)] = 1024,
     decode: Annotated[int, typer.Option(help="Tokens to decode in each sequence.", min=1)] = 256,
     sequences: Annotated[int, typer.Option(help="Sequences decoded together.", min=1)] = 1,
@@ -33,7 +33,7 @@ def command(
     """Time prefill and greedy decoding on prompts of consecutive token ids."""
     workload = Workload(prompt, decode, sequences)
     checkpoint = open_checkpoint(model)
-    with load(checkpoint, with_room(wishes, [workload]), tell) as engine:
+    with load(checkpoint, with_room(engine_args, [workload]), tell) as engine:
         startup_s = seconds_to_first_token(engine)
         result = bench(engine, workload, repeats, first_id)
         plan = engine.plan.as_dict() if engine.plan else None

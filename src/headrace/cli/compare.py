@@ -36,7 +36,7 @@ def command(
         if kl_tolerance is not None and not 0 <= kl_tolerance < math.inf:
             raise RequestError(f"--kl-tolerance must be 0 or more, not {kl_tolerance}")
         options: dict[Arm, str] = {"A": a, "B": b}
-        wishes = {arm: parse_engine_options(line) for arm, line in options.items()}
+        engine_args = {arm: parse_engine_options(line) for arm, line in options.items()}
         cases = [
             Workload(length, decode, count)
             for length in parse_counts("--prompt", prompt)
@@ -44,5 +44,5 @@ def command(
         ]
         checkpoint = open_checkpoint(model)
         comparison = plan_comparison(checkpoint, options, cases, pairs, kl_tolerance)
-        summary = run_comparison(comparison, checkpoint, wishes, out, tell)
+        summary = run_comparison(comparison, checkpoint, engine_args, out, tell)
     present(summary, out)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from headrace.errors import RequestError
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.sizes import parse_size
 
 ModelArgument = Annotated[
@@ -26,7 +26,7 @@ def _option(text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **settings)
 
 
-def _wishes(
+def _args(
     device: Annotated[
         Literal["auto", "cpu", "cuda"], _option("Where to run; auto prefers a usable GPU.")
     ] = "auto",
@@ -63,8 +63,8 @@ def _wishes(
     trace: Annotated[
         Path | None, _option("Record the CPU's use of experts, for `headrace simulate`.")
     ] = None,
-) -> Wishes:
-    return Wishes(
+) -> EngineArgs:
+    return EngineArgs(
         device=device,
         ram=None if ram is None else parse_size(ram),
         vram=None if vram is None else parse_size(vram),
@@ -81,10 +81,10 @@ def _wishes(
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's `wishes: Wishes` parameter by the engine's options."""
-    engine_parameters = inspect.signature(_wishes).parameters
+    """Replace a command's `engine_args: EngineArgs` parameter by the engine's options."""
+    engine_parameters = inspect.signature(_args).parameters
     own_parameters = dict(inspect.signature(command, eval_str=True).parameters)
-    del own_parameters["wishes"]
+    del own_parameters["engine_args"]
     parameters = [
         parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
         for parameter in (*own_parameters.values(), *engine_parameters.values())
@@ -92,26 +92,26 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def expanded(**arguments: Any) -> None:
-        wishes = _wishes(**{name: arguments.pop(name) for name in engine_parameters})
-        command(wishes=wishes, **arguments)
+        engine_args = _args(**{name: arguments.pop(name) for name in engine_parameters})
+        command(engine_args=engine_args, **arguments)
 
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return expanded
 
 
-def parse_engine_options(line: str) -> Wishes:
+def parse_engine_options(line: str) -> EngineArgs:
     """Read options as typed on a command line, such as "--vram 8GiB --cpu-share 0"."""
     parser = typer.Typer(add_completion=False)
-    parser.command(add_help_option=False)(_wishes)
+    parser.command(add_help_option=False)(_args)
     try:
-        wishes: Wishes = parser(shlex.split(line), standalone_mode=False)
+        engine_args: EngineArgs = parser(shlex.split(line), standalone_mode=False)
     except RequestError:
         raise
     except (ValueError, typer.TyperException) as error:
         reason = error.format_message() if isinstance(error, typer.TyperException) else error
         raise RequestError(f"Cannot read the engine options {line!r}: {reason}") from error
-    return wishes
+    return engine_args
 
 
 def tell(line: str) -> None:

@@ -8,7 +8,7 @@ import typer
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import ModelArgument, with_engine_options
 from headrace.models import build_model
-from headrace.planner import Account, DoesNotFit, Plan, Wishes, make_plan, probe_machine
+from headrace.planner import Account, DoesNotFit, EngineArgs, Plan, make_plan, probe_machine
 from headrace.sizes import format_size
 
 ROWS = {
@@ -27,14 +27,14 @@ ROWS = {
 @with_engine_options
 def command(
     model: ModelArgument,
-    wishes: Wishes,
+    engine_args: EngineArgs,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show how a model would use memory, and the smallest budget that works."""
     built = build_model(open_checkpoint(model))
     refusal = None
     try:
-        plan = make_plan(built, probe_machine(wishes), wishes)
+        plan = make_plan(built, probe_machine(engine_args), engine_args)
     except DoesNotFit as error:
         plan, refusal = error.leanest, error
     report = json.dumps({**plan.as_dict(), "fits": not refusal}) if as_json else describe(plan)

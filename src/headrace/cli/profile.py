@@ -16,7 +16,7 @@ from headrace.measure.tables import figure, table
 from headrace.measure.timing import seconds_to_first_token
 from headrace.measure.traffic import GB
 from headrace.measure.workload import Workload, with_room
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 
 VERSION = 1  # of the JSON object's layout
 
@@ -24,19 +24,19 @@ VERSION = 1  # of the JSON object's layout
 @with_engine_options
 def command(
     model: ModelArgument,
-    wishes: Wishes,
+    engine_args: EngineArgs,
     prompt: Annotated[int, typer.Option(help="Prompt tokens in each sequence.", min=1)] = 1024,
     decode: Annotated[int, typer.Option(help="Steps to average over.", min=1)] = 64,
     sequences: Annotated[int, typer.Option(help="Sequences decoded together.", min=1)] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show where a decode step's time goes, with bytes moved and achieved bandwidth."""
-    if wishes.speculate != "off":
+    if engine_args.speculate != "off":
         raise RequestError("profile splits plain steps of one token; drop --speculate")
     workload = Workload(prompt, decode, sequences)
-    wishes = with_room(wishes, [replace(workload, decode=decode + KERNEL_STEPS)])
-    stopwatch = Stopwatch(wishes.kv_type)
-    with load(open_checkpoint(model), wishes, tell, wrap=stopwatch.wrap) as engine:
+    engine_args = with_room(engine_args, [replace(workload, decode=decode + KERNEL_STEPS)])
+    stopwatch = Stopwatch(engine_args.kv_type)
+    with load(open_checkpoint(model), engine_args, tell, wrap=stopwatch.wrap) as engine:
         seconds_to_first_token(engine)
         result = profile(engine, stopwatch, workload)
     print(json.dumps({"version": VERSION, **asdict(result)}) if as_json else _describe(result))

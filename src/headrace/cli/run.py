@@ -16,20 +16,20 @@ from headrace.engine import load
 from headrace.errors import RequestError
 from headrace.frontend.completion import Completion
 from headrace.frontend.prompting import Options, open_stream, raw_prompt, sampling_for
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.text import ChatPrompt, load_text
 
 Messages = list[dict[str, str]]
 
 
 def _sampling(text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Sampling", **settings)
+    return typer.Option(*names, help=text, rich_help_panel="SamplingParams", **settings)
 
 
 @with_engine_options
 def command(
     model: ModelArgument,
-    wishes: Wishes,
+    engine_args: EngineArgs,
     prompt: Annotated[
         str | None,
         typer.Argument(
@@ -106,7 +106,7 @@ def command(
     sampling_for(text, options)
     first = render([{"role": "user", "content": question or "?"}])
 
-    with load(checkpoint, wishes, tell, prompt_tokens=len(first.token_ids)) as engine:
+    with load(checkpoint, engine_args, tell, prompt_tokens=len(first.token_ids)) as engine:
 
         def answer(prompt: ChatPrompt) -> Completion:
             printer = ReplyPrinter(engine, as_json)

@@ -11,14 +11,14 @@ import typer
 
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.errors import RequestError
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.server.settings import AGENT_CONTEXT, Settings
 
 
 @with_engine_options
 def command(
     model: ModelArgument,
-    wishes: Wishes,
+    engine_args: EngineArgs,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.", min=0, max=65535)] = 8000,
     api_key: Annotated[
@@ -56,7 +56,7 @@ def command(
         text = load_text(checkpoint)
         text.prepare()
         with (
-            load(checkpoint, replace(wishes, sequences=max_sequences), tell) as engine,
+            load(checkpoint, replace(engine_args, sequences=max_sequences), tell) as engine,
             closing(Service(engine, text, checkpoint.name, settings)) as service,
         ):
             if engine.context < AGENT_CONTEXT:

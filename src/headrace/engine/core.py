@@ -4,10 +4,10 @@ from functools import partial
 from time import perf_counter
 
 from headrace.backends.protocol import Span
-from headrace.engine.model_runner import Runner
+from headrace.engine.model_runner import ModelRunner
 from headrace.engine.prefill import PrefillJob
-from headrace.engine.queues import Mail, as_user_error
-from headrace.engine.request_state import Generation, Moment
+from headrace.engine.queues import Queues, as_user_error
+from headrace.engine.request_state import Moment, RequestState
 from headrace.engine.requests import Failed, Finished, Progress
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.speculative.speculator import Speculator
@@ -19,18 +19,21 @@ _PROGRESS_SECONDS = 0.25
 _FAILURES_UNTIL_UNHEALTHY = 3
 
 
-class Loop:
-    """Other threads reach it only through `mail`."""
+class EngineCore:
+    """Other threads reach it only through `queues`."""
 
     def __init__(
-        self, runner: Runner, speculator: Speculator | None = None, job_turn_seconds: float = 0.025
+        self,
+        runner: ModelRunner,
+        speculator: Speculator | None = None,
+        job_turn_seconds: float = 0.025,
     ) -> None:
         """Between two steps, a job runs pieces for at least `job_turn_seconds`."""
         self.scheduler = Scheduler(runner.capacity, runner.recurrent, self._complete_pages)
         self.totals = Totals()
-        self.mail = Mail()
+        self.queues = Queues()
         self.problem: str | None = None
-        self._stepper = Stepper(runner, self.scheduler, speculator, self.mail, self.totals)
+        self._stepper = Stepper(runner, self.scheduler, speculator, self.queues, self.totals)
         self._runner = runner
         self._mtp = speculator.mtp if speculator else None
         self._job_turn_seconds = job_turn_seconds
@@ -41,7 +44,7 @@ class Loop:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self.mail.arrivals)
+        return bool(self.scheduler.running or self.scheduler.waiting or self.queues.arrivals)
 
     @property
     def prefilled_tokens(self) -> float:
@@ -49,7 +52,7 @@ class Loop:
 
     def turn(self) -> None:
         """One step for the sequences that are ready, then some pieces of the prefill job."""
-        if self.mail.news:
+        if self.queues.news:
             self._read_mail()
         while self._admit():
             pass
@@ -62,12 +65,12 @@ class Loop:
             self._advance_job(self._job)
 
     def _read_mail(self) -> None:
-        self.mail.news = False
-        while self.mail.arrivals:
-            self.scheduler.waiting.append(self.mail.arrivals.popleft())
+        self.queues.news = False
+        while self.queues.arrivals:
+            self.scheduler.waiting.append(self.queues.arrivals.popleft())
             self.totals.requests += 1
         everyone = [*self.scheduler.running, *self.scheduler.waiting]
-        if self.mail.closing:
+        if self.queues.closing:
             for generation in everyone:
                 generation.outcome = generation.outcome or "cancelled"
         self._retire(everyone)
@@ -91,12 +94,12 @@ class Loop:
         except Exception as error:
             self._fail([generation], error)
         if generation is self.scheduler.job:
-            report = partial(self.mail.post, generation)
+            report = partial(self.queues.post, generation)
             publish = self.scheduler.publish
             self._job = PrefillJob(self._runner, self._mtp, generation, publish, report)
         return True
 
-    def _step(self, generations: list[Generation], spans: list[Span]) -> None:
+    def _step(self, generations: list[RequestState], spans: list[Span]) -> None:
         try:
             self._stepper.run(generations, spans)
         except Exception as error:
@@ -114,8 +117,8 @@ class Loop:
         )
         done_before = job.tokens_done
         try:
-            self.mail.deliver()
-            while (unfinished := job.advance()) and not self.mail.news:
+            self.queues.deliver()
+            while (unfinished := job.advance()) and not self.queues.news:
                 if perf_counter() >= deadline:
                     break
         except Exception as error:
@@ -128,7 +131,7 @@ class Loop:
         elif perf_counter() >= self._progress_due and job.generation.first_token is None:
             self._report_progress(job.generation, job.fraction)
 
-    def _complete_pages(self, generation: Generation) -> None:
+    def _complete_pages(self, generation: RequestState) -> None:
         """The MTP block lags behind the model, and must not in pages that others will read."""
         try:
             if self._mtp:
@@ -144,9 +147,9 @@ class Loop:
         except Exception as error:
             self._note_failure(as_user_error(error))
 
-    def _report_progress(self, generation: Generation, fraction: float) -> None:
+    def _report_progress(self, generation: RequestState, fraction: float) -> None:
         self._progress_due = perf_counter() + _PROGRESS_SECONDS
-        self.mail.post(
+        self.queues.post(
             generation, Progress(generation.prompt_tokens, generation.cached_tokens, fraction)
         )
 
@@ -155,14 +158,14 @@ class Loop:
         if isinstance(error, DeviceError) or self._failures_in_a_row >= _FAILURES_UNTIL_UNHEALTHY:
             self.problem = str(error)
 
-    def _fail(self, generations: list[Generation], cause: Exception) -> None:
+    def _fail(self, generations: list[RequestState], cause: Exception) -> None:
         error = as_user_error(cause)
         self._note_failure(error)
         for generation in generations:
             if generation in self.scheduler.running:
                 self._end(generation, Failed(error))
 
-    def _retire(self, generations: list[Generation]) -> None:
+    def _retire(self, generations: list[RequestState]) -> None:
         moment = None
         for generation in generations:
             outcome = generation.outcome
@@ -176,19 +179,19 @@ class Loop:
                 else:
                     self._end(generation, Finished(outcome, generation.stats(moment)))
 
-    def _end(self, generation: Generation, event: Finished | Failed) -> None:
+    def _end(self, generation: RequestState, event: Finished | Failed) -> None:
         if generation is self.scheduler.job:
             self._close_job()
         failed = isinstance(event, Failed)
         self.scheduler.remove(generation, failed=failed)
         self.totals.failures += failed
-        self.mail.post(generation, event)
+        self.queues.post(generation, event)
 
     def abandon(self, error: HeadraceError) -> None:
         """Fail every request without touching the scheduler's books, which may be wrong."""
         self.problem = str(error)
         self._close_job()
-        for group in (self.scheduler.running, self.scheduler.waiting, self.mail.arrivals):
+        for group in (self.scheduler.running, self.scheduler.waiting, self.queues.arrivals):
             for generation in group:
-                self.mail.post(generation, Failed(error))
+                self.queues.post(generation, Failed(error))
             group.clear()

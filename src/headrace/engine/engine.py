@@ -13,10 +13,10 @@ from typing import Self
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.engine.core import Loop
-from headrace.engine.model_runner import Runner
-from headrace.engine.queues import Mail, as_user_error
-from headrace.engine.request_state import Generation
+from headrace.engine.core import EngineCore
+from headrace.engine.model_runner import ModelRunner
+from headrace.engine.queues import Queues, as_user_error
+from headrace.engine.request_state import RequestState
 from headrace.engine.requests import (
     Event,
     Failed,
@@ -40,13 +40,13 @@ _STATUS_SECONDS = 0.5
 
 
 class Ticket:
-    def __init__(self, generation: Generation, mail: Mail) -> None:
+    def __init__(self, generation: RequestState, queues: Queues) -> None:
         self._generation = generation
-        self._mail = mail
+        self._queues = queues
 
     def cancel(self) -> None:
         """Stop within a step or a piece. Harmless once the request has ended."""
-        self._mail.end(self._generation, "cancelled")
+        self._queues.end(self._generation, "cancelled")
 
 
 class Engine:
@@ -54,7 +54,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         *,
         speculator: Speculator | None = None,
         plan: Plan | None = None,
@@ -68,9 +68,9 @@ class Engine:
         self.plan = plan
         self.speculator = speculator
         self.max_waiting = 256
-        self._loop = Loop(runner, speculator)
+        self._loop = EngineCore(runner, speculator)
         self._changed = threading.Condition()
-        self._mail = self._loop.mail
+        self._queues = self._loop.queues
         self._refusal: HeadraceError | None = None  # set once no more requests are taken
         self._resources = resources or ExitStack()
         self._measured = perf_counter(), 0.0, 0
@@ -91,12 +91,12 @@ class Engine:
         with self._changed:
             if self._refusal:
                 raise self._refusal
-            present = len(self._mail.arrivals) + len(scheduler.waiting) + len(scheduler.running)
+            present = len(self._queues.arrivals) + len(scheduler.waiting) + len(scheduler.running)
             if present + len(generations) > self.capacity.sequences + self.max_waiting:
                 raise QueueFullError(f"{present} requests are already in line; try again shortly.")
-            self._mail.send(generations)
+            self._queues.send(generations)
             self._changed.notify()
-        return [Ticket(generation, self._mail) for generation in generations]
+        return [Ticket(generation, self._queues) for generation in generations]
 
     def stream(self, request: Request) -> Generator[Event, None, None]:
         """Yield a request's events, but raise its failure. Closing the iterator cancels it."""
@@ -133,7 +133,7 @@ class Engine:
 
     def status(self) -> Status:
         scheduler = self._loop.scheduler
-        waiting = len(scheduler.waiting) + len(self._mail.arrivals)
+        waiting = len(scheduler.waiting) + len(self._queues.arrivals)
         return replace(self._status, running=len(scheduler.running), waiting=waiting)
 
     def peak_gpu_bytes(self) -> int | None:
@@ -147,7 +147,7 @@ class Engine:
             return
         with self._changed:
             self._refusal = InferenceError("The model has been closed.")
-            self._mail.end_all()
+            self._queues.end_all()
             self._changed.notify()
         self._thread.join()
         self._resources.close()
@@ -158,7 +158,7 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _accept(self, request: Request, listener: Listener, in_step: bool) -> Generation:
+    def _accept(self, request: Request, listener: Listener, in_step: bool) -> RequestState:
         require_context(len(request.prompt), self.context)
         prompt = self._token_ids(request.prompt, "The prompt")
         if not prompt:
@@ -173,7 +173,7 @@ class Engine:
         room = max(1, self.context - len(prompt))
         max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
         sampler = Sampler(request, prompt)
-        return Generation(request, listener, sampler, prompt, len(prompt), max_tokens, in_step)
+        return RequestState(request, listener, sampler, prompt, len(prompt), max_tokens, in_step)
 
     def _token_ids(self, values: Iterable[int], what: str) -> list[int]:
         try:
@@ -196,12 +196,12 @@ class Engine:
                 self._refusal = as_user_error(error)
             self._loop.abandon(self._refusal)
             self._status = replace(self._status, problem=self._loop.problem)
-            self._mail.deliver()
+            self._queues.deliver()
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._mail.arrivals or self._refusal)
-            return bool(self._mail.arrivals)
+            self._changed.wait_for(lambda: self._queues.arrivals or self._refusal)
+            return bool(self._queues.arrivals)
 
     def _work(self) -> None:
         loop = self._loop
@@ -212,7 +212,7 @@ class Engine:
                 self._status = self._take_status()
         # Before the last events go out, so that whoever gets one sees the engine idle.
         self._status = replace(self._take_status(), prefill_tok_s=0.0, decode_tok_s=0.0)
-        self._mail.deliver()
+        self._queues.deliver()
         loop.scheduler.memory.audit(running=())
 
     def _take_status(self) -> Status:

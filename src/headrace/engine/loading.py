@@ -10,20 +10,20 @@ from headrace.backends.cpu.sampler import HostSampler
 from headrace.backends.protocol import HostBackend
 from headrace.checkpoint import Checkpoint
 from headrace.engine.engine import Engine
-from headrace.engine.model_runner import Runner, Tiers
+from headrace.engine.model_runner import ModelRunner, Tiers
 from headrace.engine.requests import require_context
 from headrace.engine.speculative.mtp import MtpDrafter
 from headrace.engine.speculative.speculator import Speculator
 from headrace.experts.store import ExpertStore
 from headrace.models import build_model
-from headrace.planner import Plan, Wishes, make_plan, probe_machine
+from headrace.planner import EngineArgs, Plan, make_plan, probe_machine
 
 Report = Callable[[str], None]
 
 
 def load(
     checkpoint: Checkpoint,
-    wishes: Wishes,
+    engine_args: EngineArgs,
     report: Report = lambda line: None,
     *,
     wrap: Callable[[Any], Any] = lambda backend: backend,
@@ -34,14 +34,14 @@ def load(
     If the context will not hold `prompt_tokens`, nothing is loaded.
     """
     model = build_model(checkpoint)
-    machine = probe_machine(wishes)
-    plan = make_plan(model, machine, wishes)
+    machine = probe_machine(engine_args)
+    plan = make_plan(model, machine, engine_args)
     require_context(prompt_tokens, plan.capacity.context)
     for note in plan.notes:
         report(note)
     with ExitStack() as opened:
         tiers: list[Tiers] = []
-        host = _open_host(plan, wishes, tiers, opened)
+        host = _open_host(plan, engine_args, tiers, opened)
         gpu = None
         if plan.gpu:
             from headrace.backends.cuda.backend import CudaBackend  # needs the cuda extra
@@ -51,12 +51,12 @@ def load(
                 plan.gpu_host_slot_bytes,
                 threads=min(plan.threads, machine.processors.threads_beside_a_gpu),
                 cpu_share=plan.cpu_share,
-                graph_dedup=wishes.graph_dedup,
+                graph_dedup=engine_args.graph_dedup,
                 report=report,
             )
             opened.callback(gpu.close)
             tiers.append(gpu)
-        runner = Runner(
+        runner = ModelRunner(
             model,
             plan.capacity,
             wrap(host),
@@ -71,23 +71,25 @@ def load(
             if drafter:
                 gpu.prepare(drafter.stage, drafter.head)
         speculator = None
-        if wishes.speculate != "off":
+        if engine_args.speculate != "off":
             # Each draft of a recurrent model costs a state slot.
             most_drafts = min(3 if runner.recurrent else 7, plan.capacity.step_rows - 1)
-            speculator = Speculator(wishes.speculate, most_drafts, drafter)
+            speculator = Speculator(engine_args.speculate, most_drafts, drafter)
         return Engine(runner, speculator=speculator, plan=plan, resources=opened.pop_all())
 
 
-def _open_host(plan: Plan, wishes: Wishes, tiers: list[Tiers], opened: ExitStack) -> HostBackend:
+def _open_host(
+    plan: Plan, engine_args: EngineArgs, tiers: list[Tiers], opened: ExitStack
+) -> HostBackend:
     store = None
-    if layers := {mixture.layer: mixture.experts for mixture in plan.host.mixtures}:
-        store = ExpertStore(layers, plan.host.slot_bytes, trace=wishes.trace)
+    if layers := {moe.layer: moe.experts for moe in plan.host.moes}:
+        store = ExpertStore(layers, plan.host.slot_bytes, trace=engine_args.trace)
         opened.callback(store.close)
         tiers.append(store)
     return opened.enter_context(closing(CpuBackend(plan.host, store, plan.threads)))
 
 
-def _open_drafter(runner: Runner, plan: Plan, opened: ExitStack) -> MtpDrafter | None:
+def _open_drafter(runner: ModelRunner, plan: Plan, opened: ExitStack) -> MtpDrafter | None:
     predictor = runner.model.predictor
     if predictor is None or predictor.head not in (plan.gpu or plan.host).blocks:
         return None

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from headrace.arrays import Bytes, Floats
-from headrace.backends.blocks import Attention, DeltaRule, Mixer
+from headrace.backends.blocks import Attention, GatedDeltaNet, Mixer
 from headrace.backends.placement import Capacity
 from headrace.backends.protocol import Backend, Batch, HostBackend, Span, Step
-from headrace.backends.sampling import Draw, DrawToken, draw_token
+from headrace.backends.sampling import DrawToken, SamplingMetadata, draw_token
 from headrace.experts.counters import TierCounters
 from headrace.models.decoder import Layer, Model
 
@@ -41,7 +41,7 @@ class Stage:
             layer.forward(self.backend, batch)
 
 
-class Runner:
+class ModelRunner:
     """With a `gpu`, the host runs the first `host_layers` layers.
 
     `draw_on_host` draws from logits that a request's penalties or mask have changed.
@@ -76,7 +76,7 @@ class Runner:
             (stage.backend, layer.mixer)
             for stage in self.stages
             for layer in stage.layers
-            if isinstance(layer.mixer, DeltaRule)
+            if isinstance(layer.mixer, GatedDeltaNet)
         ]
 
     @property
@@ -87,7 +87,7 @@ class Runner:
         return self.host.embed(self.model.embedding, tokens)
 
     def start_step(
-        self, spans: Sequence[Span], tokens: Sequence[int], draws: Sequence[Draw]
+        self, spans: Sequence[Span], tokens: Sequence[int], draws: Sequence[SamplingMetadata]
     ) -> Step:
         hidden = self.embed(tokens)
         for stage in self.stages[:-1]:

@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.backends.blocks import DeltaRule
+from headrace.backends.blocks import GatedDeltaNet
 from headrace.backends.protocol import Batch, Span
-from headrace.engine.model_runner import Runner, Stage, remember
-from headrace.engine.request_state import Generation
+from headrace.engine.model_runner import ModelRunner, Stage, remember
+from headrace.engine.request_state import RequestState
 from headrace.engine.requests import PromptScores
 from headrace.engine.sampling.sampler import logprobs_of, not_finite_error
 from headrace.engine.speculative.mtp import MtpDrafter
@@ -30,10 +30,10 @@ class PrefillJob:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         mtp: MtpDrafter | None,
-        generation: Generation,
-        publish: Callable[[Generation], None],
+        generation: RequestState,
+        publish: Callable[[RequestState], None],
         report: Callable[[PromptScores], None],
     ) -> None:
         self.generation = generation
@@ -102,7 +102,7 @@ class PrefillJob:
                     layer.forward(backend, batches[index])
                 backend.end_piece(batches[index])
                 slot = snapshots.get(piece.start + piece.length)
-                if slot is not None and isinstance(layer.mixer, DeltaRule):
+                if slot is not None and isinstance(layer.mixer, GatedDeltaNet):
                     backend.copy_state(layer.mixer, piece.state, slot)
                 self.tokens_done += piece.length / len(self._runner.model.layers)
                 yield

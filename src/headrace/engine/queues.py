@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 
-from headrace.engine.request_state import Generation, Outcome
+from headrace.engine.request_state import Outcome, RequestState
 from headrace.engine.requests import Event
 from headrace.errors import HeadraceError, InferenceError
 
@@ -20,21 +20,21 @@ def as_user_error(error: Exception) -> HeadraceError:
     return wrapped
 
 
-class Mail:
+class Queues:
     """Senders raise `news` after they write, and the loop lowers it before it reads, so between
     two steps it has only that flag to check."""
 
     def __init__(self) -> None:
         self.news = False
         self.closing = False
-        self.arrivals: deque[Generation] = deque()
-        self._outbox: list[tuple[Generation, Event]] = []
+        self.arrivals: deque[RequestState] = deque()
+        self._outbox: list[tuple[RequestState, Event]] = []
 
-    def send(self, generations: list[Generation]) -> None:
+    def send(self, generations: list[RequestState]) -> None:
         self.arrivals.extend(generations)
         self.news = True
 
-    def end(self, generation: Generation, outcome: Outcome) -> None:
+    def end(self, generation: RequestState, outcome: Outcome) -> None:
         if generation.outcome is None:
             generation.outcome = outcome
             self.news = True
@@ -43,7 +43,7 @@ class Mail:
         self.closing = True
         self.news = True
 
-    def post(self, generation: Generation, event: Event) -> None:
+    def post(self, generation: RequestState, event: Event) -> None:
         self._outbox.append((generation, event))
 
     def deliver(self) -> None:

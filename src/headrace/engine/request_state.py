@@ -20,7 +20,7 @@ class Moment:
 
 
 @dataclass(eq=False, slots=True)
-class Generation:
+class RequestState:
     """While it runs, `computed < len(tokens)`: the last token is the next step's input.
 
     The first `len(nodes)` of its pages belong to the prefix tree, and the rest are its own.

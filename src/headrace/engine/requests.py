@@ -38,7 +38,7 @@ _RULES: dict[str, tuple[Any, float, float, str]] = {
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The repetition penalty counts the prompt too; the other two count only the reply."""
 
     temperature: float = 0.0
@@ -75,7 +75,7 @@ class Constraint(Protocol):
 @dataclass(frozen=True, eq=False)
 class Request:
     prompt: Sequence[int]
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     max_tokens: int | None = None  # None: until the context is full; 0: only read the prompt
     stop_ids: frozenset[int] = frozenset()  # leave empty to ignore the end of the reply
     constraint: Constraint | None = None

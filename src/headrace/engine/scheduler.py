@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.protocol import Span
-from headrace.engine.cache.manager import Memory, Restore
-from headrace.engine.request_state import Generation
+from headrace.engine.cache.manager import KVCacheManager, Restore
+from headrace.engine.request_state import RequestState
 
 
 class Scheduler:
@@ -17,17 +17,17 @@ class Scheduler:
     """
 
     def __init__(
-        self, capacity: Capacity, recurrent: bool, before_sharing: Callable[[Generation], None]
+        self, capacity: Capacity, recurrent: bool, before_sharing: Callable[[RequestState], None]
     ) -> None:
         self._before_sharing = before_sharing
-        self.memory = Memory(capacity, recurrent)
-        self.waiting: deque[Generation] = deque()
-        self.running: list[Generation] = []
-        self.job: Generation | None = None
+        self.memory = KVCacheManager(capacity, recurrent)
+        self.waiting: deque[RequestState] = deque()
+        self.running: list[RequestState] = []
+        self.job: RequestState | None = None
         self.preemptions = 0
         self._capacity = capacity
         # Matching a long prompt is not free, so a refusal stands until something changes.
-        self._refused: Generation | None = None
+        self._refused: RequestState | None = None
 
     @property
     def steady(self) -> bool:
@@ -39,7 +39,7 @@ class Scheduler:
         has_room = len(self.running) < self._capacity.sequences
         return has_room and bool(self.waiting) and self.waiting[0] is not self._refused
 
-    def admit_next(self) -> tuple[Generation, Restore] | None:
+    def admit_next(self) -> tuple[RequestState, Restore] | None:
         if not self._may_admit:
             return None
         generation = self.waiting[0]
@@ -58,7 +58,7 @@ class Scheduler:
             self.job = generation
         return generation, self.memory.admit(generation, prefix)
 
-    def publish(self, generation: Generation) -> None:
+    def publish(self, generation: RequestState) -> None:
         self._before_sharing(generation)
         self.memory.publish(generation)
         self._refused = None
@@ -66,7 +66,7 @@ class Scheduler:
     def end_job(self) -> None:
         self.job = self._refused = None
 
-    def plan_step(self) -> tuple[list[Generation], list[Span]]:
+    def plan_step(self) -> tuple[list[RequestState], list[Span]]:
         self._make_room()
         ready = self.running.copy() if self.job is None else self._ready_beside(self.job)
         spare_rows = self._capacity.step_rows - len(ready)
@@ -81,7 +81,7 @@ class Scheduler:
             spans.append(Span(start, length, generation.pages, generation.state))
         return ready, spans
 
-    def _ready_beside(self, job: Generation) -> list[Generation]:
+    def _ready_beside(self, job: RequestState) -> list[RequestState]:
         return [
             other
             for other in self.running
@@ -95,12 +95,12 @@ class Scheduler:
                 if not self.memory.grow(generation, tokens):
                     self._preempt(self.running[-1])
 
-    def _preempt(self, generation: Generation) -> None:
+    def _preempt(self, generation: RequestState) -> None:
         self.remove(generation)
         self.waiting.appendleft(generation)
         self.preemptions += 1
 
-    def remove(self, generation: Generation, *, failed: bool = False) -> None:
+    def remove(self, generation: RequestState, *, failed: bool = False) -> None:
         self._refused = None
         if generation not in self.running:
             self.waiting.remove(generation)

@@ -5,10 +5,10 @@ from functools import cache, partial
 from time import perf_counter
 
 from headrace.backends.protocol import Span, Step
-from headrace.backends.sampling import GREEDY, NOT_FINITE, Draw
-from headrace.engine.model_runner import Runner
-from headrace.engine.queues import Mail, as_user_error
-from headrace.engine.request_state import Generation, Moment
+from headrace.backends.sampling import GREEDY, NOT_FINITE, SamplingMetadata
+from headrace.engine.model_runner import ModelRunner
+from headrace.engine.queues import Queues, as_user_error
+from headrace.engine.request_state import Moment, RequestState
 from headrace.engine.requests import Token
 from headrace.engine.sampling.sampler import logprobs_of, not_finite_error
 from headrace.engine.scheduler import Scheduler
@@ -23,17 +23,17 @@ class _NextStep:
     """The step after the running one, provided that it draws none of `endings`."""
 
     spans: list[Span]
-    draws: list[Draw]
+    draws: list[SamplingMetadata]
     endings: set[int]
 
 
 class Stepper:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         scheduler: Scheduler,
         speculator: Speculator | None,
-        mail: Mail,
+        queues: Queues,
         totals: Totals,
     ) -> None:
         self.seconds = 0.0  # of the latest step
@@ -41,20 +41,20 @@ class Stepper:
         self._runner = runner
         self._scheduler = scheduler
         self._speculator = speculator
-        self._mail = mail
+        self._queues = queues
         self._totals = totals
 
-    def run(self, generations: list[Generation], spans: list[Span]) -> None:
+    def run(self, generations: list[RequestState], spans: list[Span]) -> None:
         """Afterwards each generation has advanced, or has an outcome."""
         on_gpu = self._runner.gpu is not None
         if not on_gpu:
-            self._mail.deliver()  # a CPU computes inside `start_step`, so listeners go first
+            self._queues.deliver()  # a CPU computes inside `start_step`, so listeners go first
         began = perf_counter()
         drafts = self._draft(generations[0], spans)
         step = self._runner.start_step(spans, *_rows(generations, spans, drafts))
         if on_gpu and not self._speculator:
             step, spans = self._keep_gpu_busy(generations, spans, step)
-        self._mail.deliver()
+        self._queues.deliver()
         drawn = step.tokens()
         now = perf_counter()
         self.seconds = now - began
@@ -68,7 +68,7 @@ class Stepper:
         self._note_prompts(generations, spans, now)
 
     def _keep_gpu_busy(
-        self, generations: list[Generation], spans: list[Span], step: Step
+        self, generations: list[RequestState], spans: list[Span], step: Step
     ) -> tuple[Step, list[Span]]:
         """The GPU idles from a step's end to the next one's start. So while decoding is
         uneventful, plan each step during the one before, and keep its books during the next.
@@ -76,13 +76,13 @@ class Stepper:
         Returns the last step started, whose tokens have not been taken.
         """
         for _ in range(_MOST_STEPS_AHEAD):
-            self._mail.deliver()
+            self._queues.deliver()
             ahead = self._plan_ahead(generations)
             if ahead is None:
                 break
             drawn = step.tokens()
             now = perf_counter()
-            if self._mail.news or not ahead.endings.isdisjoint(drawn):
+            if self._queues.news or not ahead.endings.isdisjoint(drawn):
                 break
             spans = ahead.spans
             step = self._runner.start_step(spans, drawn, ahead.draws)
@@ -91,7 +91,7 @@ class Stepper:
                 self._append(generation, Token(token, token, now))
         return step, spans
 
-    def _plan_ahead(self, generations: list[Generation]) -> _NextStep | None:
+    def _plan_ahead(self, generations: list[RequestState]) -> _NextStep | None:
         if not self._scheduler.steady:
             return None
         ahead = _NextStep([], [], {NOT_FINITE})
@@ -107,7 +107,7 @@ class Stepper:
             ahead.endings.update(generation.request.stop_ids)
         return ahead
 
-    def _draft(self, generation: Generation, spans: list[Span]) -> list[int]:
+    def _draft(self, generation: RequestState, spans: list[Span]) -> list[int]:
         """Widen a lone sequence's span by some guesses. A batch has no idle time to fill."""
         if not (self._speculator and len(self._scheduler.running) == 1 and generation.decoding):
             return []
@@ -128,7 +128,7 @@ class Stepper:
 
     def _advance(
         self,
-        generations: list[Generation],
+        generations: list[RequestState],
         spans: list[Span],
         step: Step,
         drawn: list[int],
@@ -143,7 +143,7 @@ class Stepper:
 
     def _verify(
         self,
-        generation: Generation,
+        generation: RequestState,
         drafts: list[int],
         step: Step,
         drawn: list[int],
@@ -163,7 +163,7 @@ class Stepper:
             tally.drafted_tokens += len(drafts)
             tally.accepted_tokens += accepted
 
-    def _take(self, generation: Generation, step: Step, row: int, drawn: int, now: float) -> None:
+    def _take(self, generation: RequestState, step: Step, row: int, drawn: int, now: float) -> None:
         """Add one token to a reply, or give the generation its outcome."""
         if drawn == NOT_FINITE:
             generation.outcome = not_finite_error()
@@ -180,17 +180,17 @@ class Stepper:
                 return
         self._append(generation, token)
 
-    def _append(self, generation: Generation, token: Token) -> None:
+    def _append(self, generation: RequestState, token: Token) -> None:
         generation.tokens.append(token.id)
         generation.last_token_time = token.time
         self._totals.generated_tokens += 1
-        self._mail.post(generation, token)
+        self._queues.post(generation, token)
         if token.id in generation.request.stop_ids:
             generation.outcome = "stop"
         elif generation.generated_tokens == generation.max_tokens:
             generation.outcome = "length"
 
-    def _refine(self, generation: Generation, token: Token, step: Step, row: int) -> None:
+    def _refine(self, generation: RequestState, token: Token, step: Step, row: int) -> None:
         request, index = generation.request, generation.generated_tokens
         read_logits = cache(partial(step.logits, row))
         draw_token = self._runner.draw_on_host
@@ -202,7 +202,7 @@ class Stepper:
             token.logits = read_logits().copy()
         generation.sampler.advance(token.id)
 
-    def _note_prompts(self, generations: list[Generation], spans: list[Span], now: float) -> None:
+    def _note_prompts(self, generations: list[RequestState], spans: list[Span], now: float) -> None:
         """Snapshots and first tokens need the backends, so they wait until the step is read."""
         moment = None
         for generation, span in zip(generations, spans, strict=True):
@@ -218,11 +218,11 @@ class Stepper:
 
 
 def _rows(
-    generations: list[Generation], spans: list[Span], drafts: list[int]
-) -> tuple[list[int], list[Draw]]:
+    generations: list[RequestState], spans: list[Span], drafts: list[int]
+) -> tuple[list[int], list[SamplingMetadata]]:
     """Each row's input and draw. Drafts follow the last sequence's tokens."""
     inputs: list[int] = []
-    draws: list[Draw] = []
+    draws: list[SamplingMetadata] = []
     for generation, span in zip(generations, spans, strict=True):
         known = generation.tokens[span.start : span.start + span.length]
         inputs += known

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any, TypedDict
 
 from headrace.engine.engine import Engine
-from headrace.engine.requests import Progress, Request, Sampling
+from headrace.engine.requests import Progress, Request, SamplingParams
 from headrace.errors import RequestError
 from headrace.frontend.completion import Stream
 from headrace.text import ChatPrompt, IncrementalDecoder, TextKit
@@ -30,18 +30,18 @@ class Options(TypedDict, total=False):
     ignore_eos: bool
 
 
-def sampling_for(text: TextKit, options: Options) -> Sampling:
+def sampling_for(text: TextKit, options: Options) -> SamplingParams:
     """Greedy, unless the model's files or the options ask for some kind of sampling."""
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise RequestError(
             f"{unknown[0]!r} is not an option; use {', '.join(Options.__annotations__)}."
         )
-    names = {field.name for field in fields(Sampling)}
+    names = {field.name for field in fields(SamplingParams)}
     given = {name: value for name, value in options.items() if name in names and value is not None}
     settings: dict[str, Any] = {**text.sampling, **given}
     if settings.keys() & {"top_k", "top_p", "min_p"}:
         settings.setdefault("temperature", 1.0)
-    return Sampling(**settings)
+    return SamplingParams(**settings)
 
 
 def raw_prompt(text: TextKit, prompt: str | Sequence[int]) -> ChatPrompt:

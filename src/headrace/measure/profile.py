@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from headrace.backends.blocks import Mixture
+from headrace.backends.blocks import MoE
 from headrace.engine import Engine
 from headrace.measure.stopwatch import EXPERTS, Lap, Stopwatch
 from headrace.measure.timing import run_pass
@@ -77,6 +77,6 @@ def _kind(label: str) -> Kind:
 
 def _mixture_bytes(model: Model, uses: float) -> float | None:
     routed = expert_bytes(model, uses)
-    mixtures = [layer.feed_forward for layer in model.layers]
-    dense = sum(dense_bytes(block) for block in mixtures if isinstance(block, Mixture))
+    moes = [layer.feed_forward for layer in model.layers]
+    dense = sum(dense_bytes(block) for block in moes if isinstance(block, MoE))
     return None if routed is None else dense + routed

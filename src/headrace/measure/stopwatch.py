@@ -6,10 +6,10 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from headrace.arrays import Floats
-from headrace.backends.blocks import Attention, DeltaRule, FeedForward, Head, Mixture, Projection
+from headrace.backends.blocks import MLP, Attention, GatedDeltaNet, LMHead, MoE, Projection
 from headrace.backends.placement import KvType
 from headrace.backends.protocol import Activations, Batch, Span, Step
-from headrace.backends.sampling import Draw
+from headrace.backends.sampling import SamplingMetadata
 from headrace.checkpoint.tensor import Tensor
 from headrace.measure.traffic import dense_bytes
 
@@ -79,8 +79,8 @@ class _TimedOperations(_Proxy):
         spans: Sequence[Span],
         hidden: Floats,
         forward: Forward,
-        head: Head,
-        draws: Sequence[Draw],
+        head: LMHead,
+        draws: Sequence[SamplingMetadata],
     ) -> Step:
         self._spans = spans
         layers_ended = 0.0
@@ -105,7 +105,7 @@ class _TimedOperations(_Proxy):
         nbytes = values * _KV_VALUE_BYTES[self._stopwatch.kv_type]
         return self._time("attention", nbytes, self._backend.attend, batch, block, projected)
 
-    def delta_rule(self, batch: Batch, block: DeltaRule, projected: Activations) -> Activations:
+    def delta_rule(self, batch: Batch, block: GatedDeltaNet, projected: Activations) -> Activations:
         values = len(self._spans) * block.value_heads * block.key_dim * block.value_dim
         nbytes = 2 * values * _STATE_VALUE_BYTES  # read, then written
         return self._time("delta rule", nbytes, self._backend.delta_rule, batch, block, projected)
@@ -114,11 +114,11 @@ class _TimedOperations(_Proxy):
         add = self._backend.add_projection
         self._time("output projections", matrix.nbytes, add, batch, matrix, *rest)
 
-    def add_feed_forward(self, batch: Batch, block: FeedForward, scale: float) -> None:
+    def add_feed_forward(self, batch: Batch, block: MLP, scale: float) -> None:
         add = self._backend.add_feed_forward
         self._time("feed-forward", dense_bytes(block), add, batch, block, scale)
 
-    def add_mixture(self, batch: Batch, block: Mixture, scale: float) -> None:
+    def add_mixture(self, batch: Batch, block: MoE, scale: float) -> None:
         waited, started = self._backend.store_wait_seconds, perf_counter()
         self._backend.add_mixture(batch, block, scale)
         seconds, waited = perf_counter() - started, self._backend.store_wait_seconds - waited

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from headrace.backends.blocks import Block, Mixture, matrices_of
+from headrace.backends.blocks import Block, MoE, matrices_of
 from headrace.experts.counters import TierCounters
 from headrace.models.decoder import Model
 
@@ -16,7 +16,7 @@ def dense_bytes(block: Block) -> int:
 def expert_bytes(model: Model, uses: float) -> float | None:
     """None where the model has experts but no use was counted."""
     blocks = [layer.feed_forward for layer in model.layers]
-    sizes = [block.experts.expert_bytes for block in blocks if isinstance(block, Mixture)]
+    sizes = [block.experts.expert_bytes for block in blocks if isinstance(block, MoE)]
     if not sizes:
         return 0
     return uses * fmean(sizes) if uses else None

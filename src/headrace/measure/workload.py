@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.errors import RequestError
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 
 FIRST_ID = 1024
 
@@ -45,8 +45,8 @@ class Workload:
             )
 
 
-def with_room(wishes: Wishes, workloads: list[Workload]) -> Wishes:
+def with_room(engine_args: EngineArgs, workloads: list[Workload]) -> EngineArgs:
     """Ask for enough sequences and, where the default is too small, enough context."""
     tokens = max(w.sequences * (w.prompt + w.decode + _SLACK_TOKENS) for w in workloads)
-    context = wishes.context or (tokens if tokens > _DEFAULT_CONTEXT else None)
-    return replace(wishes, sequences=max(w.sequences for w in workloads), context=context)
+    context = engine_args.context or (tokens if tokens > _DEFAULT_CONTEXT else None)
+    return replace(engine_args, sequences=max(w.sequences for w in workloads), context=context)

@@ -7,9 +7,9 @@ from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
 from headrace.errors import ModelError
 from headrace.models import granite, llama, qwen3, qwen35
-from headrace.models.config import Settings
+from headrace.models.config import ModelConfig
 from headrace.models.decoder import Model
-from headrace.models.loader import Weights
+from headrace.models.loader import WeightLoader
 from headrace.models.parts import Parts
 
 
@@ -35,9 +35,9 @@ ARCHITECTURES = (
 def build_model(checkpoint: Checkpoint) -> Model:
     """Describe the model from its headers, with every shape checked."""
     architecture = _identify(checkpoint)
-    settings = Settings(checkpoint, architecture.name)
+    settings = ModelConfig(checkpoint, architecture.name)
     settings.refuse_unsupported()
-    weights = Weights(checkpoint)
+    weights = WeightLoader(checkpoint)
     model = architecture.build(Parts(settings, weights))
     weights.refuse_leftovers()
     return model

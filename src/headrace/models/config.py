@@ -50,7 +50,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 
 
-class Settings:
+class ModelConfig:
     """A name that is not in GGUF_KEYS is looked up as it is, in both containers."""
 
     def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headrace.backends.blocks import Attention, Embedding, FeedForward, Head, Mixer, Mixture, Norm
+from headrace.backends.blocks import MLP, Attention, Embedding, LMHead, Mixer, MoE, RMSNorm
 from headrace.backends.protocol import Batch, Operations
 from headrace.checkpoint.tensor import Tensor
 
@@ -10,11 +10,11 @@ from headrace.checkpoint.tensor import Tensor
 @dataclass(frozen=True, eq=False)
 class Layer:
     mixer: Mixer
-    feed_forward: FeedForward | Mixture
+    feed_forward: MLP | MoE
     residual_scale: float = 1.0
 
     @property
-    def blocks(self) -> tuple[Mixer, FeedForward | Mixture]:
+    def blocks(self) -> tuple[Mixer, MLP | MoE]:
         return self.mixer, self.feed_forward
 
     def forward(self, ops: Operations, batch: Batch) -> None:
@@ -24,14 +24,14 @@ class Layer:
         else:
             mixed = ops.delta_rule(batch, self.mixer, projected)
         ops.add_projection(batch, self.mixer.output, mixed, self.residual_scale)
-        if isinstance(self.feed_forward, Mixture):
+        if isinstance(self.feed_forward, MoE):
             ops.add_mixture(batch, self.feed_forward, self.residual_scale)
         else:
             ops.add_feed_forward(batch, self.feed_forward, self.residual_scale)
 
 
 @dataclass(frozen=True, eq=False)
-class Predictor:
+class MTP:
     """A multi-token prediction (MTP) block, which guesses the token after the next.
 
     Its input is `combine` applied to two vectors side by side: the next token's embedding through
@@ -40,11 +40,11 @@ class Predictor:
     the model's matrix; to guess further, its norm takes the place of the model's.
     """
 
-    embedding_norm: Norm
-    hidden_norm: Norm
+    embedding_norm: RMSNorm
+    hidden_norm: RMSNorm
     combine: Tensor
     layer: Layer
-    head: Head
+    head: LMHead
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +53,8 @@ class Model:
     trained_context: int
     embedding: Embedding
     layers: tuple[Layer, ...]
-    head: Head
-    predictor: Predictor | None = None
+    head: LMHead
+    predictor: MTP | None = None
 
     @property
     def hidden_size(self) -> int:

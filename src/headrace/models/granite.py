@@ -11,6 +11,6 @@ def build(parts: Parts) -> Model:
 
     def layer(place: Place) -> Layer:
         attention = parts.attention(place, score_scale=number("attention_multiplier", 1))
-        return Layer(attention, parts.mixture(place), number("residual_multiplier", 1))
+        return Layer(attention, parts.moe(place), number("residual_multiplier", 1))
 
     return parts.model(layer, number("embedding_multiplier", 1), 1 / number("logits_scaling", 1))

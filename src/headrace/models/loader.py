@@ -80,7 +80,7 @@ class Place:
     predictor: bool = False
 
 
-class Weights:
+class WeightLoader:
     """Hands out tensors with their shapes checked, and remembers which were never asked for."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -101,7 +101,7 @@ class Weights:
         """A tensor that is not read by a matrix kernel, and so cannot have separate scales."""
         tensor = self.take(role, place, *shape)
         if tensor.scales or tensor.factor:
-            raise self._unreadable(tensor.name, f"is {tensor.encoding.name} but not a projection")
+            raise self._unreadable(tensor.name, f"is {tensor.quant_type.name} but not a projection")
         return tensor
 
     def matrices(
@@ -220,5 +220,5 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 def _format_of(tensor: Tensor) -> tuple[object, ...]:
     scales = tensor.scales
-    layout = scales and (scales.encoding, scales.tile_rows, scales.tile_columns)
-    return tensor.shape, tensor.encoding, layout, tensor.factor is None
+    layout = scales and (scales.quant_type, scales.tile_rows, scales.tile_columns)
+    return tensor.shape, tensor.quant_type, layout, tensor.factor is None

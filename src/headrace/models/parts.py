@@ -3,26 +3,26 @@
 from collections.abc import Callable
 
 from headrace.backends.blocks import (
+    MLP,
     Attention,
     Embedding,
-    FeedForward,
     GatedUnit,
-    Head,
-    Mixture,
-    Norm,
+    LMHead,
+    MoE,
     Projection,
-    Rotary,
+    RMSNorm,
+    RoPE,
 )
-from headrace.models.config import Settings
+from headrace.models.config import ModelConfig
 from headrace.models.decoder import Layer, Model
-from headrace.models.loader import Place, Weights
+from headrace.models.loader import Place, WeightLoader
 from headrace.models.rope import build_rotary
 
 
 class Parts:
     """An architecture sets the attributes in which it is unusual, then asks for blocks."""
 
-    def __init__(self, settings: Settings, weights: Weights) -> None:
+    def __init__(self, settings: ModelConfig, weights: WeightLoader) -> None:
         self.settings = settings
         self.weights = weights
         self.hidden = settings.count("hidden_size")
@@ -30,11 +30,11 @@ class Parts:
         self.norm_offset = 0.0
         self.rotary_share = 1.0
         self.rotary_interleaved = False
-        self._rotary: Rotary | None = None
+        self._rotary: RoPE | None = None
 
-    def norm(self, role: str, place: Place | None, width: int | None = None) -> Norm:
+    def norm(self, role: str, place: Place | None, width: int | None = None) -> RMSNorm:
         weight = self.weights.plain(role, place, width or self.hidden)
-        return Norm(weight, self.epsilon, self.norm_offset)
+        return RMSNorm(weight, self.epsilon, self.norm_offset)
 
     def attention(
         self,
@@ -73,20 +73,20 @@ class Parts:
             gated=gated,
         )
 
-    def feed_forward(self, place: Place) -> FeedForward:
-        return FeedForward(self.norm("ffn_norm", place), self._gated_unit(place, ""))
+    def feed_forward(self, place: Place) -> MLP:
+        return MLP(self.norm("ffn_norm", place), self._gated_unit(place, ""))
 
     def has_experts(self, place: Place) -> bool:
         return self.weights.has("ffn_gate_inp", place)
 
-    def mixture(self, place: Place, *, renormalise: bool = True, shared: bool = False) -> Mixture:
+    def moe(self, place: Place, *, renormalise: bool = True, shared: bool = False) -> MoE:
         take = self.weights.take
         router = take("ffn_gate_inp", place, None, self.hidden)
         experts = router.shape[0]
         top_k = self.settings.count("num_experts_per_tok")
         if top_k > experts:
             raise self.settings.invalid("num_experts_per_tok", f"at most the {experts} experts")
-        return Mixture(
+        return MoE(
             layer=place.index,
             norm=self.norm("ffn_norm", place),
             router=router,
@@ -119,7 +119,7 @@ class Parts:
             trained_context=settings.count("max_position_embeddings"),
             embedding=Embedding(table, embedding_scale),
             layers=tuple(layer(Place(index)) for index in range(depth)),
-            head=Head(self.norm("output_norm", None), matrix, logit_scale),
+            head=LMHead(self.norm("output_norm", None), matrix, logit_scale),
         )
 
     def _gated_unit(self, place: Place, suffix: str) -> GatedUnit:

@@ -12,7 +12,7 @@ def build(parts: Parts) -> Model:
     def layer(place: Place) -> Layer:
         attention = parts.attention(place, head_norms=True)
         if parts.has_experts(place):
-            return Layer(attention, parts.mixture(place, renormalise=renormalise))
+            return Layer(attention, parts.moe(place, renormalise=renormalise))
         return Layer(attention, parts.feed_forward(place))
 
     return parts.model(layer)

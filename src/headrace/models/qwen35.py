@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from headrace.backends.blocks import DeltaRule, Head, Mixer, Projection
+from headrace.backends.blocks import GatedDeltaNet, LMHead, Mixer, Projection
 from headrace.errors import ModelError
-from headrace.models.decoder import Layer, Model, Predictor
+from headrace.models.decoder import MTP, Layer, Model
 from headrace.models.loader import Place
 from headrace.models.parts import Parts
 
@@ -27,11 +27,11 @@ def _layer(parts: Parts, place: Place) -> Layer:
     else:
         mixer = parts.attention(place, head_norms=True, gated=True)
     if parts.has_experts(place):
-        return Layer(mixer, parts.mixture(place, shared=True))
+        return Layer(mixer, parts.moe(place, shared=True))
     return Layer(mixer, parts.feed_forward(place))
 
 
-def _delta_rule(parts: Parts, place: Place) -> DeltaRule:
+def _delta_rule(parts: Parts, place: Place) -> GatedDeltaNet:
     count, weights, hidden = parts.settings.count, parts.weights, parts.hidden
     key_heads, key_dim = count("linear_num_key_heads"), count("linear_key_head_dim")
     value_heads, value_dim = count("linear_num_value_heads"), count("linear_value_head_dim")
@@ -45,7 +45,7 @@ def _delta_rule(parts: Parts, place: Place) -> DeltaRule:
     beta, alpha = weights.matrices(
         {"ssm_beta": value_heads, "ssm_alpha": value_heads}, place, hidden, fused="ssm_beta_alpha"
     )
-    return DeltaRule(
+    return GatedDeltaNet(
         inputs=Projection(parts.norm("attn_norm", place), (qkv, gate, alpha, beta)),
         output=weights.take("ssm_out", place, hidden, values),
         key_heads=key_heads,
@@ -61,12 +61,12 @@ def _delta_rule(parts: Parts, place: Place) -> DeltaRule:
     )
 
 
-def _predictor(parts: Parts, model: Model) -> Predictor:
+def _predictor(parts: Parts, model: Model) -> MTP:
     place = Place(len(model.layers), predictor=True)
-    return Predictor(
+    return MTP(
         embedding_norm=parts.norm("nextn.enorm", place),
         hidden_norm=parts.norm("nextn.hnorm", place),
         combine=parts.weights.take("nextn.eh_proj", place, parts.hidden, 2 * parts.hidden),
         layer=_layer(parts, place),
-        head=Head(parts.norm("nextn.shared_head_norm", place), model.head.matrix),
+        head=LMHead(parts.norm("nextn.shared_head_norm", place), model.head.matrix),
     )

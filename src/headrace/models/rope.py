@@ -3,16 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.blocks import Rotary
+from headrace.backends.blocks import RoPE
 from headrace.checkpoint.damage import damaged
 from headrace.checkpoint.values import read_floats
-from headrace.models.config import Settings
-from headrace.models.loader import Weights
+from headrace.models.config import ModelConfig
+from headrace.models.loader import WeightLoader
 
 
 def build_rotary(
-    settings: Settings, weights: Weights, head_dim: int, share: float, interleaved: bool
-) -> Rotary:
+    settings: ModelConfig, weights: WeightLoader, head_dim: int, share: float, interleaved: bool
+) -> RoPE:
     """`share` is the part of each head that turns, unless the model says otherwise."""
     key = "rope.dimension_count" if weights.is_gguf else "partial_rotary_factor"
     if weights.is_gguf:
@@ -39,10 +39,12 @@ def build_rotary(
         if not (divisors > 0).all():
             raise damaged(stored.data.path, f"{stored.name} is not positive")
         frequencies /= divisors
-    return Rotary(tuple(frequencies.astype(np.float32).tolist()), interleaved)
+    return RoPE(tuple(frequencies.astype(np.float32).tolist()), interleaved)
 
 
-def _llama3_divisors(settings: Settings, frequencies: NDArray[np.float64]) -> NDArray[np.float64]:
+def _llama3_divisors(
+    settings: ModelConfig, frequencies: NDArray[np.float64]
+) -> NDArray[np.float64]:
     """Slow pairs turn `factor` times slower, fast ones are kept, and those between are blended."""
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     if high <= low:

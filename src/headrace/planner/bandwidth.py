@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace import system
 from headrace.checkpoint.expert_set import ExpertSet
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.errors import RequestError
 from headrace.experts.layout import least_slot_bytes
@@ -78,7 +78,7 @@ def _scattered_experts(path: Path, part_bytes: int) -> ExpertSet:
     count = min(places // 3, MOST_EXPERTS)
     offsets = np.random.default_rng().choice(places, (3, count), replace=False) * part_bytes
     gate, up, down = (
-        [Tensor("", (part_bytes,), Encoding.FP8, Extent(path, at, part_bytes)) for at in row]
+        [Tensor("", (part_bytes,), QuantType.FP8, Extent(path, at, part_bytes)) for at in row]
         for row in offsets.tolist()
     )
     return ExpertSet(gate, up, down)

@@ -12,7 +12,7 @@ Speculation = Literal["off", "auto", "lookup", "mtp"]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class EngineArgs:
     """None leaves the choice to the planner. What is given is honoured or refused."""
 
     device: Device = "auto"

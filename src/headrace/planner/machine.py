@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace import system
 from headrace.backends.cuda.probe import Gpu, find_gpu
-from headrace.planner.engine_args import Wishes
+from headrace.planner.engine_args import EngineArgs
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class Machine:
     gpu: Gpu | None = None
 
 
-def probe_machine(wishes: Wishes, root: Path = system.ROOT) -> Machine:
+def probe_machine(engine_args: EngineArgs, root: Path = system.ROOT) -> Machine:
     """The GPU is looked at only if the wishes allow one."""
-    gpu = None if wishes.device == "cpu" else find_gpu()
+    gpu = None if engine_args.device == "cpu" else find_gpu()
     resident = system.process_memory(root).resident or system.peak_resident_bytes(root)
     return Machine(system.memory(root), system.processors(root), resident, gpu)

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from headrace.backends.blocks import Block, DeltaRule, Mixture
+from headrace.backends.blocks import Block, GatedDeltaNet, MoE
 from headrace.backends.cpu.footprint import footprint as cpu_footprint
 from headrace.backends.placement import PAGE_TOKENS, Capacity, Footprint, Placement
 from headrace.checkpoint.expert_set import ExpertSet
 from headrace.errors import RequestError
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.models.decoder import Model
-from headrace.planner.engine_args import Wishes
+from headrace.planner.engine_args import EngineArgs
 from headrace.sizes import MIB
 
 # What a process holds before any weights are loaded. With these estimates `plan` and `run` agree;
@@ -41,16 +41,16 @@ class Sizes:
 class Needs:
     """Footprints of one model under one user's wishes, remembered as the planner searches."""
 
-    def __init__(self, model: Model, wishes: Wishes, threads: int, resident: int) -> None:
-        if wishes.speculate == "mtp" and not model.predictor:
+    def __init__(self, model: Model, engine_args: EngineArgs, threads: int, resident: int) -> None:
+        if engine_args.speculate == "mtp" and not model.predictor:
             raise RequestError("This model has no MTP block; use --speculate lookup or auto")
-        self.model, self.wishes, self.threads = model, wishes, threads
+        self.model, self.engine_args, self.threads = model, engine_args, threads
         self.layers = len(model.layers)
-        self.mixtures = [
-            layer.feed_forward for layer in model.layers if isinstance(layer.feed_forward, Mixture)
+        self.moes = [
+            layer.feed_forward for layer in model.layers if isinstance(layer.feed_forward, MoE)
         ]
-        self._predictor = model.predictor if wishes.speculate in ("auto", "mtp") else None
-        self._recurrent = any(isinstance(layer.mixer, DeltaRule) for layer in model.layers)
+        self._predictor = model.predictor if engine_args.speculate in ("auto", "mtp") else None
+        self._recurrent = any(isinstance(layer.mixer, GatedDeltaNet) for layer in model.layers)
         self._process = max(resident, self._usual_process_bytes())
         self.ram = cache(self._ram)
         self.vram = cache(self._vram)
@@ -70,10 +70,10 @@ class Needs:
     def staging(self, sizes: Sizes) -> tuple[int, int]:
         """The least and the most RAM that the tier behind the GPU can use."""
         gpu = self.placements(sizes)[1]
-        if not gpu or not gpu.mixtures:
+        if not gpu or not gpu.moes:
             return 0, 0
         rows = gpu.capacity.step_rows
-        at_once = max(min(len(block.experts), block.top_k * rows) for block in gpu.mixtures)
+        at_once = max(min(len(block.experts), block.top_k * rows) for block in gpu.moes)
         return least_slot_bytes(experts_of(gpu), at_once), full_slot_bytes(experts_of(gpu))
 
     def _ram(self, sizes: Sizes) -> Footprint:
@@ -81,7 +81,7 @@ class Needs:
         host, gpu = self.placements(sizes)
         own = cpu_footprint(host, self.threads)
         embeddings = 2 * sizes.chunk * self.model.hidden_size * 4
-        engine = ENGINE_BYTES + sizes.context * ENGINE_BYTES_PER_TOKEN + self.wishes.other_ram
+        engine = ENGINE_BYTES + sizes.context * ENGINE_BYTES_PER_TOKEN + self.engine_args.other_ram
         least_staging, full_staging = self.staging(sizes)
         return replace(
             own,
@@ -101,21 +101,21 @@ class Needs:
 
     def _capacity(self, sizes: Sizes) -> Capacity:
         # One sequence speculates at a time. Each of its rows leaves a recurrent state behind.
-        speculating = self.wishes.speculate != "off"
+        speculating = self.engine_args.speculate != "off"
         speculative_rows = (4 if self._recurrent else LEAST_STEP_ROWS) if speculating else 0
         return Capacity(
             context=sizes.context,
             pages=-(-sizes.context // PAGE_TOKENS),
-            state_slots=self.wishes.sequences + speculative_rows + sizes.spare_states,
-            sequences=self.wishes.sequences,
-            step_rows=max(self.wishes.sequences, LEAST_STEP_ROWS),
+            state_slots=self.engine_args.sequences + speculative_rows + sizes.spare_states,
+            sequences=self.engine_args.sequences,
+            step_rows=max(self.engine_args.sequences, LEAST_STEP_ROWS),
             chunk=sizes.chunk,
             window=sizes.window,
-            kv_type=self.wishes.kv_type,
+            kv_type=self.engine_args.kv_type,
         )
 
     def _usual_process_bytes(self) -> int:
-        experts = sum(len(mixture.experts) for mixture in self.mixtures)
+        experts = sum(len(moe.experts) for moe in self.moes)
         from_gguf = self.model.embedding.table.name.startswith("token_embd")
         per_token = GGUF_TOKENIZER_BYTES_PER_TOKEN if from_gguf else JSON_TOKENIZER_BYTES_PER_TOKEN
         tokenizer = self.model.vocabulary_size * per_token
@@ -123,7 +123,7 @@ class Needs:
 
 
 def experts_of(placement: Placement) -> Mapping[int, ExpertSet]:
-    return {mixture.layer: mixture.experts for mixture in placement.mixtures}
+    return {moe.layer: moe.experts for moe in placement.moes}
 
 
 def least_bytes(footprint: Footprint) -> int:

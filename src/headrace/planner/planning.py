@@ -5,7 +5,7 @@ from dataclasses import replace
 from headrace.errors import BudgetError, DeviceError
 from headrace.models.decoder import Model
 from headrace.planner.budgets import Budget, ram_budget, vram_budget
-from headrace.planner.engine_args import Wishes
+from headrace.planner.engine_args import EngineArgs
 from headrace.planner.machine import Machine
 from headrace.planner.needs import Needs, Sizes, least_bytes
 from headrace.planner.plan import Account, Plan
@@ -23,24 +23,24 @@ class DoesNotFit(BudgetError):
         self.leanest = leanest
 
 
-def make_plan(model: Model, machine: Machine, wishes: Wishes) -> Plan:
+def make_plan(model: Model, machine: Machine, engine_args: EngineArgs) -> Plan:
     """Reads no file and allocates nothing."""
-    threads = wishes.threads or machine.processors.useful_threads
-    needs = Needs(model, wishes, threads, machine.resident)
-    ram, gpu = ram_budget(machine, wishes.ram), machine.gpu
-    insists_on_gpu = wishes.device == "cuda" or wishes.vram is not None
-    if wishes.device == "cpu":
+    threads = engine_args.threads or machine.processors.useful_threads
+    needs = Needs(model, engine_args, threads, machine.resident)
+    ram, gpu = ram_budget(machine, engine_args.ram), machine.gpu
+    insists_on_gpu = engine_args.device == "cuda" or engine_args.vram is not None
+    if engine_args.device == "cpu":
         reason = "as asked"
-    elif wishes.trace:
+    elif engine_args.trace:
         reason = "where --trace records the routing"
     elif not gpu or gpu.problem:
         problem = f"{gpu.name} cannot be used: {gpu.problem}" if gpu else "no NVIDIA GPU was found"
         if insists_on_gpu:
-            asked = "--device cuda" if wishes.device == "cuda" else "--vram"
+            asked = "--device cuda" if engine_args.device == "cuda" else "--vram"
             raise DeviceError(f"{asked} needs a GPU, but {problem}; --device cpu runs without one")
         reason = f"because {problem}"
     else:
-        vram = vram_budget(gpu.free_bytes, gpu.total_bytes, wishes.vram)
+        vram = vram_budget(gpu.free_bytes, gpu.total_bytes, engine_args.vram)
         why = "as asked" if insists_on_gpu else "the fastest device here"
         try:
             return _plan(needs, ram, vram, f"Running on {gpu.name}, {why}.")
@@ -75,7 +75,7 @@ def _plan(needs: Needs, ram: Budget, vram: Budget | None, device_note: str) -> P
         host=replace(host, slot_bytes=ram_account.slot_bytes - staging),
         gpu=gpu,
         gpu_host_slot_bytes=staging,
-        cpu_share=0.0 if needs.wishes.exact else needs.wishes.cpu_share,
+        cpu_share=0.0 if needs.engine_args.exact else needs.engine_args.cpu_share,
         ram=ram_account,
         vram=vram_account,
     )
@@ -109,7 +109,7 @@ def _size_notes(needs: Needs, sizes: Sizes, wanted_context: int) -> list[str]:
             "memory; choose another with --context."
         )
     trained = needs.model.trained_context
-    if sizes.context > trained and needs.wishes.sequences == 1:
+    if sizes.context > trained and needs.engine_args.sequences == 1:
         notes.append(f"The model was trained on {trained:,} tokens and may do badly beyond them.")
     return notes
 
@@ -132,7 +132,7 @@ def _refusal(needs: Needs, search: Search, ram: Budget, vram: Budget | None) -> 
     footprints = [footprint, needs.vram(sizes)] if vram else [footprint]
     dense = sum(each.dense for each in footprints)
     memory = sum(each.kv + each.state for each in footprints)
-    lower = ", or lower --context" if needs.wishes.context else ""
+    lower = ", or lower --context" if needs.engine_args.context else ""
     return (
         f"The model does not fit {budgets} (dense weights take {format_size(dense)} and a context "
         f"of {sizes.context:,} tokens {format_size(memory)}): {remedy}{lower}"

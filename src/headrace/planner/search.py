@@ -28,11 +28,13 @@ class Search:
 
     def __init__(self, needs: Needs, ram: int, vram: int | None) -> None:
         self._needs, self._ram, self._vram = needs, ram, vram
-        wishes = needs.wishes
+        engine_args = needs.engine_args
         usual_chunks = CPU_CHUNKS if vram is None else GPU_CHUNKS
-        self._chunks = (wishes.chunk,) if wishes.chunk else usual_chunks
-        self.wanted_context = wishes.context or min(DEFAULT_CONTEXT, needs.model.trained_context)
-        self._token_bytes = sum(m.top_k * shape_of(m.experts).slot_size for m in needs.mixtures)
+        self._chunks = (engine_args.chunk,) if engine_args.chunk else usual_chunks
+        self.wanted_context = engine_args.context or min(
+            DEFAULT_CONTEXT, needs.model.trained_context
+        )
+        self._token_bytes = sum(m.top_k * shape_of(m.experts).slot_size for m in needs.moes)
 
     def best(self) -> Sizes | None:
         """None only if `leanest` does not fit."""
@@ -70,7 +72,7 @@ class Search:
         return self.fits_vram(sizes) and self.fits_ram(sizes)
 
     def _contexts(self, floor: int, ceiling: int) -> list[int]:
-        if self._needs.wishes.context:
+        if self._needs.engine_args.context:
             return [self.wanted_context]
         ceiling = min(ceiling, self.wanted_context)
         return [ceiling, *reversed(range(floor, ceiling, CONTEXT_STEP))]
@@ -117,11 +119,11 @@ class Search:
         if not self._fits(sizes):
             return False
         footprint, room = self._caches(sizes)
-        if self._needs.wishes.context is not None or room >= 2 * footprint.kv:
+        if self._needs.engine_args.context is not None or room >= 2 * footprint.kv:
             return True
         if self._vram is not None:
             return room >= min(self._token_bytes, footprint.full_slot_bytes)
-        if not self._needs.mixtures:
+        if not self._needs.moes:
             return True
         # Or a longer context would leave the fastest prefill to take its room from the experts.
         fastest = replace(sizes, chunk=min(self._chunks[0], sizes.context), window=sizes.context)
@@ -136,7 +138,7 @@ class Search:
         """Experts are read once per window, so that is the last to shrink."""
         context = sizes.context
         chunks = [min(chunk, context) for chunk in self._chunks if chunk >= sizes.chunk]
-        windows = [context >> halvings for halvings in range(6)] if self._needs.mixtures else [0]
+        windows = [context >> halvings for halvings in range(6)] if self._needs.moes else [0]
         for window in windows:
             richer = [
                 replace(sizes, chunk=chunk, window=_whole_chunks(window, chunk, context))
@@ -147,7 +149,7 @@ class Search:
         return sizes
 
     def _with_snapshots(self, sizes: Sizes) -> Sizes:
-        wanted = self._needs.wishes.spare_states
+        wanted = self._needs.engine_args.spare_states
         counts = [wanted >> halvings for halvings in range(wanted.bit_length() + 1)]
         richer = [replace(sizes, spare_states=count) for count in counts]
         return self._affordable(sizes, richer, SNAPSHOT_SHARE) or sizes

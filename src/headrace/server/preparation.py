@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from headrace.engine.requests import Constraint, Request, Sampling
+from headrace.engine.requests import Constraint, Request, SamplingParams
 from headrace.errors import RequestError
 from headrace.server.choice import Choice
 from headrace.server.http.errors import too_long
@@ -102,7 +102,7 @@ class Preparer:
     def _requests(self, job: Job, token_ids: list[int]) -> list[Request]:
         if len(token_ids) > self._context:
             raise too_long(str(len(token_ids)), self._context)
-        sampling = Sampling(**{"temperature": 1.0, **self._text.sampling, **job.sampling})
+        sampling = SamplingParams(**{"temperature": 1.0, **self._text.sampling, **job.sampling})
         request = Request(
             token_ids,
             sampling,

@@ -14,20 +14,20 @@ def variants() -> list[str]: ...
 class Matrix:
     def __init__(
         self,
-        encoding: int,
+        quant_type: int,
         outputs: int,
         columns: int,
         row_bytes: int,
         data: int,
         grid: int,
         scales: int,
-        scale_encoding: int,
+        scale_type: int,
         tile_rows: int,
         tile_columns: int,
         factor: float,
     ) -> None: ...
 
-class Norm:
+class RMSNorm:
     def __init__(self, weights: Floats, epsilon: float, /) -> None: ...
 
 class Unit:
@@ -36,10 +36,10 @@ class Unit:
 class Experts:
     def __init__(self, shape: Unit, factors: Floats, /) -> None: ...
 
-class Mixture:
+class MoE:
     def __init__(
         self,
-        norm: Norm,
+        norm: RMSNorm,
         router: Matrix,
         experts: Experts,
         top_k: int,
@@ -64,13 +64,15 @@ class Runner:
     def project(
         self,
         inputs: Floats,
-        norm: Norm | None,
+        norm: RMSNorm | None,
         matrices: Sequence[Matrix],
         out: Floats,
         scale: float,
         accumulate: bool,
     ) -> None: ...
-    def add_feed_forward(self, hidden: Floats, norm: Norm, unit: Unit, scale: float, /) -> None: ...
+    def add_feed_forward(
+        self, hidden: Floats, norm: RMSNorm, unit: Unit, scale: float, /
+    ) -> None: ...
     def read_rows(
         self, matrix: Matrix, file: int, offset: int, ids: Ints, out: Floats, /
     ) -> int: ...
@@ -99,8 +101,8 @@ class Attention:
         score_scale: float,
         frequencies: Sequence[float],
         interleaved: bool,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
+        query_norm: RMSNorm | None,
+        key_norm: RMSNorm | None,
         gated: bool,
         eight_bit: bool,
         pages: Bytes,
@@ -108,7 +110,7 @@ class Attention:
     ) -> None: ...
     def run(self, runner: Runner, spans: Spans, projected: Floats, out: Floats, /) -> None: ...
 
-class DeltaRule:
+class GatedDeltaNet:
     def __init__(
         self,
         key_heads: int,
@@ -118,7 +120,7 @@ class DeltaRule:
         convolution: Floats,
         rates: Floats,
         time_bias: Floats,
-        output_norm: Norm,
+        output_norm: RMSNorm,
         tiled: bool,
         states: Bytes,
         slots: int,
@@ -127,10 +129,8 @@ class DeltaRule:
 
 class Dispatch:
     def __init__(self, runner: Runner, /) -> None: ...
-    def route(
-        self, mixture: Mixture, hidden: Floats, row_heat: Floats, /
-    ) -> tuple[Ints, Floats]: ...
-    def guess(self, mixture: Mixture, hidden: Floats, /) -> Ints: ...
+    def route(self, moe: MoE, hidden: Floats, row_heat: Floats, /) -> tuple[Ints, Floats]: ...
+    def guess(self, moe: MoE, hidden: Floats, /) -> Ints: ...
     def apply_shared(self) -> None: ...
     def apply(self, indices: Ints, addresses: NDArray[np.uint64], /) -> None: ...
     def add_to(self, hidden: Floats, scale: float, /) -> None: ...

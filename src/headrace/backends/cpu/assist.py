@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headrace.backends.blocks import Mixture
+from headrace.backends.blocks import MoE
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.footprint import input_bytes, unit_workspace
 from headrace.backends.cpu.memory import start_runner
@@ -16,13 +16,13 @@ class ExpertAssistant:
     one of `threads`.
     """
 
-    def __init__(self, mixtures: Sequence[Mixture], threads: int) -> None:
-        hidden = mixtures[0].router.shape[1]
-        width = max(block.experts.gate[0].shape[0] for block in mixtures)
+    def __init__(self, moes: Sequence[MoE], threads: int) -> None:
+        hidden = moes[0].router.shape[1]
+        width = max(block.experts.gate[0].shape[0] for block in moes)
         rows = _kernels.MAX_ASSISTS
         sizes = unit_workspace(width, rows)._replace(inputs=input_bytes(rows, hidden))
         self._weights = Weights()
-        layers = {block.layer: self._weights.experts(block.experts) for block in mixtures}
+        layers = {block.layer: self._weights.experts(block.experts) for block in moes}
         self._assistant = _kernels.Assistant(start_runner(sizes, threads), layers, hidden)
         self.capsule = self._assistant.capsule()
 

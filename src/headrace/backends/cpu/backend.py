@@ -7,16 +7,16 @@ import numpy as np
 
 from headrace.arrays import Floats
 from headrace.backends.blocks import (
+    MLP,
     Attention,
     Block,
-    DeltaRule,
     Embedding,
-    FeedForward,
-    Head,
+    GatedDeltaNet,
+    LMHead,
     Mixer,
-    Mixture,
-    Norm,
+    MoE,
     Projection,
+    RMSNorm,
 )
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.embedding import EmbeddingFile
@@ -27,7 +27,7 @@ from headrace.backends.cpu.moe import RoutedExperts
 from headrace.backends.cpu.weights import Weights, load_norm
 from headrace.backends.placement import Placement
 from headrace.backends.protocol import Span
-from headrace.backends.sampling import Draw
+from headrace.backends.sampling import SamplingMetadata
 from headrace.checkpoint.tensor import Tensor
 from headrace.experts.heat import HALF_LIFE
 from headrace.experts.store import ExpertStore
@@ -38,7 +38,7 @@ class CpuBatch:
     spans: _kernels.Spans
     hidden: Floats
     heat: Floats  # what each row's use of an expert still counts for at the end of its span
-    look_ahead: bool  # not while later pieces of a prompt still need this layer's experts
+    prefetch: bool  # not while later pieces of a prompt still need this layer's experts
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class CpuStep:
 
 @dataclass(frozen=True, slots=True)
 class LoadedProjection:
-    norm: _kernels.Norm
+    norm: _kernels.RMSNorm
     matrices: list[_kernels.Matrix]
     outputs: int
 
@@ -73,12 +73,12 @@ class CpuBackend:
         store: ExpertStore | None,
         threads: int,
         *,
-        look_ahead: bool = True,
+        prefetch: bool = True,
     ) -> None:
-        if placement.mixtures and store is None:
+        if placement.moes and store is None:
             raise ValueError("a placement with routed experts needs a store")
         self._capacity = placement.capacity
-        self._look_ahead = look_ahead
+        self._prefetch = prefetch
         self._prompt_end = 0
         sizes = workspace(placement)
         self._runner = start_runner(sizes, threads)
@@ -87,32 +87,30 @@ class CpuBackend:
         self._logits = allocate(sizes.logits).view(np.float32)
 
         self._weights = Weights(dense_extents(placement.blocks), threads)
-        self._projections: dict[Projection | Head, LoadedProjection] = {}
+        self._projections: dict[Projection | LMHead, LoadedProjection] = {}
         self._outputs: dict[Tensor, list[_kernels.Matrix]] = {}
         self._mixers: dict[Mixer, LoadedMixer] = {}
-        self._feed_forwards: dict[FeedForward, tuple[_kernels.Norm, _kernels.Unit]] = {}
+        self._feed_forwards: dict[MLP, tuple[_kernels.RMSNorm, _kernels.Unit]] = {}
         self._embeddings: dict[Embedding, EmbeddingFile] = {}
         for block in placement.blocks:
             self._load(block)
-        self._routed = store and RoutedExperts(
-            placement.mixtures, self._weights, store, self._runner
-        )
+        self._routed = store and RoutedExperts(placement.moes, self._weights, store, self._runner)
 
     def _load(self, block: Block) -> None:
         weights = self._weights
 
-        def projection(norm: Norm, tensors: Sequence[Tensor], scale: float) -> LoadedProjection:
+        def projection(norm: RMSNorm, tensors: Sequence[Tensor], scale: float) -> LoadedProjection:
             matrices = [weights.matrix(tensor, scale) for tensor in tensors]
             return LoadedProjection(load_norm(norm), matrices, sum(t.shape[0] for t in tensors))
 
         match block:
-            case Attention(inputs=inputs) | DeltaRule(inputs=inputs):
+            case Attention(inputs=inputs) | GatedDeltaNet(inputs=inputs):
                 self._projections[inputs] = projection(inputs.norm, inputs.matrices, 1.0)
                 self._outputs[block.output] = [weights.matrix(block.output)]
                 self._mixers[block] = load_mixer(block, self._capacity)
-            case FeedForward():
+            case MLP():
                 self._feed_forwards[block] = load_norm(block.norm), weights.unit(block.unit)
-            case Head():
+            case LMHead():
                 self._projections[block] = projection(block.norm, [block.matrix], block.scale)
 
     @property
@@ -136,7 +134,7 @@ class CpuBackend:
     def attend(self, batch: CpuBatch, block: Attention, projected: Floats) -> Floats:
         return self._mix(batch, block, projected)
 
-    def delta_rule(self, batch: CpuBatch, block: DeltaRule, projected: Floats) -> Floats:
+    def delta_rule(self, batch: CpuBatch, block: GatedDeltaNet, projected: Floats) -> Floats:
         return self._mix(batch, block, projected)
 
     def _mix(self, batch: CpuBatch, block: Mixer, projected: Floats) -> Floats:
@@ -147,13 +145,13 @@ class CpuBackend:
     def add_projection(self, batch: CpuBatch, matrix: Tensor, inputs: Floats, scale: float) -> None:
         self._runner.project(inputs, None, self._outputs[matrix], batch.hidden, scale, True)
 
-    def add_feed_forward(self, batch: CpuBatch, block: FeedForward, scale: float) -> None:
+    def add_feed_forward(self, batch: CpuBatch, block: MLP, scale: float) -> None:
         self._runner.add_feed_forward(batch.hidden, *self._feed_forwards[block], scale)
 
-    def add_mixture(self, batch: CpuBatch, block: Mixture, scale: float) -> None:
+    def add_mixture(self, batch: CpuBatch, block: MoE, scale: float) -> None:
         assert self._routed
         self._routed.add(block, batch.hidden, batch.heat, scale)
-        if batch.look_ahead:
+        if batch.prefetch:
             self._routed.read_ahead(block, batch.hidden)
 
     def start_step(
@@ -161,16 +159,16 @@ class CpuBackend:
         spans: Sequence[Span],
         hidden: Floats,
         forward: Callable[[CpuBatch], None],
-        head: Head,
-        draws: Sequence[Draw],
+        head: LMHead,
+        draws: Sequence[SamplingMetadata],
     ) -> CpuStep:
-        batch = self._batch(spans, hidden, self._look_ahead)
+        batch = self._batch(spans, hidden, self._prefetch)
         forward(batch)
         logits = self._project(batch.hidden, self._projections[head], self._logits)
         drawn = [self.draw(row, draw) for row, draw in zip(logits, draws, strict=True)]
         return CpuStep(drawn, logits, batch.hidden)
 
-    def draw(self, logits: Floats, draw: Draw) -> int:
+    def draw(self, logits: Floats, draw: SamplingMetadata) -> int:
         """The fast twin of `sampling.draw_token`, for logits of one of the placement's heads."""
         top_k = min(draw.top_k, len(logits))
         return self._runner.draw(
@@ -183,15 +181,15 @@ class CpuBackend:
 
     def batch(self, spans: Sequence[Span], hidden: Floats) -> CpuBatch:
         last_piece = spans[-1].start + spans[-1].length >= self._prompt_end
-        return self._batch(spans, hidden, self._look_ahead and last_piece)
+        return self._batch(spans, hidden, self._prefetch and last_piece)
 
-    def _batch(self, spans: Sequence[Span], hidden: Floats, look_ahead: bool) -> CpuBatch:
+    def _batch(self, spans: Sequence[Span], hidden: Floats, prefetch: bool) -> CpuBatch:
         native = _kernels.Spans()
         for span in spans:
             native.add(span.start, span.length, span.pages, span.state, span.trail)
         ages = np.concatenate([np.arange(span.length)[::-1] for span in spans])
         heat = np.exp2(ages / -HALF_LIFE, dtype=np.float32)
-        return CpuBatch(native, np.array(hidden, np.float32, order="C"), heat, look_ahead)
+        return CpuBatch(native, np.array(hidden, np.float32, order="C"), heat, prefetch)
 
     def end_piece(self, batch: CpuBatch) -> None:
         """Nothing is deferred."""
@@ -202,12 +200,12 @@ class CpuBackend:
     def read_hidden(self, batch: CpuBatch) -> Floats:
         return batch.hidden.copy()
 
-    def logits(self, batch: CpuBatch, head: Head, rows: range) -> Floats:
+    def logits(self, batch: CpuBatch, head: LMHead, rows: range) -> Floats:
         loaded = self._projections[head]
         out = np.empty(len(rows) * loaded.outputs, np.float32)
         return self._project(batch.hidden[list(rows)], loaded, out)
 
-    def copy_state(self, block: DeltaRule, source: int, target: int) -> None:
+    def copy_state(self, block: GatedDeltaNet, source: int, target: int) -> None:
         states = self._mixers[block].memory
         states[target] = states[source]
 

@@ -5,12 +5,12 @@ from math import prod
 from typing import NamedTuple
 
 from headrace.backends.blocks import (
+    MLP,
     Attention,
     Block,
-    DeltaRule,
-    FeedForward,
-    Head,
-    Mixture,
+    GatedDeltaNet,
+    LMHead,
+    MoE,
     matrices_of,
     norms_of,
 )
@@ -57,9 +57,9 @@ def footprint(placement: Placement, threads: int) -> Footprint:
     """`runtime` covers this backend alone, not the interpreter or the tokenizer."""
     capacity, blocks = placement.capacity, placement.blocks
     pages = sum(page_bytes(b, capacity.kv_type) for b in blocks if isinstance(b, Attention))
-    states = sum(state_bytes(block) for block in blocks if isinstance(block, DeltaRule))
-    experts = {mixture.layer: mixture.experts for mixture in placement.mixtures}
-    top_k = max((mixture.top_k for mixture in placement.mixtures), default=0)
+    states = sum(state_bytes(block) for block in blocks if isinstance(block, GatedDeltaNet))
+    experts = {moe.layer: moe.experts for moe in placement.moes}
+    top_k = max((moe.top_k for moe in placement.moes), default=0)
     return Footprint(
         dense=sum(map(stored_bytes, dense_extents(blocks))) + sum(map(_vector_bytes, blocks)),
         kv=capacity.pages * pages,
@@ -101,7 +101,7 @@ def page_bytes(block: Attention, kv_type: KvType) -> int:
     return PAGE_TOKENS * block.kv_heads * token
 
 
-def state_bytes(block: DeltaRule) -> int:
+def state_bytes(block: GatedDeltaNet) -> int:
     matrices = block.value_heads * block.key_dim * _round_up(block.value_dim, COLUMN_TILE)
     return _round_up((matrices + (block.taps - 1) * block.channels) * FLOAT_BYTES, CACHE_LINE)
 
@@ -110,7 +110,7 @@ def _needs(block: Block, placement: Placement) -> Workspace:
     rows, hidden = _rows(placement), placement.hidden_size
     normed = input_bytes(rows, hidden)
     match block:
-        case Attention() | DeltaRule():
+        case Attention() | GatedDeltaNet():
             mixed = block.output.shape[1]
             projected = sum(matrix.shape[0] for matrix in block.inputs.matrices)
             return Workspace(
@@ -119,10 +119,10 @@ def _needs(block: Block, placement: Placement) -> Workspace:
                 projected=rows * projected * FLOAT_BYTES,
                 mixed=rows * mixed * FLOAT_BYTES,
             )
-        case FeedForward():
+        case MLP():
             unit = unit_workspace(block.unit.gate.shape[0], rows)
             return Workspace.covering([unit, Workspace(inputs=normed)])
-        case Mixture():
+        case MoE():
             shared = block.shared.gate.shape[0] if block.shared else 0
             routing = Workspace(
                 inputs=normed,
@@ -132,7 +132,7 @@ def _needs(block: Block, placement: Placement) -> Workspace:
             )
             experts = unit_workspace(block.experts.gate[0].shape[0], rows * block.top_k)
             return Workspace.covering([routing, experts, unit_workspace(shared, rows)])
-        case Head():
+        case LMHead():
             logits = placement.capacity.step_rows * block.matrix.shape[0] * FLOAT_BYTES
             # Drawing a token takes a mass and an id for each entry of the vocabulary.
             return Workspace(inputs=normed, router=8 * block.matrix.shape[0], logits=logits)
@@ -153,9 +153,9 @@ def _stream_bytes(placement: Placement) -> int:
 def _vector_bytes(block: Block) -> int:
     """Norm weights and other small tensors are held as floats."""
     vectors: list[Tensor] = [norm.weight for norm in norms_of(block)]
-    if isinstance(block, DeltaRule):
+    if isinstance(block, GatedDeltaNet):
         vectors += [block.convolution, block.decay, block.time_bias]
-    factors = 3 * len(block.experts) if isinstance(block, Mixture) else 0
+    factors = 3 * len(block.experts) if isinstance(block, MoE) else 0
     return (sum(prod(vector.shape) for vector in vectors) + factors) * FLOAT_BYTES
 
 

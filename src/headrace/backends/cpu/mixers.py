@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.arrays import Bytes
-from headrace.backends.blocks import Attention, DeltaRule, Mixer
+from headrace.backends.blocks import Attention, GatedDeltaNet, Mixer
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.footprint import page_bytes, state_bytes
 from headrace.backends.cpu.memory import allocate
@@ -16,7 +16,7 @@ from headrace.errors import ModelError
 
 @dataclass(frozen=True)
 class LoadedMixer:
-    kernel: _kernels.Attention | _kernels.DeltaRule
+    kernel: _kernels.Attention | _kernels.GatedDeltaNet
     memory: Bytes  # one row for each page or state slot
 
 
@@ -51,10 +51,10 @@ def _load_attention(block: Attention, capacity: Capacity) -> LoadedMixer:
     return LoadedMixer(kernel, pages.reshape(-1, size))
 
 
-def _load_delta_rule(block: DeltaRule, slots: int) -> LoadedMixer:
+def _load_delta_rule(block: GatedDeltaNet, slots: int) -> LoadedMixer:
     states = allocate(slots * state_bytes(block))
     decay = load_vector(block.decay)
-    kernel = _kernels.DeltaRule(
+    kernel = _kernels.GatedDeltaNet(
         key_heads=block.key_heads,
         value_heads=block.value_heads,
         key_dim=block.key_dim,

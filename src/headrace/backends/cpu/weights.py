@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Bytes, Floats
-from headrace.backends.blocks import GatedUnit, Mixture, Norm
+from headrace.backends.blocks import GatedUnit, MoE, RMSNorm
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.footprint import stored_bytes
 from headrace.backends.cpu.memory import allocate
 from headrace.checkpoint import codebooks
 from headrace.checkpoint.expert_set import ExpertSet
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.checkpoint.values import read_factor, read_floats, read_into
 from headrace.errors import ModelError
@@ -29,7 +29,7 @@ class Weights:
     """
 
     def __init__(self, resident: Sequence[Extent] = (), threads: int = 1) -> None:
-        self._grids: dict[Encoding, NDArray[np.int8]] = {}
+        self._grids: dict[QuantType, NDArray[np.int8]] = {}
         self._resident: dict[Extent, Bytes] = {}
         free = allocate(sum(map(stored_bytes, resident)))
         for extent in resident:
@@ -42,31 +42,31 @@ class Weights:
 
     def matrix(self, tensor: Tensor, scale: float = 1.0) -> _kernels.Matrix:
         outputs, columns = tensor.shape
-        encoding, scales = tensor.encoding, tensor.scales
-        row_bytes = encoding.nbytes(columns)
+        quant_type, scales = tensor.quant_type, tensor.scales
+        row_bytes = quant_type.nbytes(columns)
         try:
-            if columns % encoding.block_weights or outputs * row_bytes != tensor.data.nbytes:
+            if columns % quant_type.block_weights or outputs * row_bytes != tensor.data.nbytes:
                 raise ValueError("its size does not match its shape")
             if scales:
                 tiles = -(-outputs // scales.tile_rows) * -(-columns // scales.tile_columns)
-                if scales.encoding.nbytes(tiles) != scales.data.nbytes:
+                if scales.quant_type.nbytes(tiles) != scales.data.nbytes:
                     raise ValueError("its scales do not match its shape")
             return _kernels.Matrix(
-                encoding=encoding.code,
+                quant_type=quant_type.code,
                 outputs=outputs,
                 columns=columns,
                 row_bytes=row_bytes,
                 data=self._address(tensor.data),
-                grid=self._grid_address(encoding),
+                grid=self._grid_address(quant_type),
                 scales=self._address(scales.data) if scales else 0,
-                scale_encoding=scales.encoding.code if scales else 0,
+                scale_type=scales.quant_type.code if scales else 0,
                 tile_rows=scales.tile_rows if scales else 1,
                 tile_columns=scales.tile_columns if scales else columns,
                 factor=scale * read_factor(tensor),
             )
         except ValueError as error:
             raise ModelError(
-                f"The CPU cannot compute {tensor.name} in {encoding.name}: {error}; "
+                f"The CPU cannot compute {tensor.name} in {quant_type.name}: {error}; "
                 "use another release of the model"
             ) from error
 
@@ -79,8 +79,8 @@ class Weights:
             factors[:] = [list(map(read_factor, experts.matrices(i))) for i in range(len(experts))]
         return _kernels.Experts(self.unit(GatedUnit(*experts.matrices(0))), factors.ravel())
 
-    def mixture(self, block: Mixture) -> _kernels.Mixture:
-        return _kernels.Mixture(
+    def moe(self, block: MoE) -> _kernels.MoE:
+        return _kernels.MoE(
             norm=load_norm(block.norm),
             router=self.matrix(block.router),
             experts=self.experts(block.experts),
@@ -93,17 +93,17 @@ class Weights:
     def _address(self, extent: Extent) -> int:
         return self._resident[extent].ctypes.data if extent in self._resident else ELSEWHERE
 
-    def _grid_address(self, encoding: Encoding) -> int:
-        if encoding not in codebooks.GRID_ENCODINGS:
+    def _grid_address(self, quant_type: QuantType) -> int:
+        if quant_type not in codebooks.GRID_TYPES:
             return 0
-        if encoding not in self._grids:
-            self._grids[encoding] = np.ascontiguousarray(codebooks.grid(encoding))
-        return self._grids[encoding].ctypes.data
+        if quant_type not in self._grids:
+            self._grids[quant_type] = np.ascontiguousarray(codebooks.grid(quant_type))
+        return self._grids[quant_type].ctypes.data
 
 
 def load_vector(tensor: Tensor) -> Floats:
     return read_floats(tensor).ravel()
 
 
-def load_norm(norm: Norm) -> _kernels.Norm:
-    return _kernels.Norm(load_vector(norm.weight) + np.float32(norm.offset), norm.epsilon)
+def load_norm(norm: RMSNorm) -> _kernels.RMSNorm:
+    return _kernels.RMSNorm(load_vector(norm.weight) + np.float32(norm.offset), norm.epsilon)

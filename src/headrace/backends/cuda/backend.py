@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Floats
-from headrace.backends.blocks import Head
+from headrace.backends.blocks import LMHead
 from headrace.backends.cuda import prefill as prompt
 from headrace.backends.cuda import probe, steps
 from headrace.backends.cuda.batch import DeviceBatch, settle
 from headrace.backends.cuda.footprint import footprint
 from headrace.backends.cuda.offload import calibration
-from headrace.backends.cuda.offload.expert_slots import CLEAR, SlotCache
+from headrace.backends.cuda.offload.expert_slots import CLEAR, ExpertSlots
 from headrace.backends.cuda.offload.host_tier import HostTier
 from headrace.backends.cuda.offload.slot_layout import cut_slots
 from headrace.backends.cuda.offload.streaming import DROP
@@ -30,7 +30,7 @@ from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.scratch import ALIGNMENT
 from headrace.backends.placement import GraphDedup, Placement
 from headrace.backends.protocol import Span
-from headrace.backends.sampling import GREEDY, Draw
+from headrace.backends.sampling import GREEDY, SamplingMetadata
 from headrace.experts.counters import TierCounters
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class KernelTime(NamedTuple):
 @dataclass(frozen=True)
 class CudaStep:
     backend: "CudaBackend"
-    head: Head
+    head: LMHead
     rows: int
     bucket: int
 
@@ -99,7 +99,7 @@ class CudaBackend(CudaOperations):
             self._share_with_cpu(threads, cpu_share)
             self._owned = opened.pop_all()
         self._threads = threads
-        self.looks_ahead = True
+        self.prefetches = True
         self._uncalibrated: bool = self._host is not None and cpu_share is None
         self.graphs = Graphs(device, graph_dedup)
         self._buckets = steps.buckets(placement.capacity.step_rows)
@@ -107,7 +107,7 @@ class CudaBackend(CudaOperations):
         self._prompt: prompt.Prompt | None = None
         self._profile: list[KernelTime] | None = None
 
-    def prepare(self, forward: Forward, head: Head) -> None:
+    def prepare(self, forward: Forward, head: LMHead) -> None:
         """Compile every kernel side by side, and capture the graphs, before the first request."""
         self._device.bind()
 
@@ -135,7 +135,7 @@ class CudaBackend(CudaOperations):
         if self.graphs.dedup != "off":
             self._launcher.report(self.graphs.describe())
 
-    def calibrate(self, forward: Forward, head: Head) -> None:
+    def calibrate(self, forward: Forward, head: LMHead) -> None:
         """Set `cpu_share` by timing steps. They overwrite the first page and the first state."""
         assert self.cache and self._host
         cache, store = self.cache, self._host.store
@@ -151,14 +151,14 @@ class CudaBackend(CudaOperations):
             seconds, counted = seconds_not_on_disk() - started, cache.counters() - before
             return calibration.Timed(seconds, counted.uses - counted.gpu_hits)
 
-        gate = self._placement.mixtures[0].experts.gate[0]
+        gate = self._placement.moes[0].experts.gate[0]
         machine = self._device.name, self._threads, cache.link_bytes_per_second
-        setting = machine, store.mapped, gate.shape, gate.encoding.name
-        self.looks_ahead = False  # the share is of the misses that nobody foresaw
+        setting = machine, store.mapped, gate.shape, gate.quant_type.name
+        self.prefetches = False  # the share is of the misses that nobody foresaw
         costs = calibration.miss_costs(
             step, self._placement.hidden_size, setting, in_ram=store.mapped
         )
-        self.looks_ahead = True
+        self.prefetches = True
         cache.empty()
         self.cpu_share = costs.best_share(cache.resident_share) if costs else 0.0
         if costs:
@@ -169,8 +169,8 @@ class CudaBackend(CudaOperations):
         spans: Sequence[Span],
         hidden: Floats,
         forward: Forward,
-        head: Head,
-        draws: Sequence[Draw],
+        head: LMHead,
+        draws: Sequence[SamplingMetadata],
     ) -> CudaStep:
         self._device.bind()
         rows = self._bucket(len(hidden))
@@ -227,7 +227,7 @@ class CudaBackend(CudaOperations):
         settle(self._launcher, batch)
         return self.read_floats(batch.hidden, batch.tokens, batch.width)
 
-    def logits(self, batch: DeviceBatch, head: Head, rows: range) -> Floats:
+    def logits(self, batch: DeviceBatch, head: LMHead, rows: range) -> Floats:
         settle(self._launcher, batch)
         logits = np.empty((len(rows), head.matrix.shape[0]), np.float32)
         for first in range(0, len(rows), self._buckets[-1]):
@@ -280,26 +280,26 @@ class CudaBackend(CudaOperations):
         self._owned.close()
 
     def _load(self, opened: ExitStack, launcher: Launcher, host_slot_bytes: int) -> None:
-        placement, mixtures, capacity = (
+        placement, moes, capacity = (
             self._placement,
-            self._placement.mixtures,
+            self._placement.moes,
             self._placement.capacity,
         )
         needs = footprint(placement)
         lendable = prompt.borrowed_bytes(placement, capacity.window, capacity.chunk)
         slot_bytes = min(placement.slot_bytes, needs.full_slot_bytes) // ALIGNMENT * ALIGNMENT
         arena = Arena(self._device, needs.fixed - needs.runtime + slot_bytes)
-        pool_bytes = slot_bytes if mixtures else lendable
+        pool_bytes = slot_bytes if moes else lendable
         pool = arena.take(pool_bytes)
         self._pool_end = pool + aligned(pool_bytes)
         self._host: HostTier | None = None
         cache = None
-        if mixtures:
-            layout = cut_slots(mixtures, pool_bytes, lendable)
+        if moes:
+            layout = cut_slots(moes, pool_bytes, lendable)
             if not layout.holds_all:
-                self._host = HostTier(self._device, mixtures, host_slot_bytes, launcher.report)
+                self._host = HostTier(self._device, moes, host_slot_bytes, launcher.report)
                 opened.callback(self._close_host, self._host)
-            cache = SlotCache(launcher, arena, mixtures, layout, pool, self._host)
+            cache = ExpertSlots(launcher, arena, moes, layout, pool, self._host)
         super().__init__(launcher, arena, placement, cache)
         self.buffers = steps.StepBuffers(self._device, arena, placement)
         arena.load()
@@ -326,18 +326,18 @@ class CudaBackend(CudaOperations):
         return self._buckets[bisect_left(self._buckets, rows)]
 
     def _stage_guesses(self) -> None:
-        if self.cache and self.looks_ahead:
+        if self.cache and self.prefetches:
             self.cache.stage_guesses(self._clock)
 
-    def _step(self, forward: Forward, head: Head, rows: int) -> None:
+    def _step(self, forward: Forward, head: LMHead, rows: int) -> None:
         batch = self.buffers.batch(rows)
         forward(batch)
-        if self.cache and self.cache.look_ahead:
-            self.cache.look_ahead.end_step(batch.clock)
+        if self.cache and self.cache.prefetch:
+            self.cache.prefetch.end_step(batch.clock)
         self._apply_head(batch, head)
         self._draw(batch, head, self.buffers.draws, self.buffers.drawn.ctypes.data)
 
-    def _capture(self, forward: Forward, head: Head, rows: int) -> Hashable:
+    def _capture(self, forward: Forward, head: LMHead, rows: int) -> Hashable:
         """The key of the step's graph."""
         key = forward, head, rows, self.cpu_share, self.cache and self.cache.link_bytes_per_second
         if key not in self.graphs:
@@ -348,7 +348,7 @@ class CudaBackend(CudaOperations):
             self.graphs.add(key, *self._launcher.capture(partial(self.buffers.upload, rows), work))
         return key
 
-    def _time_kernels(self, forward: Forward, head: Head, rows: int) -> list[KernelTime]:
+    def _time_kernels(self, forward: Forward, head: LMHead, rows: int) -> list[KernelTime]:
         marks: list[object] = []
         work = partial(self._step, forward, head, rows)
         graph, launches = self._launcher.capture(partial(self.buffers.upload, rows), work, marks)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from headrace.backends.blocks import Block, Norm
+from headrace.backends.blocks import Block, RMSNorm
 from headrace.backends.cuda.runtime.kernel import CudaKernel, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.scratch import buffer_addresses
@@ -56,7 +56,7 @@ class DeviceBatch:
 
 
 def normalise(
-    launcher: Launcher, batch: DeviceBatch, norm: Norm, weights: int, *others: tuple[int, int]
+    launcher: Launcher, batch: DeviceBatch, norm: RMSNorm, weights: int, *others: tuple[int, int]
 ) -> int:
     """The address of the normalised residual stream, in float16.
 

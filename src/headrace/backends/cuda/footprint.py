@@ -1,6 +1,6 @@
 """The GPU memory a placement takes. The planner calls this, with or without a GPU."""
 
-from headrace.backends.blocks import Attention, DeltaRule
+from headrace.backends.blocks import Attention, GatedDeltaNet
 from headrace.backends.cuda import prefill as prompt
 from headrace.backends.cuda import steps
 from headrace.backends.cuda.offload import expert_slots as slot_cache
@@ -20,14 +20,14 @@ HOST_BYTES = 400 << 20
 
 
 def footprint(placement: Placement) -> Footprint:
-    blocks, capacity, mixtures = placement.blocks, placement.capacity, placement.mixtures
+    blocks, capacity, moes = placement.blocks, placement.capacity, placement.moes
     attentions = [block for block in blocks if isinstance(block, Attention)]
-    delta_rules = [block for block in blocks if isinstance(block, DeltaRule)]
+    delta_rules = [block for block in blocks if isinstance(block, GatedDeltaNet)]
     tables = sum(map(attention.table_bytes, attentions))
     tables += sum(map(delta_rule.table_bytes, delta_rules))
-    workspace = steps.device_bytes(placement) + slot_cache.table_bytes(mixtures)
+    workspace = steps.device_bytes(placement) + slot_cache.table_bytes(moes)
     for_prompts = prompt.borrowed_bytes(placement, capacity.window, capacity.chunk)
-    borrowed = for_prompts if mixtures else 0
+    borrowed = for_prompts if moes else 0
     graphs = len(steps.buckets(capacity.step_rows)) + CALIBRATION_GRAPHS
     return Footprint(
         dense=weight_bytes(blocks) + tables,
@@ -36,7 +36,7 @@ def footprint(placement: Placement) -> Footprint:
         workspace=workspace + for_prompts - borrowed,
         runtime=CONTEXT_BYTES[capacity.kv_type] + graphs * len(blocks) * GRAPH_BYTES_PER_BLOCK,
         # With fewer slots a step would run in waves, and its graph would outgrow its allowance.
-        least_slot_bytes=slot_layout.least_bytes(mixtures, capacity.step_rows) + borrowed,
-        full_slot_bytes=sum(slot_layout.expert_sizes(mixtures)) + borrowed,
+        least_slot_bytes=slot_layout.least_bytes(moes, capacity.step_rows) + borrowed,
+        full_slot_bytes=sum(slot_layout.expert_sizes(moes)) + borrowed,
         host=HOST_BYTES + 4 * capacity.step_rows * placement.hidden_size,
     )

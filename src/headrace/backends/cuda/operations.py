@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from headrace.backends.blocks import (
+    MLP,
     Attention,
-    DeltaRule,
-    FeedForward,
-    Head,
+    GatedDeltaNet,
+    LMHead,
     Mixer,
-    Mixture,
+    MoE,
     Projection,
 )
 from headrace.backends.cuda.batch import DeviceBatch, normalise, settle
-from headrace.backends.cuda.offload.expert_slots import SlotCache
+from headrace.backends.cuda.offload.expert_slots import ExpertSlots
 from headrace.backends.cuda.ops.attention.launch import DeviceAttention
-from headrace.backends.cuda.ops.gated_delta.launch import DeviceDeltaRule
-from headrace.backends.cuda.ops.gemm.launch import Product, multiply
-from headrace.backends.cuda.ops.moe.launch import DeviceMixture
+from headrace.backends.cuda.ops.gated_delta.launch import DeviceGatedDelta
+from headrace.backends.cuda.ops.gemm.launch import Gemm, multiply
+from headrace.backends.cuda.ops.moe.launch import DeviceMoE
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
 from headrace.backends.cuda.runtime.launcher import Launcher
@@ -35,7 +35,7 @@ class CudaOperations:
     """Activations are device addresses in the batch's workspace."""
 
     def __init__(
-        self, launcher: Launcher, arena: Arena, placement: Placement, cache: SlotCache | None
+        self, launcher: Launcher, arena: Arena, placement: Placement, cache: ExpertSlots | None
     ) -> None:
         self._launcher = launcher
         self.cache = cache
@@ -46,20 +46,20 @@ class CudaOperations:
             if isinstance(block, Attention)
         }
         self._delta_rules = {
-            block: DeviceDeltaRule(launcher, arena, weights, block, placement.capacity)
+            block: DeviceGatedDelta(launcher, arena, weights, block, placement.capacity)
             for block in placement.blocks
-            if isinstance(block, DeltaRule)
+            if isinstance(block, GatedDeltaNet)
         }
         mixers: list[Mixer] = [*self._attentions, *self._delta_rules]
         self._mixers = {block.inputs: block for block in mixers}
-        self._mixtures = {
-            block: DeviceMixture(launcher, arena, weights, block, cache, layer, following)
+        self._moes = {
+            block: DeviceMoE(launcher, arena, weights, block, cache, layer, following)
             for layer, (block, following) in enumerate(
-                zip_longest(placement.mixtures, placement.mixtures[1:])
+                zip_longest(placement.moes, placement.moes[1:])
             )
             if cache
         }
-        self._layers = {block: layer for layer, block in enumerate(placement.mixtures)}
+        self._layers = {block: layer for layer, block in enumerate(placement.moes)}
         self.cpu_share = 0.0
         # In tokens. Unused experts start at warmth 0, which must lie well in the past.
         self._clock = 1 << 12
@@ -73,7 +73,7 @@ class CudaOperations:
         stride = 4 * sum(matrix.shape[0] for matrix in projection.matrices)
         products = []
         for matrix in projection.matrices:
-            products.append(Product(self._weights.matrices[matrix], inputs, output, stride))
+            products.append(Gemm(self._weights.matrices[matrix], inputs, output, stride))
             output += 4 * matrix.shape[0]
         # The smallest first: they are often unquantised, and then their blocks take longest.
         products.sort(key=lambda product: product.matrix.form.rows)
@@ -83,21 +83,21 @@ class CudaOperations:
     def attend(self, batch: DeviceBatch, block: Attention, projected: int) -> int:
         return self._attentions[block].attend(batch)
 
-    def delta_rule(self, batch: DeviceBatch, block: DeltaRule, projected: int) -> int:
+    def delta_rule(self, batch: DeviceBatch, block: GatedDeltaNet, projected: int) -> int:
         return self._delta_rules[block].advance(batch)
 
     def add_projection(self, batch: DeviceBatch, matrix: Tensor, inputs: int, scale: float) -> None:
         self._add("mixer: output", batch, matrix, inputs, scale)
 
-    def add_feed_forward(self, batch: DeviceBatch, block: FeedForward, scale: float) -> None:
+    def add_feed_forward(self, batch: DeviceBatch, block: MLP, scale: float) -> None:
         inputs = normalise(self._launcher, batch, block.norm, self._weights.norms[block.norm])
         gate, up = self._weights.matrices[block.unit.gate], self._weights.matrices[block.unit.up]
         activated = batch.buffers(block)["activated"]
-        gating = Product(gate, inputs, activated, 2 * gate.form.rows, "GATE", up=up)
+        gating = Gemm(gate, inputs, activated, 2 * gate.form.rows, "GATE", up=up)
         self._multiply("feed-forward: gate and up", batch, [gating])
         self._add("feed-forward: down", batch, block.unit.down, activated, scale)
 
-    def add_mixture(self, batch: DeviceBatch, block: Mixture, scale: float) -> None:
+    def add_mixture(self, batch: DeviceBatch, block: MoE, scale: float) -> None:
         assert self.cache
         if batch.joined:
             # One run serves every piece, and knows at once all the experts that they choose.
@@ -109,7 +109,7 @@ class CudaOperations:
         stream = self.cache.stream if is_long and not batch.is_step else None
         if stream:
             stream.request(self._layers[block], self._clock)
-        self._mixtures[block].add(
+        self._moes[block].add(
             batch,
             scale,
             stream=stream,
@@ -117,22 +117,22 @@ class CudaOperations:
             cpu_share=self.cpu_share if batch.is_step else 0.0,
         )
 
-    def copy_state(self, block: DeltaRule, source: int, target: int) -> None:
+    def copy_state(self, block: GatedDeltaNet, source: int, target: int) -> None:
         self._delta_rules[block].copy_state(source, target)
 
     def copy_page(self, source: int, target: int) -> None:
         for attention in self._attentions.values():
             attention.copy_page(source, target)
 
-    def _apply_head(self, batch: DeviceBatch, head: Head) -> int:
+    def _apply_head(self, batch: DeviceBatch, head: LMHead) -> int:
         """The address of a step's logits."""
         inputs = normalise(self._launcher, batch, head.norm, self._weights.norms[head.norm])
         matrix, logits = self._weights.matrices[head.matrix], batch.buffers(head)["logits"]
-        product = Product(matrix, inputs, logits, 4 * matrix.form.rows, scale=head.scale)
+        product = Gemm(matrix, inputs, logits, 4 * matrix.form.rows, scale=head.scale)
         self._multiply("head", batch, [product])
         return logits
 
-    def _draw(self, batch: DeviceBatch, head: Head, draws: int, drawn: int) -> None:
+    def _draw(self, batch: DeviceBatch, head: LMHead, draws: int, drawn: int) -> None:
         vocabulary, buffers = head.matrix.shape[0], batch.buffers(head)
         arguments = buffers["logits"], buffers["peaks"], draws, drawn
         for struct, grid in (
@@ -146,10 +146,10 @@ class CudaOperations:
         self, label: str, batch: DeviceBatch, matrix: Tensor, inputs: int, scale: float
     ) -> None:
         settle(self._launcher, batch)
-        product = Product(
+        product = Gemm(
             self._weights.matrices[matrix], inputs, batch.hidden, 4 * batch.width, "ADD", scale
         )
         self._multiply(label, batch, [product])
 
-    def _multiply(self, label: str, batch: DeviceBatch, products: Sequence[Product]) -> None:
+    def _multiply(self, label: str, batch: DeviceBatch, products: Sequence[Gemm]) -> None:
         multiply(self._launcher, label, products, batch.tokens, is_step=batch.is_step)

@@ -1,6 +1,6 @@
 """The intermediate buffers of each block. Blocks run in turn, so they share one workspace."""
 
-from headrace.backends.blocks import Attention, Block, DeltaRule, FeedForward, Head, Mixture
+from headrace.backends.blocks import MLP, Attention, Block, GatedDeltaNet, LMHead, MoE
 from headrace.backends.cuda.ops.gemm.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
 from headrace.backends.cuda.runtime.kernel import ceil_div, power_of_two_above, round_up
 
@@ -15,11 +15,11 @@ def attention_splits(block: Attention, rows: int) -> int:
     return max(8, min(64, 256 // power_of_two_above(rows * block.kv_heads)))
 
 
-def projected_width(block: Attention | DeltaRule) -> int:
+def projected_width(block: Attention | GatedDeltaNet) -> int:
     return sum(matrix.shape[0] for matrix in block.inputs.matrices)
 
 
-def work_items(block: Mixture, rows: int, is_step: bool) -> int:
+def work_items(block: MoE, rows: int, is_step: bool) -> int:
     """The most there can be: each expert in use may have one that is not full."""
     assignments = rows * block.top_k
     in_use = min(assignments, len(block.experts))
@@ -42,7 +42,7 @@ def buffer_sizes(block: Block, hidden_size: int, rows: int, is_step: bool) -> di
                 "partial": 4 * parts * block.head_dim,
                 "log_masses": 4 * parts,
             }
-        case DeltaRule():
+        case GatedDeltaNet():
             width = block.value_heads * block.value_dim
             per_row |= {"projected": 4 * projected_width(block), "mixed": 2 * width}
             if not is_step:
@@ -57,9 +57,9 @@ def buffer_sizes(block: Block, hidden_size: int, rows: int, is_step: bool) -> di
                     "solved_values": 2 * padded * block.value_dim,
                     "running_decays": 4 * padded,
                 }
-        case FeedForward():
+        case MLP():
             per_row["activated"] = 2 * block.unit.gate.shape[0]
-        case Mixture():
+        case MoE():
             per_row |= {
                 "logits": 4 * (len(block.experts) + 1),
                 "experts": 4 * block.top_k,
@@ -73,7 +73,7 @@ def buffer_sizes(block: Block, hidden_size: int, rows: int, is_step: bool) -> di
             if is_step:
                 per_row |= {"next_normalised": 2 * hidden_size, "next_logits": per_row["logits"]}
             whole = {"items": WORK_ITEM_BYTES * work_items(block, rows, is_step)}
-        case Head() if is_step:
+        case LMHead() if is_step:
             vocabulary = block.matrix.shape[0]
             per_row |= {
                 "logits": 4 * vocabulary,

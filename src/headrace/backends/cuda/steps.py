@@ -13,7 +13,7 @@ from headrace.backends.cuda.runtime.kernel import ceil_div
 from headrace.backends.cuda.scratch import workspace_bytes
 from headrace.backends.placement import PAGE_TOKENS, Placement
 from headrace.backends.protocol import Span
-from headrace.backends.sampling import Draw
+from headrace.backends.sampling import SamplingMetadata
 
 if TYPE_CHECKING:
     from headrace.backends.cuda.runtime.driver import Device
@@ -89,7 +89,12 @@ class StepBuffers:
         self._device.upload(self._inputs, self._host[: self._hidden_at + 4 * rows * self._width])
 
     def write(
-        self, spans: Sequence[Span], hidden: Floats, draws: Sequence[Draw], rows: int, clock: int
+        self,
+        spans: Sequence[Span],
+        hidden: Floats,
+        draws: Sequence[SamplingMetadata],
+        rows: int,
+        clock: int,
     ) -> None:
         """Set a step's inputs, padded to `rows`."""
         host, at = self._host_bytes, self._rows_at

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from headrace.backends.blocks import Block, Norm, matrices_of, norms_of
+from headrace.backends.blocks import Block, RMSNorm, matrices_of, norms_of
 from headrace.backends.cuda.ops.gemm.launch import Matrix, form_of
 from headrace.backends.cuda.runtime.arena import Arena, aligned
 from headrace.checkpoint.tensor import Tensor
@@ -29,7 +29,7 @@ def put_factors(arena: Arena, tensors: Sequence[Tensor]) -> int:
 class Weights:
     def __init__(self, arena: Arena, blocks: Sequence[Block]) -> None:
         self.matrices: dict[Tensor, Matrix] = {}
-        self.norms: dict[Norm | None, int] = {None: 0}
+        self.norms: dict[RMSNorm | None, int] = {None: 0}
         for block in blocks:
             for tensor in matrices_of(block):
                 if tensor not in self.matrices:  # two heads may share one

@@ -8,20 +8,20 @@ import numpy as np
 
 from headrace.arrays import Floats, Ints
 from headrace.backends.blocks import (
+    MLP,
     Attention,
-    DeltaRule,
     Embedding,
-    FeedForward,
+    GatedDeltaNet,
     GatedUnit,
-    Head,
-    Mixture,
-    Norm,
+    LMHead,
+    MoE,
     Projection,
+    RMSNorm,
 )
 from headrace.backends.placement import PAGE_TOKENS, Placement
 from headrace.backends.protocol import Span
 from headrace.backends.reference import maths
-from headrace.backends.sampling import Draw, draw_token
+from headrace.backends.sampling import SamplingMetadata, draw_token
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_floats, read_rows
 
@@ -46,7 +46,7 @@ class ReferenceBatch:
 class ReferenceStep:
     all_logits: Floats
     residual: Floats
-    draws: Sequence[Draw]
+    draws: Sequence[SamplingMetadata]
 
     def tokens(self) -> list[int]:
         return [draw_token(*row) for row in zip(self.all_logits, self.draws, strict=True)]
@@ -66,7 +66,7 @@ class RecurrentState:
     memory: Floats
 
     @classmethod
-    def filled(cls, block: DeltaRule, value: float) -> "RecurrentState":
+    def filled(cls, block: GatedDeltaNet, value: float) -> "RecurrentState":
         return cls(
             np.full((block.taps - 1, block.channels), value, np.float32),
             np.full((block.value_heads, block.key_dim, block.value_dim), value, np.float32),
@@ -80,12 +80,12 @@ class ReferenceBackend:
         self.placement = placement
         capacity = placement.capacity
         self._pages: dict[Attention, Floats] = {}  # [keys or values, page, token, head, head_dim]
-        self._states: dict[DeltaRule, list[RecurrentState]] = {}
+        self._states: dict[GatedDeltaNet, list[RecurrentState]] = {}
         for block in placement.blocks:
             if isinstance(block, Attention):
                 shape = 2, capacity.pages, PAGE_TOKENS, block.kv_heads, block.head_dim
                 self._pages[block] = np.full(shape, np.nan, np.float32)
-            elif isinstance(block, DeltaRule):
+            elif isinstance(block, GatedDeltaNet):
                 self._states[block] = [RecurrentState.filled(block, np.nan)] * capacity.state_slots
         self._read_cached = lru_cache(CACHED_TENSORS)(read_floats)
 
@@ -96,7 +96,7 @@ class ReferenceBackend:
     def linear(self, inputs: Floats, matrix: Tensor) -> Floats:
         return inputs @ self.read(matrix).T
 
-    def normalise(self, inputs: Floats, norm: Norm) -> Floats:
+    def normalise(self, inputs: Floats, norm: RMSNorm) -> Floats:
         return maths.rms_norm(
             inputs, self.read(norm.weight) + np.float32(norm.offset), norm.epsilon
         )
@@ -105,7 +105,7 @@ class ReferenceBackend:
         gated = maths.silu(self.linear(inputs, unit.gate)) * self.linear(inputs, unit.up)
         return self.linear(gated, unit.down)
 
-    def route(self, inputs: Floats, block: Mixture) -> tuple[Ints, Floats]:
+    def route(self, inputs: Floats, block: MoE) -> tuple[Ints, Floats]:
         return maths.route(self.linear(inputs, block.router), block.top_k, block.renormalise)
 
     def embed(self, embedding: Embedding, tokens: Sequence[int]) -> Floats:
@@ -142,11 +142,11 @@ class ReferenceBackend:
             result *= maths.sigmoid(gates)
         return result.reshape(span.length, -1)
 
-    def delta_rule(self, batch: ReferenceBatch, block: DeltaRule, projected: Floats) -> Floats:
+    def delta_rule(self, batch: ReferenceBatch, block: GatedDeltaNet, projected: Floats) -> Floats:
         spans = batch.by_span()
         return np.concatenate([self._recur(span, block, projected[rows]) for span, rows in spans])
 
-    def _recur(self, span: Span, block: DeltaRule, projected: Floats) -> Floats:
+    def _recur(self, span: Span, block: GatedDeltaNet, projected: Floats) -> Floats:
         heads, key_width = block.value_heads, block.key_heads * block.key_dim
         inputs, gates, a, b = np.split(projected, [block.channels, -2 * heads, -heads], axis=1)
         rate = -np.exp(self.read(block.decay)) if block.decay_is_log else self.read(block.decay)
@@ -180,12 +180,12 @@ class ReferenceBackend:
     ) -> None:
         batch.hidden += scale * self.linear(inputs, matrix)
 
-    def add_feed_forward(self, batch: ReferenceBatch, block: FeedForward, scale: float) -> None:
+    def add_feed_forward(self, batch: ReferenceBatch, block: MLP, scale: float) -> None:
         batch.hidden += scale * self.gated_unit(
             self.normalise(batch.hidden, block.norm), block.unit
         )
 
-    def add_mixture(self, batch: ReferenceBatch, block: Mixture, scale: float) -> None:
+    def add_mixture(self, batch: ReferenceBatch, block: MoE, scale: float) -> None:
         inputs = self.normalise(batch.hidden, block.norm)
         chosen, weights = self.route(inputs, block)
         outputs = np.empty((*chosen.shape, inputs.shape[1]), np.float32)
@@ -206,8 +206,8 @@ class ReferenceBackend:
         spans: Sequence[Span],
         hidden: Floats,
         forward: Callable[[ReferenceBatch], None],
-        head: Head,
-        draws: Sequence[Draw],
+        head: LMHead,
+        draws: Sequence[SamplingMetadata],
     ) -> ReferenceStep:
         batch = self.batch(spans, hidden)
         forward(batch)
@@ -230,11 +230,11 @@ class ReferenceBackend:
     def read_hidden(self, batch: ReferenceBatch) -> Floats:
         return batch.hidden.copy()
 
-    def logits(self, batch: ReferenceBatch, head: Head, rows: range) -> Floats:
+    def logits(self, batch: ReferenceBatch, head: LMHead, rows: range) -> Floats:
         inputs = self.normalise(batch.hidden[list(rows)], head.norm)
         return self.linear(inputs, head.matrix) * np.float32(head.scale)
 
-    def copy_state(self, block: DeltaRule, source: int, target: int) -> None:
+    def copy_state(self, block: GatedDeltaNet, source: int, target: int) -> None:
         self._states[block][target] = self._states[block][source]
 
     def copy_page(self, source: int, target: int) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from headrace.arrays import Floats, Ints
-from headrace.backends.blocks import Rotary
+from headrace.backends.blocks import RoPE
 from headrace.backends.placement import KvType
 
 L2_EPSILON = 1e-6
@@ -37,7 +37,7 @@ def l2_norm(x: Floats) -> Floats:
     return result
 
 
-def rotate(heads: Floats, positions: Ints, rotary: Rotary) -> Floats:
+def rotate(heads: Floats, positions: Ints, rotary: RoPE) -> Floats:
     """`heads` is [tokens, heads, head_dim]."""
     pairs = np.arange(len(rotary.frequencies))
     first, second = (

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
-from headrace.engine.cache.radix import Node, PrefixTree
-from headrace.engine.request_state import Generation
+from headrace.engine.cache.radix import Node, RadixCache
+from headrace.engine.request_state import RequestState
 from headrace.engine.status import Usage
 
 
@@ -37,12 +37,12 @@ class Restore:
     state: tuple[int, int] | None
 
 
-class Memory:
+class KVCacheManager:
     def __init__(self, capacity: Capacity, recurrent: bool) -> None:
         self._capacity = capacity
         self._recurrent = recurrent
         self._slot_count = capacity.state_slots if recurrent else 0
-        self._tree = PrefixTree()
+        self._tree = RadixCache()
         # Lowest ids first, and reused first: memory that is never touched is never resident.
         self._free_pages = list(reversed(range(capacity.pages)))
         self._free_slots = list(reversed(range(self._slot_count)))
@@ -63,7 +63,7 @@ class Memory:
         total = self._slot_count
         return Usage(total, total - self._available_slots, self._tree.snapshot_count)
 
-    def find(self, generation: Generation) -> Prefix:
+    def find(self, generation: RequestState) -> Prefix:
         tokens = generation.tokens
         # Logits are not cached, so every position whose logits are wanted must be run.
         limit = generation.scored if generation.owes_scores else len(tokens) - 1
@@ -73,13 +73,13 @@ class Memory:
         snapshots = self._tree.snapshots_along(path, tokens, matched)
         return Prefix(path, max(snapshots, default=0), matched, snapshots)
 
-    def fits(self, generation: Generation, prefix: Prefix, spare_pages: int) -> bool:
+    def fits(self, generation: RequestState, prefix: Prefix, spare_pages: int) -> bool:
         in_use = sum(node.holders > 0 for node in prefix.shared)
         needed = pages_for(len(generation.tokens)) - in_use + spare_pages
         has_slot = not self._recurrent or self._available_slots > 0
         return has_slot and needed <= self._available_pages
 
-    def admit(self, generation: Generation, prefix: Prefix) -> Restore:
+    def admit(self, generation: RequestState, prefix: Prefix) -> Restore:
         generation.computed = prefix.length
         generation.nodes = prefix.shared
         for node in generation.nodes:
@@ -93,7 +93,7 @@ class Memory:
         page_copy = (partial.page, generation.pages[len(generation.nodes)]) if partial else None
         return Restore(page_copy, state_copy)
 
-    def _admit_state(self, generation: Generation, prefix: Prefix) -> tuple[int, int] | None:
+    def _admit_state(self, generation: RequestState, prefix: Prefix) -> tuple[int, int] | None:
         for position in (prefix.length, *generation.request.snapshots):
             if position in prefix.snapshots:
                 self._tree.touch_snapshot(prefix.snapshots[position])
@@ -102,7 +102,7 @@ class Memory:
         generation.snapshots = {position: self._take_slot() for position in sorted(positions)}
         return (prefix.snapshots[prefix.length], generation.state) if prefix.length else None
 
-    def _snapshot_positions(self, generation: Generation, prefix: Prefix) -> list[int]:
+    def _snapshot_positions(self, generation: RequestState, prefix: Prefix) -> list[int]:
         """Where to save the state during this prefill, most useful first."""
         if not generation.request.reuse:
             return []
@@ -119,7 +119,7 @@ class Memory:
                 positions.append(position)
         return positions
 
-    def grow(self, generation: Generation, tokens: int) -> bool:
+    def grow(self, generation: RequestState, tokens: int) -> bool:
         """Give a sequence pages for that many tokens, if there are enough."""
         missing = pages_for(tokens) - len(generation.pages)
         if missing > self._available_pages:
@@ -133,18 +133,18 @@ class Memory:
         """How many tokens a span may have if it must be possible to go back to each."""
         return self._available_slots if self._recurrent else self._capacity.step_rows
 
-    def lend_trail(self, generation: Generation, tokens: int) -> tuple[int, ...]:
+    def lend_trail(self, generation: RequestState, tokens: int) -> tuple[int, ...]:
         if self._recurrent:
             generation.trail = tuple(self._take_slot() for _ in range(tokens))
         return generation.trail
 
-    def settle_trail(self, generation: Generation, kept: int) -> None:
+    def settle_trail(self, generation: RequestState, kept: int) -> None:
         """Go on from the state after the span's token `kept`, and take the other slots back."""
         if trail := generation.trail:
             self._free_slots += [generation.state, *trail[:kept], *trail[kept + 1 :]]
             generation.state, generation.trail = trail[kept], ()
 
-    def publish(self, generation: Generation) -> None:
+    def publish(self, generation: RequestState) -> None:
         """Offer what a sequence has computed so far to other sequences."""
         if not generation.request.reuse:
             return
@@ -152,7 +152,7 @@ class Memory:
         for position in [end for end in generation.snapshots if end <= generation.computed]:
             self._keep_snapshot(generation, position, generation.snapshots.pop(position))
 
-    def _publish_pages(self, generation: Generation) -> None:
+    def _publish_pages(self, generation: RequestState) -> None:
         nodes, pages = generation.nodes, list(generation.pages)
         if nodes and len(nodes[-1].tokens) < PAGE_TOKENS:
             self._tree.remove(nodes.pop())  # it has grown since
@@ -171,11 +171,11 @@ class Memory:
                 self._tree.touch(twin)
         generation.pages = tuple(pages)
 
-    def _keep_snapshot(self, generation: Generation, position: int, slot: int) -> None:
+    def _keep_snapshot(self, generation: RequestState, position: int, slot: int) -> None:
         if not self._tree.add_snapshot(generation.nodes, generation.tokens, position, slot):
             self._free_slots.append(slot)
 
-    def release(self, generation: Generation, *, state_valid: bool) -> None:
+    def release(self, generation: RequestState, *, state_valid: bool) -> None:
         """Take everything back. A valid state stays as a snapshot, with the pages before it."""
         if state_valid:
             self.publish(generation)
@@ -201,7 +201,7 @@ class Memory:
     def _take_slot(self) -> int:
         return self._free_slots.pop() if self._free_slots else self._tree.evict_snapshot()
 
-    def audit(self, running: Iterable[Generation]) -> None:
+    def audit(self, running: Iterable[RequestState]) -> None:
         """Raise unless every page and slot has exactly one owner and every count is right."""
         nodes = list(self._tree.nodes())
         pages = self._free_pages + [node.page for node in nodes]

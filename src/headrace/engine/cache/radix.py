@@ -45,7 +45,7 @@ def _shared_length(first: Tokens, second: Tokens) -> int:
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-class PrefixTree:
+class RadixCache:
     """Sequences hold whole paths from the root, and let go of them leaf first. So among the
     nodes that nobody holds, the least recently used one is always a leaf."""
 

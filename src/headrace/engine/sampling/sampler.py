@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Floats
-from headrace.backends.sampling import GREEDY, NOT_FINITE, Draw, DrawToken
+from headrace.backends.sampling import GREEDY, NOT_FINITE, DrawToken, SamplingMetadata
 from headrace.engine.requests import Logprobs, Request
 from headrace.errors import InferenceError, RequestError
 
@@ -95,13 +95,15 @@ class Sampler:
             or request.logprobs is not None
         )
 
-    def draw(self, index: int) -> Draw:
+    def draw(self, index: int) -> SamplingMetadata:
         sampling = self._sampling
         if self._temperature < _COLDEST:
             return GREEDY
         bits = _mix(self._stream + (index + 1) * 0x9E3779B97F4A7C15 & _MASK_64)
         uniform = (bits >> 64 - _UNIFORM_BITS) / 2**_UNIFORM_BITS
-        return Draw(self._temperature, self._top_k, sampling.top_p, sampling.min_p, uniform)
+        return SamplingMetadata(
+            self._temperature, self._top_k, sampling.top_p, sampling.min_p, uniform
+        )
 
     def redraw(
         self, read_logits: Callable[[], Floats], index: int, drawn: int, draw_token: DrawToken

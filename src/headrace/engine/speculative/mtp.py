@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.backends.blocks import Norm
+from headrace.backends.blocks import RMSNorm
 from headrace.backends.protocol import Batch, Span, Step
 from headrace.backends.sampling import GREEDY, NOT_FINITE
 from headrace.checkpoint.values import read_floats
-from headrace.engine.model_runner import Runner, Stage, remember
-from headrace.engine.request_state import Generation
-from headrace.models.decoder import Predictor
+from headrace.engine.model_runner import ModelRunner, Stage, remember
+from headrace.engine.request_state import RequestState
+from headrace.models.decoder import MTP
 
 
 class _HostNorm:
-    def __init__(self, norm: Norm) -> None:
+    def __init__(self, norm: RMSNorm) -> None:
         self._scale = read_floats(norm.weight) + np.float32(norm.offset)
         self._epsilon = np.float32(norm.epsilon)
 
@@ -36,7 +36,7 @@ class MtpDrafter:
     """
 
     def __init__(
-        self, runner: Runner, predictor: Predictor, combine: Callable[[Floats], Floats]
+        self, runner: ModelRunner, predictor: MTP, combine: Callable[[Floats], Floats]
     ) -> None:
         self.stage = Stage(runner.last.backend, [predictor.layer])
         self.head = predictor.head
@@ -48,7 +48,7 @@ class MtpDrafter:
         self._embedding_norm = _HostNorm(predictor.embedding_norm)
         self._hidden_norm = _HostNorm(predictor.hidden_norm)
 
-    def read_piece(self, generation: Generation, piece: Span, batch: Batch) -> None:
+    def read_piece(self, generation: RequestState, piece: Span, batch: Batch) -> None:
         """Take note of a piece of a prompt that has passed the model's last layer."""
         backend = self.stage.backend
         following = generation.tokens[piece.start + 1 : piece.start + piece.length + 1]
@@ -58,7 +58,7 @@ class MtpDrafter:
         backend.end_piece(batch)
 
     def read_step(
-        self, generations: Sequence[Generation], spans: Sequence[Span], step: Step
+        self, generations: Sequence[RequestState], spans: Sequence[Span], step: Step
     ) -> None:
         """Rows wait for the next draft, or until there are enough to fill a step."""
         hidden, row = step.hidden().copy(), 0
@@ -68,11 +68,11 @@ class MtpDrafter:
         for generation in generations:
             self.catch_up(generation, leave=self._runner.capacity.step_rows)
 
-    def catch_up(self, generation: Generation, leave: int = 0) -> None:
+    def catch_up(self, generation: RequestState, leave: int = 0) -> None:
         while len(generation.undrafted) > leave:
             self._read_rows(generation).tokens()
 
-    def draft(self, generation: Generation, count: int) -> list[int]:
+    def draft(self, generation: RequestState, count: int) -> list[int]:
         if not generation.undrafted:
             return []
         step = self._read_rows(generation)
@@ -85,7 +85,7 @@ class MtpDrafter:
             step = self._start(generation, position, self._own_norm(step.hidden()[-1:]), [token])
         return drafts
 
-    def _read_rows(self, generation: Generation) -> Step:
+    def _read_rows(self, generation: RequestState) -> Step:
         start = generation.computed - len(generation.undrafted)
         rows = generation.undrafted[: self._runner.capacity.step_rows]
         del generation.undrafted[: len(rows)]
@@ -94,7 +94,7 @@ class MtpDrafter:
         return self._start(generation, start, self._model_norm(np.stack(rows)), following)
 
     def _start(
-        self, generation: Generation, position: int, hidden: Floats, following: list[int]
+        self, generation: RequestState, position: int, hidden: Floats, following: list[int]
     ) -> Step:
         span = Span(position, len(following), generation.pages, generation.state)
         inputs, draws = self._inputs(hidden, following), [GREEDY] * len(following)

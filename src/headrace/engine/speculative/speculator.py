@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headrace.backends.protocol import Span, Step
-from headrace.engine.request_state import Generation
+from headrace.engine.request_state import RequestState
 from headrace.engine.speculative.draft_length import Chances, Cost
 from headrace.engine.speculative.lookup import LONGEST_MATCH, Lookup
 from headrace.engine.speculative.mtp import MtpDrafter
@@ -47,14 +47,14 @@ class Speculator:
         by_match = Chances([length / 10 for length in range(LONGEST_MATCH + 1)])
         self._from_lookup = _Source(by_match, Cost())
         self._from_mtp = _Source(Chances([0.7, 0.6, 0.5]), Cost())
-        self._followed: Generation | None = None
+        self._followed: RequestState | None = None
         self._lookup = Lookup()
         self._guess: _Guess | None = None
         self._plain_seconds: float | None = None
         self._steps_since_plain = 0
         self._steps_since_mtp = 0
 
-    def propose(self, generation: Generation, most: int) -> list[int]:
+    def propose(self, generation: RequestState, most: int) -> list[int]:
         if generation is not self._followed:
             self._followed, self._lookup = generation, Lookup()
             self._steps_since_plain = _PLAIN_EVERY
@@ -92,7 +92,7 @@ class Speculator:
         return looked_up, 0
 
     def read_step(
-        self, generations: Sequence[Generation], spans: Sequence[Span], step: Step, seconds: float
+        self, generations: Sequence[RequestState], spans: Sequence[Span], step: Step, seconds: float
     ) -> None:
         """Learn from a step, once its tokens have been added to the generations."""
         guess, self._guess = self._guess, None

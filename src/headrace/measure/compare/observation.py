@@ -7,7 +7,7 @@ from pathlib import Path
 from headrace.measure.records import Record
 from headrace.measure.timing import Timing
 from headrace.measure.workload import Workload
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 from headrace.system import ProcessMemory
 
 Rows = list[list[int]]
@@ -16,7 +16,7 @@ Rows = list[list[int]]
 @dataclass(frozen=True)
 class Job:
     model: Path
-    wishes: Wishes
+    engine_args: EngineArgs
     cases: list[tuple[Workload, Rows]]
     warm_up: tuple[Workload, Rows]
     trace: bool = False

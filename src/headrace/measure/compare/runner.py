@@ -20,7 +20,7 @@ from headrace.measure.scrub import scrub
 from headrace.measure.summary import Summary
 from headrace.measure.workload import Workload, with_room
 from headrace.models import build_model
-from headrace.planner import Wishes
+from headrace.planner import EngineArgs
 
 _WORKER = "headrace.measure.compare.worker"
 _WARM_UP_STEPS = 8
@@ -44,7 +44,7 @@ def plan_comparison(
 def run_comparison(
     comparison: Comparison,
     checkpoint: Checkpoint,
-    wishes: Mapping[Arm, Wishes],
+    engine_args: Mapping[Arm, EngineArgs],
     folder: Path,
     tell: Callable[[str], None],
 ) -> Summary:
@@ -55,8 +55,8 @@ def run_comparison(
         logits = None if plan.kl_tolerance is None else Path(scratch)
 
         def make_run(slot: Slot) -> tuple[CompareRun, str]:
-            arm_wishes = with_room(wishes[slot.arm], plan.cases)
-            job = Job(model, arm_wishes, cases, (plan.warm_up, tokens.warm_up))
+            arm_args = with_room(engine_args[slot.arm], plan.cases)
+            job = Job(model, arm_args, cases, (plan.warm_up, tokens.warm_up))
             if slot.stage == "check":
                 save, compare = (logits, None) if slot.arm == "A" else (None, logits)
                 job = replace(job, trace=True, save_logits=save, compare_logits=compare)

@@ -80,7 +80,7 @@ def _run_case(engine: Engine, job: Job, case: int) -> CaseResult:
 
 def main(job_path: Path, result_path: Path) -> None:
     job: Job = pickle.loads(job_path.read_bytes())
-    with load(open_checkpoint(job.model), job.wishes, print) as engine:
+    with load(open_checkpoint(job.model), job.engine_args, print) as engine:
         if job.trace and engine.plan:
             print("Memory plan:", json.dumps(engine.plan.as_dict()))
         result_path.write_bytes(pickle.dumps(observe(engine, job)))

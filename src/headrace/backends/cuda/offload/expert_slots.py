@@ -8,10 +8,10 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.blocks import Mixture
-from headrace.backends.cuda.offload import prefetch as look_ahead
+from headrace.backends.blocks import MoE
+from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.host_tier import MOST_ASSISTS, HostTier
-from headrace.backends.cuda.offload.slot_layout import SlotLayout, part_offsets, piece_table
+from headrace.backends.cuda.offload.slot_layout import SlotLayout, part_offsets, segment_table
 from headrace.backends.cuda.offload.streaming import FETCH_BLOCKS, LayerStream, StreamedLayer
 from headrace.backends.cuda.runtime.arena import Arena, aligned
 from headrace.backends.cuda.runtime.kernel import CudaKernel, template
@@ -30,40 +30,40 @@ def _move_list_bytes(experts: int) -> int:
     return 16 * (experts + 1)
 
 
-def table_bytes(mixtures: Sequence[Mixture]) -> int:
-    if not mixtures:
+def table_bytes(moes: Sequence[MoE]) -> int:
+    if not moes:
         return 0
-    experts = max(len(block.experts) for block in mixtures)
-    entries = len(mixtures) * experts
+    experts = max(len(block.experts) for block in moes)
+    entries = len(moes) * experts
     sizes = [16 * entries, 8 * entries, 4 * entries, 8 * entries, COUNTER_BYTES, 4 * MOST_ASSISTS]
-    sizes += [8, *[_move_list_bytes(experts)] * 3, *look_ahead.table_sizes(mixtures)]
-    for block in mixtures:  # where the host has each part, and the three matrices' factors
+    sizes += [8, *[_move_list_bytes(experts)] * 3, *prefetch.table_sizes(moes)]
+    for block in moes:  # where the host has each part, and the three matrices' factors
         sizes += [8 * experts * len(block.experts.parts(0)), *[4 * experts] * 3]
         sizes.append(NOTICE_BYTES * block.top_k)
     return sum(map(aligned, sizes))
 
 
-class SlotCache:
-    """Layers are numbered from 0 here, in the order of `mixtures`."""
+class ExpertSlots:
+    """Layers are numbered from 0 here, in the order of `moes`."""
 
     def __init__(
         self,
         launcher: Launcher,
         arena: Arena,
-        mixtures: Sequence[Mixture],
+        moes: Sequence[MoE],
         layout: SlotLayout,
         pool: int,
         host: HostTier | None,
     ) -> None:
         self._launcher, self._device = launcher, launcher.device
-        self._mixtures = mixtures
+        self._moes = moes
         self.host = host
         self.link_bytes_per_second: float | None = None  # imitates a slower link in steps
-        self._experts = max(len(block.experts) for block in mixtures)
-        self._offsets = [part_offsets(block) for block in mixtures]
+        self._experts = max(len(block.experts) for block in moes)
+        self._offsets = [part_offsets(block) for block in moes]
         self._bounds = list(accumulate(layout.sizes, initial=pool))
         self._count = self._first_lent = len(layout.sizes)
-        self.resident_share = self._count / sum(len(block.experts) for block in mixtures)
+        self.resident_share = self._count / sum(len(block.experts) for block in moes)
         self.wave = min(self._experts, layout.universal, host.store.wave if host else self._experts)
         streams_layers = (
             bool(host and host.store.mapped)
@@ -71,7 +71,7 @@ class SlotCache:
             and self.wave == self._experts
         )
 
-        entries = np.zeros((len(mixtures), self._experts, 2), np.int32)
+        entries = np.zeros((len(moes), self._experts, 2), np.int32)
         entries[..., 0] = -1
         if layout.holds_all:
             self._fill(arena, entries)
@@ -82,25 +82,25 @@ class SlotCache:
         self._capacities = arena.put(np.array(layout.sizes, np.uint32))
         self.counter_table = arena.zeros(COUNTER_BYTES)
         self.assisted = arena.take(4 * MOST_ASSISTS)
-        self.notices = [arena.zeros(NOTICE_BYTES * block.top_k) for block in mixtures]
+        self.notices = [arena.zeros(NOTICE_BYTES * block.top_k) for block in moes]
         self.moves, *layer_moves = (arena.zeros(_move_list_bytes(self._experts)) for _ in range(3))
         self._sources = [
             arena.put(host.device_addresses(block.layer))
             if host and host.store.mapped
             else arena.take(8 * len(block.experts) * len(block.experts.parts(0)))
-            for block in mixtures
+            for block in moes
         ]
-        self._cuts = list(map(piece_table, mixtures, self._sources))
+        self._cuts = list(map(segment_table, moes, self._sources))
         self._link_busy_until = arena.zeros(8)
         self._link = self._device.new_stream(urgent=True)
-        self.look_ahead = None
+        self.prefetch = None
         if host and host.store.mapped:
-            self.look_ahead = look_ahead.LookAhead(launcher, arena, mixtures, self._cuts)
+            self.prefetch = prefetch.Prefetcher(launcher, arena, moes, self._cuts)
         self._reader = self._device.new_stream()
         self._checked_at = time.monotonic()
         self.stream = None
         if streams_layers:
-            layers = [self._streamed(i, layer_moves[i % 2]) for i in range(len(mixtures))]
+            layers = [self._streamed(i, layer_moves[i % 2]) for i in range(len(moes))]
             self.stream = LayerStream(launcher, layers, self._link)
 
     def arguments(self, layer: int, moves: int | None = None) -> tuple[int, ...]:
@@ -111,14 +111,14 @@ class SlotCache:
     def fixed_slots(self, layer: int) -> tuple[int, int]:
         """Where no host is needed: the address of the layer's first expert, and each one's size."""
         assert not self.host
-        first = sum(len(block.experts) for block in self._mixtures[:layer])
+        first = sum(len(block.experts) for block in self._moes[:layer])
         return self._bounds[first], self._offsets[layer][-1]
 
     def fetch(self, layer: int, *, is_step: bool) -> None:
         """Carry out the moves that the router listed."""
         assert self.host
         if self.host.serves_fetches:
-            parts = len(self._mixtures[layer].experts.parts(0))
+            parts = len(self._moes[layer].experts.parts(0))
             to_host = self.host.mailbox, self.host.host_to_device
             self._launcher.launch(
                 "wait: experts from the host",
@@ -136,12 +136,12 @@ class SlotCache:
 
     def staging(self, *, is_step: bool) -> tuple[int, ...]:
         """The kernels' `Staging`."""
-        return self.look_ahead.staging if is_step and self.look_ahead else look_ahead.NO_STAGING
+        return self.prefetch.staging if is_step and self.prefetch else prefetch.NO_STAGING
 
     def stage_guesses(self, clock: int) -> None:
         """Call once the step with this clock has been launched."""
-        if self.look_ahead:
-            self.look_ahead.stage(clock, self._link_arguments(is_step=True), self._link)
+        if self.prefetch:
+            self.prefetch.stage(clock, self._link_arguments(is_step=True), self._link)
 
     def stop_streaming(self) -> None:
         if self.stream:
@@ -195,7 +195,7 @@ class SlotCache:
 
     def residency(self) -> dict[int, NDArray[np.uint8]]:
         entries = self._device.download(
-            self._entries, 8 * len(self._mixtures) * self._experts, self._reader
+            self._entries, 8 * len(self._moes) * self._experts, self._reader
         )
         resident = entries.view(np.int32).reshape(-1, self._experts, 2)[..., 0] >= 0
         below = self.host.store.residency() if self.host else {}
@@ -203,7 +203,7 @@ class SlotCache:
             block.layer: np.where(
                 resident[layer, : len(block.experts)], Tier.GPU, below.get(block.layer, Tier.DISK)
             ).astype(np.uint8)
-            for layer, block in enumerate(self._mixtures)
+            for layer, block in enumerate(self._moes)
         }
 
     def _link_arguments(self, *, is_step: bool) -> tuple[float, ...]:
@@ -217,7 +217,7 @@ class SlotCache:
 
     def _fill(self, arena: Arena, entries: NDArray[np.int32]) -> None:
         slot = 0
-        for layer, block in enumerate(self._mixtures):
+        for layer, block in enumerate(self._moes):
             for expert in range(len(block.experts)):
                 entries[layer, expert, 0] = slot
                 for offset, part in zip(
@@ -228,7 +228,7 @@ class SlotCache:
 
     def _streamed(self, layer: int, moves: int) -> StreamedLayer:
         fetching = moves, *self._link_arguments(is_step=False), *self._cuts[layer]
-        experts = len(self._mixtures[layer].experts)
+        experts = len(self._moes[layer].experts)
         return StreamedLayer(experts, self.arguments(layer, moves), fetching)
 
     def _clear(self, first: int, capacities: int) -> None:

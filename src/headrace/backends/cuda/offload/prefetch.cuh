@@ -7,7 +7,7 @@
 #include "segments.cuh"
 
 // As in look_ahead.py. A staged piece keeps its source's alignment, so it needs more room.
-constexpr int GUESSES = 4, STAGED_BYTES = PIECE_BYTES + 128;
+constexpr int GUESSES = 4, STAGED_BYTES = SEGMENT_BYTES + 128;
 
 struct Rounds {
   u64 phase;     // twice the round, plus one once Fetch wants the link for itself
@@ -18,16 +18,16 @@ struct Rounds {
 
 struct Staging {
   Rounds* rounds;  // null for no look-ahead
-  u8* pieces;
+  u8* segments;
   u64* stamps;
-  i64 pieces_each;
+  i64 segments_each;
 
   DEVICE u64 round() const { return rounds ? load_fresh(rounds->phase) / 2 : 0; }
-  DEVICE u8* piece(int guess, int index) const {
-    return pieces + (guess * pieces_each + index) * STAGED_BYTES;
+  DEVICE u8* segment(int guess, int index) const {
+    return segments + (guess * segments_each + index) * STAGED_BYTES;
   }
   DEVICE volatile u64& stamp(int guess, int index) const {
-    return stamps[guess * pieces_each + index];
+    return stamps[guess * segments_each + index];
   }
 
   // Where this piece of an entry's expert has arrived, or null.
@@ -37,7 +37,7 @@ struct Staging {
 #pragma unroll
     for (int i = 0; i < GUESSES; ++i)
       if (rounds->guesses[round % 2][i] == entry) guess = i;
-    return guess >= 0 && stamp(guess, index) == round ? piece(guess, index) : nullptr;
+    return guess >= 0 && stamp(guess, index) == round ? segment(guess, index) : nullptr;
   }
 
   // Every thread of Fetch calls these two around its copying, if it has any to do.
@@ -74,10 +74,10 @@ struct StageGuesses : Kernel {
   static DEVICE bool agree(bool own) { return __shfl_sync(ALL_LANES, (int)own, 0); }
 
   // Through shared memory, which lets a multiprocessor keep more reads in flight than registers do.
-  static DEVICE void copy(u8* to, const Piece& piece) {
+  static DEVICE void copy(u8* to, const Segment& segment) {
     u8* held = shared_bytes + warp() * STAGED_BYTES;
-    const int skew = piece.skew(), end = piece.bytes ? skew + piece.bytes : 0;
-    for (int at = 16 * lane(); at < end; at += 512) copy_async(held + at, piece.source - skew + at);
+    const int skew = segment.skew(), end = segment.bytes ? skew + segment.bytes : 0;
+    for (int at = 16 * lane(); at < end; at += 512) copy_async(held + at, segment.source - skew + at);
     commit_copies();
     await_copies<0>();
     for (int at = 16 * lane(); at < end; at += 512)
@@ -91,13 +91,13 @@ struct StageGuesses : Kernel {
           __shfl_sync(ALL_LANES, load_fresh(staging.rounds->guesses[round % 2][guess]), 0);
       if (entry < 0) return;
       const Cut& cut = args.cuts[entry / (int)args.experts];
-      const int pieces = (int)cut.pieces, expert = entry % (int)args.experts;
-      for (int index = warp() * gridDim.x + blockIdx.x; index < pieces;
+      const int segments = (int)cut.segments, expert = entry % (int)args.experts;
+      for (int index = warp() * gridDim.x + blockIdx.x; index < segments;
            index += gridDim.x * WARPS) {
         const u64 phase = load_fresh(staging.rounds->phase);
-        const Piece piece = cut.piece(expert, index);
+        const Segment segment = cut.segment(expert, index);
         if (agree(phase != 2 * round)) return;
-        args.link.carry(piece.bytes, [&] { copy(staging.piece(guess, index), piece); });
+        args.link.carry(segment.bytes, [&] { copy(staging.segment(guess, index), segment); });
         __threadfence();
         __syncwarp();
         if (lane() == 0) staging.stamp(guess, index) = round;

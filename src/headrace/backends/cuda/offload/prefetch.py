@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from headrace.backends.blocks import Mixture
-from headrace.backends.cuda.offload.slot_layout import CUT_BYTES, PIECE_BYTES, first_pieces
+from headrace.backends.blocks import MoE
+from headrace.backends.cuda.offload.slot_layout import CUT_BYTES, SEGMENT_BYTES, first_segments
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.kernel import CudaKernel
 from headrace.backends.cuda.runtime.launcher import Launcher
 
-GUESSES, STAGED_BYTES = 4, PIECE_BYTES + 128  # as in prefetch.cuh
+GUESSES, STAGED_BYTES = 4, SEGMENT_BYTES + 128  # as in prefetch.cuh
 NO_STAGING = 0, 0, 0, 0
 STAGE = CudaKernel("prefetch.cuh", "StageGuesses")
 END = CudaKernel("prefetch.cuh", "EndRounds")
@@ -21,32 +21,32 @@ BREADTH = 1.5  # times top-k. The link would idle otherwise, so a doubtful guess
 FIRST_ROUNDS = np.array([3, 0, 0, 0, *[-1] * 2 * GUESSES], np.int32)
 
 
-def _most_pieces(mixtures: Sequence[Mixture]) -> int:
-    return max(first_pieces(block)[-1] for block in mixtures)
+def _most_segments(moes: Sequence[MoE]) -> int:
+    return max(first_segments(block)[-1] for block in moes)
 
 
-def table_sizes(mixtures: Sequence[Mixture]) -> list[int]:
-    pieces = GUESSES * _most_pieces(mixtures)
-    return [FIRST_ROUNDS.nbytes, pieces * STAGED_BYTES, 8 * pieces, CUT_BYTES * len(mixtures)]
+def table_sizes(moes: Sequence[MoE]) -> list[int]:
+    segments = GUESSES * _most_segments(moes)
+    return [FIRST_ROUNDS.nbytes, segments * STAGED_BYTES, 8 * segments, CUT_BYTES * len(moes)]
 
 
-def breadth(block: Mixture) -> int:
+def breadth(block: MoE) -> int:
     """How many of a token's likeliest experts may be staged."""
     return min(int(BREADTH * block.top_k), len(block.experts), 32)
 
 
-class LookAhead:
+class Prefetcher:
     def __init__(
-        self, launcher: Launcher, arena: Arena, mixtures: Sequence[Mixture], cuts: list[list[int]]
+        self, launcher: Launcher, arena: Arena, moes: Sequence[MoE], cuts: list[list[int]]
     ) -> None:
         self._launcher = launcher
         self._blocks = max(1, min(MOST_BLOCKS, launcher.target.multiprocessors // 16))
-        _, piece_bytes, stamp_bytes, _ = table_sizes(mixtures)
+        _, segment_bytes, stamp_bytes, _ = table_sizes(moes)
         self._rounds = arena.put(FIRST_ROUNDS)
-        buffers = arena.take(piece_bytes), arena.zeros(stamp_bytes)
-        self.staging = self._rounds, *buffers, _most_pieces(mixtures)
+        buffers = arena.take(segment_bytes), arena.zeros(stamp_bytes)
+        self.staging = self._rounds, *buffers, _most_segments(moes)
         self._cuts = arena.put(np.array(cuts, np.int64))
-        self._experts = max(len(block.experts) for block in mixtures)
+        self._experts = max(len(block.experts) for block in moes)
 
     def stage(self, clock: int, link: Sequence[float], stream: object) -> None:
         arguments = *self.staging, *link, self._cuts, self._experts, clock, PATIENCE_NANOSECONDS

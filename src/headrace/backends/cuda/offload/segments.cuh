@@ -4,9 +4,9 @@
 #include "expert_slots.cuh"
 
 constexpr int READS_IN_FLIGHT = 8;
-constexpr int PIECE_BYTES = 32 * READS_IN_FLIGHT * 16;  // as in slot_layout.py
+constexpr int SEGMENT_BYTES = 32 * READS_IN_FLIGHT * 16;  // as in slot_layout.py
 
-struct Piece {
+struct Segment {
   const u8* source;  // null after a failed read
   i64 offset;        // in the slot
   int bytes;
@@ -14,25 +14,25 @@ struct Piece {
   DEVICE int skew() const { return (int)((u64)source & 15); }
 };
 
-// How one layer's experts are cut; `piece_table` in slot_layout.py fills it.
+// How one layer's experts are cut; `segment_table` in slot_layout.py fills it.
 struct Cut {
   const i64* sources;  // [expert, part]
   i64 part_count;
-  i64 pieces;
+  i64 segments;
   struct {
-    i64 first_piece;
+    i64 first_segment;
     i64 offset;
     i64 bytes;
   } parts[headrace::MAX_PARTS];
 
   // Pieces end on the source's 128-byte lines, so that no line crosses the link twice.
-  DEVICE Piece piece(int expert, int index) const {
+  DEVICE Segment segment(int expert, int index) const {
     int p = 0;
 #pragma unroll
-    for (int i = 1; i < headrace::MAX_PARTS; ++i) p += index >= (int)parts[i].first_piece;
+    for (int i = 1; i < headrace::MAX_PARTS; ++i) p += index >= (int)parts[i].first_segment;
     const i64 source = sources[expert * part_count + p];
-    const int end = (index - (int)parts[p].first_piece + 1) * PIECE_BYTES - (int)(source & 112),
-              begin = most(0, end - PIECE_BYTES);
+    const int end = (index - (int)parts[p].first_segment + 1) * SEGMENT_BYTES - (int)(source & 112),
+              begin = most(0, end - SEGMENT_BYTES);
     return {source ? reinterpret_cast<const u8*>(source) + begin : nullptr, parts[p].offset + begin,
             most(0, least(end, (int)parts[p].bytes) - begin)};
   }
@@ -53,7 +53,7 @@ DEVICE void copy_units(u8* to, const u8* from, int bytes) {
 }
 
 // Files align their tensors as they please, so the widest unit that fits is used.
-DEVICE void copy_piece(u8* to, const u8* from, int bytes) {
+DEVICE void copy_segment(u8* to, const u8* from, int bytes) {
   const int skew = (int)((u64)from | bytes);
   if (skew % 16 == 0)
     copy_units<uint4>(to, from, bytes);

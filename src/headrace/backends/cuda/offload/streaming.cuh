@@ -46,15 +46,15 @@ struct FetchLayer : Kernel {
   static constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
   static DEVICE void run(const Args& args) {
-    const int pieces = (int)args.cut.pieces, count = args.moves->count;
-    for (int i = blockIdx.x * WARPS + warp(); i < count * pieces; i += gridDim.x * WARPS) {
-      const Move& move = args.moves->moves[i / pieces];
-      const Piece piece = args.cut.piece((int)move.expert, i % pieces);
+    const int segments = (int)args.cut.segments, count = args.moves->count;
+    for (int i = blockIdx.x * WARPS + warp(); i < count * segments; i += gridDim.x * WARPS) {
+      const Move& move = args.moves->moves[i / segments];
+      const Segment segment = args.cut.segment((int)move.expert, i % segments);
       // One lane's view, so that the warp stays together.
       u8* slot = reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, load_fresh(move.slot), 0));
       if (!slot) continue;
-      args.link.carry(piece.bytes,
-                      [&] { copy_piece(slot + piece.offset, piece.source, piece.bytes); });
+      args.link.carry(segment.bytes,
+                      [&] { copy_segment(slot + segment.offset, segment.source, segment.bytes); });
     }
   }
 };

@@ -15,7 +15,7 @@ import numpy as np
 
 from headrace.backends.cuda.runtime.kernel import Binary, CudaKernel, Kernel, Target, TritonKernel
 from headrace.checkpoint import codebooks
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import DeviceError
 
 BACKEND = Path(__file__).parents[1]
@@ -40,14 +40,14 @@ def codebook_header() -> str:
         '#include "intrinsics.cuh"',
         f"#define IQ4_WORDS {', '.join(f'{word}u' for word in levels)}",
     ]
-    for encoding in codebooks.GRID_ENCODINGS:
-        if encoding is Encoding.IQ1_M:
+    for quant_type in codebooks.GRID_TYPES:
+        if quant_type is QuantType.IQ1_M:
             continue  # it shares the grid of IQ1_S
-        grid = codebooks.grid(encoding)
+        grid = codebooks.grid(quant_type)
         words = (grid + np.int8(grid.min() < 0)).view(np.uint32)
         kind, entry = ("uint2", "{{{}u, {}u}}") if words.shape[1] == 2 else ("unsigned", "{}u")
         entries = ", ".join(entry.format(*row) for row in words)
-        lines.append(f"__device__ const {kind} {encoding.name}_GRID[] = {{{entries}}};")
+        lines.append(f"__device__ const {kind} {quant_type.name}_GRID[] = {{{entries}}};")
     return "\n".join(lines) + "\n"
 
 

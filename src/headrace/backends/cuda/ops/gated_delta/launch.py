@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headrace.backends.blocks import DeltaRule
+from headrace.backends.blocks import GatedDeltaNet
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.runtime.arena import Arena, aligned
 from headrace.backends.cuda.runtime.kernel import CudaKernel, TritonKernel, ceil_div, template
@@ -19,26 +19,26 @@ INPUT_RUN, INPUT_WARPS, OUTPUT_WARPS = 16, 4, 8
 SCAN_SLICE = 32
 
 
-def head_state_floats(block: DeltaRule) -> int:
+def head_state_floats(block: GatedDeltaNet) -> int:
     own_channels = 2 * block.key_dim + block.value_dim
     return block.value_dim * block.key_dim + (block.taps - 1) * own_channels
 
 
-def state_bytes(block: DeltaRule, capacity: Capacity) -> int:
+def state_bytes(block: GatedDeltaNet, capacity: Capacity) -> int:
     return aligned(4 * capacity.state_slots * block.value_heads * head_state_floats(block))
 
 
-def table_bytes(block: DeltaRule) -> int:
+def table_bytes(block: GatedDeltaNet) -> int:
     return aligned(4 * block.channels * block.taps) + 2 * aligned(4 * block.value_heads)
 
 
-class DeviceDeltaRule:
+class DeviceGatedDelta:
     def __init__(
         self,
         launcher: Launcher,
         arena: Arena,
         weights: Weights,
-        block: DeltaRule,
+        block: GatedDeltaNet,
         capacity: Capacity,
     ) -> None:
         if not {block.key_dim, block.value_dim} <= {32, 64, 128} or not 1 < block.taps <= INPUT_RUN:

@@ -1,6 +1,6 @@
 // What an encoding is to the matrix kernels, and the pieces encodings are written with.
 //
-// A row is read in panels of 256 weights. An encoding's `unpack` turns one group of 32 consecutive
+// A row is read in panels of 256 weights. An encoding's `dequantize` turns one group of 32 consecutive
 // weights of a panel into float16, in order.
 #pragma once
 #include "common.cuh"
@@ -8,7 +8,7 @@
 constexpr int PANEL = 256;
 constexpr int GROUP = 32;
 
-using Unpacked = half2[GROUP / 2];
+using Dequantized = half2[GROUP / 2];
 
 struct At {
   const u8* codes;   // the panel's first block
@@ -23,7 +23,7 @@ struct Blocks {
   static constexpr int BLOCK_BYTES = BYTES;
   static constexpr bool STAGED = true;          // copied to shared memory before it is unpacked
   static constexpr int STAGED_SCALE_BYTES = 0;  // per panel, for scales stored apart
-  static constexpr float GAIN = 1.0f;           // undoes a power of two left in by `unpack`
+  static constexpr float GAIN = 1.0f;           // undoes a power of two left in by `dequantize`
 
   static DEVICE i64 scale_offset(int row, int columns) { return 0; }
   static DEVICE const u8* block(At at) { return at.codes + at.group * GROUP / WEIGHTS * BYTES; }
@@ -78,7 +78,7 @@ DEVICE void bytes_to_halves(u32 bytes, half2& first, half2& second) {
 
 // Weights 4 * quad to 4 * quad + 3 are (byte - BIAS) * scale.
 template <int BIAS>
-DEVICE void put(Unpacked& out, int quad, u32 bytes, half2 scale) {
+DEVICE void put(Dequantized& out, int quad, u32 bytes, half2 scale) {
   half2 first, second;
   bytes_to_halves<BIAS>(bytes, first, second);
   out[2 * quad] = multiply2(first, scale);
@@ -87,7 +87,7 @@ DEVICE void put(Unpacked& out, int quad, u32 bytes, half2 scale) {
 
 // The same, plus `offset`.
 template <int BIAS>
-DEVICE void put(Unpacked& out, int quad, u32 bytes, half2 scale, half2 offset) {
+DEVICE void put(Dequantized& out, int quad, u32 bytes, half2 scale, half2 offset) {
   half2 first, second;
   bytes_to_halves<BIAS>(bytes, first, second);
   out[2 * quad] = multiply_add2(first, scale, offset);

@@ -10,7 +10,7 @@ struct PlainFloats : Blocks<1, BYTES> {
 
 struct F32 : PlainFloats<4> {
   static DEVICE float value(const u8* from) { return *reinterpret_cast<const float*>(from); }
-  static DEVICE void unpack_eight(const u8* from, half2* out) {
+  static DEVICE void dequantize_eight(const u8* from, half2* out) {
     const auto words = load_words<8, 16>(from);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -20,7 +20,7 @@ struct F32 : PlainFloats<4> {
 
 struct F16 : PlainFloats<2> {
   static DEVICE float value(const u8* from) { return load_half(from); }
-  static DEVICE void unpack_eight(const u8* from, half2* out) {
+  static DEVICE void dequantize_eight(const u8* from, half2* out) {
     const auto words = load_words<4, 16>(from);
 #pragma unroll
     for (int i = 0; i < 4; ++i) out[i] = words[i];
@@ -29,7 +29,7 @@ struct F16 : PlainFloats<2> {
 
 struct BF16 : PlainFloats<2> {
   static DEVICE float value(const u8* from) { return __uint_as_float(load_u16(from) << 16); }
-  static DEVICE void unpack_eight(const u8* from, half2* out) {
+  static DEVICE void dequantize_eight(const u8* from, half2* out) {
     const auto words = load_words<4, 16>(from);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -42,7 +42,7 @@ DEVICE half2 e4m3_pair(u32 codes) { return (codes & 0x80008000u) | (codes >> 1 &
 
 struct FP8 : Blocks<1, 1> {
   static constexpr float GAIN = 256.0f;
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const auto codes = load_words<8, 16>(block(at));
 #pragma unroll
     for (int i = 0; i < 16; ++i)
@@ -56,10 +56,10 @@ struct ScaledFP8 : FP8 {
   static DEVICE i64 scale_offset(int row, int columns) {
     return (i64)(row / TILE_ROWS) * ceil_div(columns, TILE_COLUMNS) * Scale::BLOCK_BYTES;
   }
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const int tile = (at.panel * PANEL + at.group * GROUP) / TILE_COLUMNS;
     const half2 scale = both(FP8::GAIN * Scale::value(at.scales + tile * Scale::BLOCK_BYTES));
-    FP8::unpack(at, out);
+    FP8::dequantize(at, out);
 #pragma unroll
     for (int i = 0; i < 16; ++i) out[i] = multiply2(out[i], scale);
   }
@@ -71,7 +71,7 @@ struct NVFP4 : Blocks<16, 8> {
   static constexpr int STAGED_SCALE_BYTES = 16;
   static constexpr float GAIN = 128.0f;
   static DEVICE i64 scale_offset(int row, int columns) { return (i64)row * (columns / 16); }
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const auto codes = load_words<4, 16>(block(at));
     const u32 stored = __byte_perm(load_u16(at.scales + 2 * at.group), 0, 0x1404);
     const half2 scales = multiply2(e4m3_pair(stored), both(32768.0f));
@@ -86,7 +86,7 @@ struct NVFP4 : Blocks<16, 8> {
 
 // A power-of-two scale byte, then 32 E2M1 codes. The table holds twice their values, plus 12.
 struct MXFP4 : Blocks<32, 17> {
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const u8* from = block(at);
     const half2 scale = both(0.5f * __uint_as_float((u32)from[0] << 23));
     const auto codes = load_words<4, 1>(from + 1);

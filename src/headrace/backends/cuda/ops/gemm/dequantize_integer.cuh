@@ -3,7 +3,7 @@
 #include "dequantize.cuh"
 
 struct Q8_0 : Blocks<32, 34> {
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const u8* from = block(at);
     const half2 scale = load_u16(from) * 0x00010001u;
     const auto codes = load_words<8, 2>(from + 2);
@@ -15,7 +15,7 @@ struct Q8_0 : Blocks<32, 34> {
 // A scale, a minimum if HAS_MINIMUM, 32 fifth bits if BITS is 5, then 32 nibbles.
 template <int BITS, bool HAS_MINIMUM>
 struct SmallBlocks : Blocks<32, 2 + 2 * HAS_MINIMUM + 4 * BITS> {
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     constexpr int HEADER = HAS_MINIMUM ? 4 : 2;
     const u8* from = SmallBlocks::block(at);
     const half2 scale = load_u16(from) * 0x00010001u;
@@ -37,7 +37,7 @@ using Q5_1 = SmallBlocks<5, true>;
 // Two float16 factors, eight 6-bit scales and minimums in 12 bytes, fifth bits if any, nibbles.
 template <int BITS>
 struct KBlocks : Blocks<256, 16 + 32 * BITS> {
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const auto header = load_words<4, 16>(at.codes);
     const bool late = at.group >= 4;
     const u32 scales =
@@ -66,7 +66,7 @@ using Q4_K = KBlocks<4>;
 using Q5_K = KBlocks<5>;
 
 struct Q6_K : Blocks<256, 210> {
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const int side = at.group / 4, part = at.group % 4;
     const auto low = load_words<8, 2>(at.codes + side * 64 + part % 2 * 32);
     const auto high = load_words<8, 2>(at.codes + 128 + side * 32);
@@ -83,7 +83,7 @@ struct Q6_K : Blocks<256, 210> {
 };
 
 struct Q2_K : Blocks<256, 84> {
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const auto codes = load_words<8, 4>(at.codes + 16 + at.group / 4 * 32);
     const float step = load_half(at.codes + 80), minimum = load_half(at.codes + 82);
 #pragma unroll
@@ -96,7 +96,7 @@ struct Q2_K : Blocks<256, 84> {
 };
 
 struct Q3_K : Blocks<256, 110> {
-  static DEVICE void unpack(At at, Unpacked& out) {
+  static DEVICE void dequantize(At at, Dequantized& out) {
     const auto third = load_words<8, 2>(at.codes);
     const auto low = load_words<8, 2>(at.codes + 32 + at.group / 4 * 32);
     const float factor = load_half(at.codes + 108);

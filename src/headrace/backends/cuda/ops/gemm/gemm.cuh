@@ -5,7 +5,7 @@
 // Bound by the tensor cores. Warps take different rows and share the activations, which are
 // double-buffered in steps of 128 columns.
 template <class Tile, int WARPS, int ROW_TILES, int TOKEN_TILES>
-struct Wide {
+struct Gemm {
   static constexpr int TOKENS = 8 * TOKEN_TILES;
   static constexpr int STEPS = ceil_div(Tile::COLUMNS, STEP);
   static constexpr int BUFFER_BYTES = TOKENS * STEP * 2;
@@ -13,7 +13,7 @@ struct Wide {
   static constexpr int SHARED_BYTES = 2 * BUFFER_BYTES + WARPS * WARP_BYTES + 16;
   static constexpr int COPIED_AT_ONCE = 2 * WARPS;  // tokens, sixteen threads to each
 
-  static DEVICE void run(const ProductArgs& args, const Listed& finder, int block) {
+  static DEVICE void run(const GemmArgs& args, const Listed& finder, int block) {
     await_inputs();
     u64 unused;
     const WorkItem item =
@@ -56,7 +56,7 @@ struct Wide {
       typename Tile::Weights weights[ROW_TILES];
 #pragma unroll
       for (int r = 0; r < ROW_TILES; ++r)
-        tiles[r].unpack(own + r * Tile::STAGE_BYTES, step / 2, step % 2 * 4 + lane() % 4,
+        tiles[r].dequantize(own + r * Tile::STAGE_BYTES, step / 2, step % 2 * 4 + lane() % 4,
                         weights[r]);
       __syncwarp();
       if (step % 2 && step + 1 < STEPS) request_weights(step / 2 + 1);

@@ -8,7 +8,7 @@
 // takes over half of ROOM even if it needs less, so that two cannot share it. With BULK, a round's
 // panels of each row are one copy.
 template <class PlainTile, int WARPS, int SPLIT, int ROW_TILES, int TOKENS, int ROOM, bool BULK>
-struct Narrow {
+struct Gemv {
   static constexpr int RUN = BULK ? SPLIT : 1;
   using Tile = typename PlainTile::template InRuns<RUN>;
   static constexpr int TEAMS = WARPS / SPLIT;
@@ -48,7 +48,7 @@ struct Narrow {
   static DEVICE void meet(bool whole_block) { whole_block ? __syncthreads() : __syncwarp(); }
 
   template <class Finder>
-  static DEVICE void run(const ProductArgs& args, const Finder& finder, int block) {
+  static DEVICE void run(const GemmArgs& args, const Finder& finder, int block) {
     if constexpr (BULK) {
       if (share() == 0 && lane() < STAGES) open_barrier(barrier(lane()), 8);
       __syncthreads();
@@ -126,7 +126,7 @@ struct Narrow {
       typename Tile::Weights unpacked[ROW_TILES];
 #pragma unroll
       for (int r = 0; r < ROW_TILES; ++r)
-        tiles[r].unpack(weights(round, r), round * SPLIT + share(), 4 * side + lane() % 4,
+        tiles[r].dequantize(weights(round, r), round * SPLIT + share(), 4 * side + lane() % 4,
                         unpacked[r]);
 #pragma unroll
       for (int i = 0; i < 4 * TOKEN_TILES; ++i) {
@@ -140,7 +140,7 @@ struct Narrow {
   }
 
   // Adds up the warps' shares, always in the same order. A lane then has two rows of two tokens.
-  static DEVICE void finish(const ProductArgs& args, const WorkItem& item, const Sums& sums,
+  static DEVICE void finish(const GemmArgs& args, const WorkItem& item, const Sums& sums,
                             int first_tile, const int (&outputs)[2]) {
     const auto part = [&](int of, int i) -> float4& {
       return (&shared<float4>())[((team() * SPLIT + of) * RESULTS + i) * 32 + lane()];

@@ -4,8 +4,8 @@
 
 // Narrow would leave these to a few blocks that wait for one load after another. Here a block takes
 // only ROWS rows, and holds them in registers before the previous kernel has finished.
-template <class Encoding, int COLUMNS, int WARPS, int ROWS, int TOKENS>
-struct Thin {
+template <class QuantType, int COLUMNS, int WARPS, int ROWS, int TOKENS>
+struct GemvFloat {
   static constexpr int THREADS = 32 * WARPS;
   static constexpr int EACH = ceil_div(COLUMNS, 8 * THREADS);
   using Shared = float[TOKENS * ROWS][WARPS];
@@ -18,7 +18,7 @@ struct Thin {
   }
 
   template <class Finder>
-  static DEVICE void run(const ProductArgs& args, const Finder&, int block) {
+  static DEVICE void run(const GemmArgs& args, const Finder&, int block) {
     let_next_kernel_start();
     const int first_row = block % (u32)args.row_blocks * ROWS,
               first_token = block / (u32)args.row_blocks * TOKENS;
@@ -27,8 +27,8 @@ struct Thin {
     for (int i = 0; i < ROWS * EACH; ++i) {
       const i64 at = least<i64>(first_row + i / EACH, args.rows - 1) * COLUMNS + column(i % EACH);
       if (column(i % EACH) < COLUMNS)
-        Encoding::unpack_eight(
-            reinterpret_cast<const u8*>(args.top.codes) + at * Encoding::BLOCK_BYTES,
+        QuantType::dequantize_eight(
+            reinterpret_cast<const u8*>(args.top.codes) + at * QuantType::BLOCK_BYTES,
             weights[i / EACH][i % EACH]);
     }
     await_inputs();

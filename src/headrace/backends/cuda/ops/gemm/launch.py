@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from headrace.backends.cuda.ops.gemm.tiling import Ending, Form, Routing, Shape, tile
+from headrace.backends.cuda.ops.gemm.tiling import Epilogue, Form, Routing, Shape, tile
 from headrace.backends.cuda.runtime.kernel import template
 from headrace.backends.cuda.runtime.launcher import Launcher
-from headrace.checkpoint.quant_types import Encoding
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Tensor
 from headrace.errors import ModelError
 
@@ -39,14 +39,14 @@ class Routed(NamedTuple):
     finder: Finder = Finder("Listed", (0,))
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """`output` gets `matrix` times the float16 `inputs`; for GATE, gated by it and times `up`."""
 
     matrix: Matrix
     inputs: int
     output: int
     output_stride: int  # in bytes
-    ending: Ending = "STORE"
+    epilogue: Epilogue = "STORE"
     scale: float = 1.0
     up: Matrix | None = None
     routed: Routed = Routed()
@@ -56,29 +56,31 @@ class Product(NamedTuple):
     def shape(self) -> Shape:
         forms = self.matrix.form, (self.up or self.matrix).form
         routing, top_k, item_count, *_ = self.routed
-        return Shape(*forms, self.ending, routing, top_k, item_count, self.is_extra)
+        return Shape(*forms, self.epilogue, routing, top_k, item_count, self.is_extra)
 
 
 def form_of(tensor: Tensor) -> Form:
     rows, columns = tensor.shape
-    scales, decoder = tensor.scales, tensor.encoding.name
+    scales, decoder = tensor.scales, tensor.quant_type.name
     if columns % GROUP:
         raise ModelError(
             f"the GPU has no kernel for {tensor.name} ({decoder}): its rows of {columns} weights "
             f"are not a multiple of {GROUP}; use --device cpu"
         )
-    if scales and tensor.encoding is Encoding.FP8:
+    if scales and tensor.quant_type is QuantType.FP8:
         if scales.tile_columns % GROUP:
             raise ModelError(
                 f"the GPU has no kernel for {tensor.name} (FP8 scaled every "
                 f"{scales.tile_columns} columns); use --device cpu"
             )
-        decoder = template("ScaledFP8", scales.encoding.name, scales.tile_rows, scales.tile_columns)
+        decoder = template(
+            "ScaledFP8", scales.quant_type.name, scales.tile_rows, scales.tile_columns
+        )
     return Form(decoder, rows, columns, tensor.nbytes)
 
 
 def multiply(
-    launcher: Launcher, label: str, products: Sequence[Product], tokens: int, *, is_step: bool
+    launcher: Launcher, label: str, products: Sequence[Gemm], tokens: int, *, is_step: bool
 ) -> None:
     """Run the products in one launch. Only the first may be over experts."""
     shapes, finder = tuple(product.shape for product in products), products[0].routed.finder

@@ -9,7 +9,7 @@
 template <int WARPS, int RESIDENT, int COUNT, class Finder, class... Kinds>
 struct Matmul {
   struct Args {
-    ProductArgs products[COUNT];
+    GemmArgs products[COUNT];
     Finder finder;
   };
   static constexpr int THREADS = 32 * WARPS;
@@ -24,7 +24,7 @@ struct Matmul {
     int index = 0, kind = 0;
 #pragma unroll
     for (int i = 1; i < COUNT; ++i) index += (int)blockIdx.x >= (int)args.products[i].first_block;
-    const ProductArgs& product = args.products[index];
+    const GemmArgs& product = args.products[index];
     const int block = blockIdx.x - (int)product.first_block;
     constexpr bool ALIKE = sizeof...(Kinds) == 1;
     ((ALIKE || product.kind == kind++ ? Kinds::run(product, args.finder, block) : void()), ...);

@@ -12,7 +12,7 @@
 
 constexpr int STEP = PANEL / 2;
 
-enum Ending {
+enum Epilogue {
   STORE,  // output = scale * product, float32
   ADD,    // output += scale * product, float32
   GATE,   // output = silu(top product) * bottom product, float16
@@ -30,7 +30,7 @@ struct Matrix {
   const float* factors;  // one for each expert; null for none
 };
 
-struct ProductArgs {
+struct GemmArgs {
   Matrix top, bottom;  // two matrices for GATE, else the same one
   i64 rows;
   const half* input;
@@ -85,13 +85,13 @@ DEVICE int piece_of(int group, int chunk) {
   return INTERLEAVED ? 4 * chunk + group : 4 * group + chunk;
 }
 
-template <class Encoding, int COLUMNS, int RUN>
+template <class QuantType, int COLUMNS, int RUN>
 struct RowReader {
-  static constexpr int PANEL_BYTES = PANEL / Encoding::BLOCK_WEIGHTS * Encoding::BLOCK_BYTES;
-  static constexpr int ROW_BYTES = COLUMNS / Encoding::BLOCK_WEIGHTS * Encoding::BLOCK_BYTES;
-  using Codes = Stream<Encoding::STAGED ? PANEL_BYTES : 0, ROW_BYTES, RUN>;
+  static constexpr int PANEL_BYTES = PANEL / QuantType::BLOCK_WEIGHTS * QuantType::BLOCK_BYTES;
+  static constexpr int ROW_BYTES = COLUMNS / QuantType::BLOCK_WEIGHTS * QuantType::BLOCK_BYTES;
+  using Codes = Stream<QuantType::STAGED ? PANEL_BYTES : 0, ROW_BYTES, RUN>;
   using Scales =
-      Stream<Encoding::STAGED_SCALE_BYTES, COLUMNS * Encoding::STAGED_SCALE_BYTES / PANEL, RUN>;
+      Stream<QuantType::STAGED_SCALE_BYTES, COLUMNS * QuantType::STAGED_SCALE_BYTES / PANEL, RUN>;
   static constexpr int STAGE_BYTES = 8 * (Codes::STRIDE + Scales::STRIDE);
   Codes codes;
   Scales scales;
@@ -99,13 +99,13 @@ struct RowReader {
   DEVICE void open(const Matrix& matrix, i64 base, int row) {
     codes.row = reinterpret_cast<const u8*>(base + matrix.codes) + (i64)row * ROW_BYTES;
     scales.row =
-        reinterpret_cast<const u8*>(base + matrix.scales) + Encoding::scale_offset(row, COLUMNS);
+        reinterpret_cast<const u8*>(base + matrix.scales) + QuantType::scale_offset(row, COLUMNS);
   }
 
   DEVICE void request(u8* stage, int panel) const {
     codes.request(stage, panel);
     scales.request(stage + 8 * Codes::STRIDE, panel);
-    if constexpr (!Encoding::STAGED) {
+    if constexpr (!QuantType::STAGED) {
 #pragma unroll
       for (int at = 0; at < PANEL_BYTES; at += 256)
         prefetch(codes.row + panel * PANEL_BYTES + at + lane() % 4 * 64);
@@ -113,41 +113,41 @@ struct RowReader {
   }
 
   DEVICE void request_run(u8* stage, int first, int panels, Barrier* barrier) const {
-    static_assert(Encoding::STAGED && Scales::CHUNKS == 0, "only codes are copied in bulk");
+    static_assert(QuantType::STAGED && Scales::CHUNKS == 0, "only codes are copied in bulk");
     codes.request_run(stage, first, panels, barrier);
   }
 
   template <bool INTERLEAVED>
-  DEVICE void unpack(const u8* stage, int panel, int group, Unpacked& out) const {
+  DEVICE void dequantize(const u8* stage, int panel, int group, Dequantized& out) const {
 #pragma unroll
     for (int i = 0; i < GROUP / 2; ++i) out[i] = 0;
-    if constexpr (Encoding::STAGED) {
+    if constexpr (QuantType::STAGED) {
       if (COLUMNS % PANEL && panel * PANEL + group * GROUP >= COLUMNS) return;
       At at{codes.staged(stage, panel), scales.row, panel, group};
       if constexpr (Scales::CHUNKS > 0) at.scales = scales.staged(stage + 8 * Codes::STRIDE, panel);
-      Encoding::unpack(at, out);
+      QuantType::dequantize(at, out);
     } else {
 #pragma unroll
       for (int chunk = 0; chunk < 4; ++chunk) {
         const int column =
             panel * PANEL + group / 4 * STEP + 8 * piece_of<INTERLEAVED>(group % 4, chunk);
         if (COLUMNS % PANEL == 0 || column < COLUMNS)
-          Encoding::unpack_eight(codes.row + column * Encoding::BLOCK_BYTES, out + 4 * chunk);
+          QuantType::dequantize_eight(codes.row + column * QuantType::BLOCK_BYTES, out + 4 * chunk);
       }
     }
   }
 };
 
 // What is multiplied, and where the results go. TOP_K matters only when routed to experts.
-template <class Top, class Bottom, int COLUMNS_, Ending ENDING, Routing ROUTING_, int TOP_K,
+template <class Top, class Bottom, int COLUMNS_, Epilogue EPILOGUE, Routing ROUTING_, int TOP_K,
           int RUN = 1>
 struct Tile {
   template <int LONGER>
-  using InRuns = Tile<Top, Bottom, COLUMNS_, ENDING, ROUTING_, TOP_K, LONGER>;
+  using InRuns = Tile<Top, Bottom, COLUMNS_, EPILOGUE, ROUTING_, TOP_K, LONGER>;
   static constexpr int COLUMNS = COLUMNS_;
   static constexpr Routing ROUTING = ROUTING_;
   static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
-  static constexpr int OUTPUTS = ENDING == GATE ? 8 : 16;
+  static constexpr int OUTPUTS = EPILOGUE == GATE ? 8 : 16;
   // Plain floats are read where they lie, so neighbouring lanes take neighbouring chunks.
   static constexpr bool INTERLEAVED = !Top::STAGED && !Bottom::STAGED;
   static constexpr int TOP_BYTES = RowReader<Top, COLUMNS, RUN>::STAGE_BYTES;
@@ -156,7 +156,7 @@ struct Tile {
   RowReader<Bottom, COLUMNS, RUN> bottom;
 
   struct Weights {
-    Unpacked top, bottom;
+    Dequantized top, bottom;
     // Columns 8 * chunk to 8 * chunk + 7 of the lane's group, against the same of its token.
     DEVICE void multiply(float (&sums)[4], int chunk, uint4 x) const {
       const int i = 4 * chunk;
@@ -167,7 +167,7 @@ struct Tile {
 
   // The tokens a block works on. Dense products take them TOKENS at a time, with no slot.
   template <int TOKENS, class Finder>
-  static DEVICE WorkItem item(const ProductArgs& args, const Finder& finder, int index,
+  static DEVICE WorkItem item(const GemmArgs& args, const Finder& finder, int index,
                               u64& scratch) {
     if constexpr (ROUTING == DENSE) {
       let_next_kernel_start();
@@ -177,7 +177,7 @@ struct Tile {
     }
   }
 
-  static DEVICE int input_offset(const ProductArgs& args, const WorkItem& item, int token) {
+  static DEVICE int input_offset(const GemmArgs& args, const WorkItem& item, int token) {
     const int at = item.first + least(token, item.count - 1);
     return (ROUTING == TO_EXPERTS ? args.assignment(at) / TOP_K : at) * COLUMNS;
   }
@@ -199,13 +199,13 @@ struct Tile {
                                            place(token, piece_of<INTERLEAVED>(lane() % 4, chunk)));
   }
 
-  static DEVICE int output_row(const ProductArgs& args, const WorkItem& item, int token) {
+  static DEVICE int output_row(const GemmArgs& args, const WorkItem& item, int token) {
     return ROUTING == FROM_EXPERTS ? args.assignment(item.first + least(token, item.count - 1))
                                    : item.first + token;
   }
 
   // Rows past the end repeat the last one, and their results are dropped.
-  DEVICE void open(const ProductArgs& args, const WorkItem& item, int tile) {
+  DEVICE void open(const GemmArgs& args, const WorkItem& item, int tile) {
     const int row = tile * OUTPUTS + lane() / 4, last = (int)args.rows - 1;
     top.open(args.top, item.slot, least(row, last));
     bottom.open(args.bottom, item.slot, least(row + OUTPUTS - 8, last));
@@ -223,12 +223,12 @@ struct Tile {
     bottom.request_run(stage + TOP_BYTES, first, panels, barrier);
   }
 
-  DEVICE void unpack(const u8* stage, int panel, int group, Weights& out) const {
-    top.template unpack<INTERLEAVED>(stage, panel, group, out.top);
-    bottom.template unpack<INTERLEAVED>(stage + TOP_BYTES, panel, group, out.bottom);
+  DEVICE void dequantize(const u8* stage, int panel, int group, Weights& out) const {
+    top.template dequantize<INTERLEAVED>(stage, panel, group, out.top);
+    bottom.template dequantize<INTERLEAVED>(stage + TOP_BYTES, panel, group, out.bottom);
   }
 
-  static DEVICE float2 gains(const ProductArgs& args, const WorkItem& item) {
+  static DEVICE float2 gains(const GemmArgs& args, const WorkItem& item) {
     const auto factor = [&](const Matrix& matrix) {
       return matrix.factors ? matrix.factors[item.expert] : 1.0f;
     };
@@ -237,12 +237,12 @@ struct Tile {
   }
 
   // Writes one token's results for the lane's two rows.
-  static DEVICE void finish(const ProductArgs& args, int output_row, int tile, float top,
+  static DEVICE void finish(const GemmArgs& args, int output_row, int tile, float top,
                             float bottom) {
     const int row = tile * OUTPUTS + lane() / 4;
     if (row >= args.rows) return;
     u8* output = args.output + output_row * args.output_stride;
-    if constexpr (ENDING == GATE) {
+    if constexpr (EPILOGUE == GATE) {
       reinterpret_cast<half*>(output)[row] = to_half(silu(top) * bottom);
     } else {
       write(reinterpret_cast<float*>(output) + row, top);
@@ -252,7 +252,7 @@ struct Tile {
 
   // Each output is added to once, so the atomic decides no order; it spares waiting for a load.
   static DEVICE void write(float* to, float x) {
-    if constexpr (ENDING == ADD)
+    if constexpr (EPILOGUE == ADD)
       atomicAdd(to, x);
     else
       *to = x;

@@ -15,14 +15,14 @@ from headrace.backends.cuda.runtime.kernel import (
 
 PANEL = 256
 PLAIN_FLOATS = "F32", "F16", "BF16"
-WIDE_WARPS = 4
+GEMM_WARPS = 4
 # Tiles for each multiprocessor. The rules that use these were measured on an H100.
 FEW_TILES, MANY_TILES = 3, 12
 # Tokens in one work item of an expert.
 STEP_ITEM_TOKENS = 4
 PROMPT_ITEM_TOKENS = 64
 
-Ending = Literal["STORE", "ADD", "GATE"]
+Epilogue = Literal["STORE", "ADD", "GATE"]
 Routing = Literal["DENSE", "TO_EXPERTS", "FROM_EXPERTS"]
 
 
@@ -44,7 +44,7 @@ class Form(NamedTuple):
 class Shape(NamedTuple):
     top: Form
     bottom: Form
-    ending: Ending
+    epilogue: Epilogue
     routing: Routing
     top_k: int
     item_count: int
@@ -56,7 +56,7 @@ class Shape(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.top.rows, 8 if self.ending == "GATE" else 16)
+        return ceil_div(self.top.rows, 8 if self.epilogue == "GATE" else 16)
 
     @property
     def panels(self) -> int:
@@ -71,11 +71,13 @@ class Shape(NamedTuple):
     @property
     def struct(self) -> str:
         decoders = self.top.decoder, self.bottom.decoder
-        return template("Tile", *decoders, self.top.columns, self.ending, self.routing, self.top_k)
+        return template(
+            "Tile", *decoders, self.top.columns, self.epilogue, self.routing, self.top_k
+        )
 
     @property
     def least_bytes_read(self) -> int:
-        nbytes = self.top.nbytes + self.bottom.nbytes * (self.ending == "GATE")
+        nbytes = self.top.nbytes + self.bottom.nbytes * (self.epilogue == "GATE")
         return nbytes if self.is_dense else nbytes * self.top_k
 
 
@@ -101,7 +103,7 @@ def tile(
     if is_step:
         warps, tilings = _for_step(shapes, tokens, target)
     else:
-        warps, tilings = WIDE_WARPS, [_wide(shape, tokens) for shape in shapes]
+        warps, tilings = GEMM_WARPS, [_gemm(shape, tokens) for shape in shapes]
     kinds = list(dict.fromkeys(tiling.struct for tiling in tilings))
     *firsts, blocks = accumulate((tiling.blocks for tiling in tilings), initial=0)
     products = [
@@ -127,8 +129,8 @@ def _for_step(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[i
     def cut(shape: Shape, room: int) -> Tiling:
         split = min(most_split, _split(shape, tokens, warps, tiles_each(shape)))
         row_tiles = _row_tiles(shape, tokens, tiles_each(shape))
-        thin = _thin(shape, tokens, warps)
-        return thin or _narrow(shape, tokens, warps, split, row_tiles, room, target)
+        thin = _gemv_float(shape, tokens, warps)
+        return thin or _gemv(shape, tokens, warps, split, row_tiles, room, target)
 
     largest = max(needed, key=lambda shape: shape.least_bytes_read)
     crowding = tiles_each(largest)
@@ -213,31 +215,31 @@ def _split(shape: Shape, tokens: int, warps: int, tiles_each: float) -> int:
     return split
 
 
-def _narrow(
+def _gemv(
     shape: Shape, tokens: int, warps: int, split: int, row_tiles: int, room: int, target: Target
 ) -> Tiling:
     held, row_blocks = _held(shape, tokens), ceil_div(shape.tiles, warps // split * row_tiles)
     is_bulk = _is_bulk(shape, split, target)
-    struct = template("Narrow", shape.struct, warps, split, row_tiles, held, room, is_bulk)
+    struct = template("Gemv", shape.struct, warps, split, row_tiles, held, room, is_bulk)
     warps_at_once = {1: 32, 2: 20, 3: 8}[row_tiles] if held <= 8 else 20 - 4 * row_tiles
     return Tiling(struct, row_blocks, row_blocks * _items(shape, tokens), warps_at_once)
 
 
-def _thin(shape: Shape, tokens: int, warps: int) -> Tiling | None:
+def _gemv_float(shape: Shape, tokens: int, warps: int) -> Tiling | None:
     decoder, rows, columns, _ = shape.top
     each = ceil_div(shape.panels, warps)
-    is_plain = decoder in PLAIN_FLOATS and shape.is_dense and shape.ending == "STORE"
+    is_plain = decoder in PLAIN_FLOATS and shape.is_dense and shape.epilogue == "STORE"
     if not is_plain or rows > 512 or each > 8:
         return None
     block_rows, held = max(1, 4 // each), min(8, power_of_two_above(tokens))
     row_blocks = ceil_div(rows, block_rows)
-    struct = template("Thin", decoder, columns, warps, block_rows, held)
+    struct = template("GemvFloat", decoder, columns, warps, block_rows, held)
     return Tiling(struct, row_blocks, row_blocks * ceil_div(tokens, held), 32)
 
 
-def _wide(shape: Shape, tokens: int) -> Tiling:
+def _gemm(shape: Shape, tokens: int) -> Tiling:
     row_tiles, token_tiles = 2, PROMPT_ITEM_TOKENS // 8
     items = ceil_div(tokens, 8 * token_tiles) if shape.is_dense else shape.item_count
-    struct = template("Wide", shape.struct, WIDE_WARPS, row_tiles, token_tiles)
-    row_blocks = ceil_div(shape.tiles, WIDE_WARPS * row_tiles)
-    return Tiling(struct, row_blocks, row_blocks * items, 3 * WIDE_WARPS)
+    struct = template("Gemm", shape.struct, GEMM_WARPS, row_tiles, token_tiles)
+    row_blocks = ceil_div(shape.tiles, GEMM_WARPS * row_tiles)
+    return Tiling(struct, row_blocks, row_blocks * items, 3 * GEMM_WARPS)

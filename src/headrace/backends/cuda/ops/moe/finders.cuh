@@ -48,7 +48,7 @@ struct SelfChosen {
     if (warp() == 0) {
       // The down product has time for the rest of Route's job, and nothing still reads its results.
       const bool records = !IS_FIRST && blockIdx.x == 0;
-      const int expert = records ? choose<EXPERTS, TOP_K, RENORMALISE>(choice, 0, false)
+      const int expert = records ? top_k<EXPERTS, TOP_K, RENORMALISE>(choice, 0, false)
                                  : Candidates<EXPERTS>(choice.logits).take(index + 1).index;
       if (lane() == index) scratch = expert;
       if (records && lane() == 0) atomicAdd(&counters->uses, (u64)TOP_K);

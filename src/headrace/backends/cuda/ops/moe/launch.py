@@ -1,15 +1,15 @@
 """One mixture block on the device: routing, fetching the misses, and the experts' products."""
 
-from headrace.backends.blocks import Mixture
+from headrace.backends.blocks import MoE
 from headrace.backends.cuda.batch import DeviceBatch, ExpertResults, normalise
-from headrace.backends.cuda.offload import prefetch as look_ahead
-from headrace.backends.cuda.offload.expert_slots import SlotCache
-from headrace.backends.cuda.offload.slot_layout import first_pieces, part_offsets
+from headrace.backends.cuda.offload import prefetch
+from headrace.backends.cuda.offload.expert_slots import ExpertSlots
+from headrace.backends.cuda.offload.slot_layout import first_segments, part_offsets
 from headrace.backends.cuda.offload.streaming import LayerStream
 from headrace.backends.cuda.ops.gemm.launch import (
     Finder,
+    Gemm,
     Matrix,
-    Product,
     Routed,
     form_of,
     multiply,
@@ -23,12 +23,12 @@ from headrace.backends.cuda.weights import Weights, put_factors
 from headrace.errors import ModelError
 
 MOST_EXPERTS, MOST_CHOICES = 1024, 32
-CHOOSE_WARPS = 8
+TOP_K_WARPS = 8
 COLLECT = CudaKernel("fetching.cuh", "CollectAssists")
 COLLECT_BLOCKS = 8
 
 
-class DeviceMixture:
+class DeviceMoE:
     """`layer` is the block's number in the cache, and `following` the block after it."""
 
     def __init__(
@@ -36,10 +36,10 @@ class DeviceMixture:
         launcher: Launcher,
         arena: Arena,
         weights: Weights,
-        block: Mixture,
-        cache: SlotCache,
+        block: MoE,
+        cache: ExpertSlots,
         layer: int,
-        following: Mixture | None,
+        following: MoE | None,
     ) -> None:
         if len(block.experts) > MOST_EXPERTS or block.top_k > MOST_CHOICES:
             raise ModelError(
@@ -53,7 +53,7 @@ class DeviceMixture:
         self._layer = layer
         is_alike = following and len(following.experts) == len(block.experts)
         self._following = following if is_alike else None
-        self._pieces = first_pieces(block)[-1]
+        self._segments = first_segments(block)[-1]
         self._routing = len(block.experts), block.top_k, block.renormalise
         self._logit_stride = len(block.experts) + 1  # the shared expert's gate comes last
         offsets = iter(part_offsets(block))
@@ -88,9 +88,9 @@ class DeviceMixture:
             buffers["weights"],
         )
         if not batch.is_step:
-            kernel = CudaKernel("top_k.cuh", template("Choose", *self._routing))
+            kernel = CudaKernel("top_k.cuh", template("TopK", *self._routing))
             self._launcher.launch(
-                "choose", kernel, (ceil_div(batch.tokens, CHOOSE_WARPS), 1, 1), choice
+                "top_k", kernel, (ceil_div(batch.tokens, TOP_K_WARPS), 1, 1), choice
             )
         if stream:
             if is_whole_prompt:
@@ -119,11 +119,11 @@ class DeviceMixture:
             self._notices(batch),
         )
 
-    def _multiply(self, label: str, batch: DeviceBatch, products: list[Product]) -> None:
+    def _multiply(self, label: str, batch: DeviceBatch, products: list[Gemm]) -> None:
         multiply(self._launcher, label, products, batch.tokens, is_step=batch.is_step)
 
-    def _looks_ahead(self, batch: DeviceBatch) -> bool:
-        return batch.is_step and self._cache.look_ahead is not None
+    def _prefetches(self, batch: DeviceBatch) -> bool:
+        return batch.is_step and self._cache.prefetch is not None
 
     def _is_lone(self, batch: DeviceBatch) -> bool:
         """Whether this is a step of one token, whose experts fit one wave."""
@@ -150,27 +150,27 @@ class DeviceMixture:
         """Launch the routers and half the shared expert. Returns the kernels' `GuessArgs`."""
         block, weights = self._block, self._weights
         products, other_norms, logits, breadth = self._dense_products(buffers), [], 0, 0
-        if (following := self._following) and self._looks_ahead(batch):
+        if (following := self._following) and self._prefetches(batch):
             inputs, logits = buffers["next_normalised"], buffers["next_logits"]
             router, stride = weights.matrices[following.router], 4 * self._logit_stride
-            products.append(Product(router, inputs, logits, stride, is_extra=True))
+            products.append(Gemm(router, inputs, logits, stride, is_extra=True))
             other_norms.append((weights.norms[following.norm], inputs))
-            breadth = look_ahead.breadth(following)
+            breadth = prefetch.breadth(following)
         normalise(self._launcher, batch, block.norm, weights.norms[block.norm], *other_norms)
         self._multiply("router and shared expert", batch, products)
-        return *self._cache.staging(is_step=batch.is_step), logits, breadth, self._pieces
+        return *self._cache.staging(is_step=batch.is_step), logits, breadth, self._segments
 
-    def _dense_products(self, buffers: dict[str, int]) -> list[Product]:
+    def _dense_products(self, buffers: dict[str, int]) -> list[Gemm]:
         block, matrices = self._block, self._weights.matrices
         inputs, logits, stride = buffers["normalised"], buffers["logits"], 4 * self._logit_stride
-        products = [Product(matrices[block.router], inputs, logits, stride)]
+        products = [Gemm(matrices[block.router], inputs, logits, stride)]
         if block.shared_gate:
             gate_logits = logits + 4 * len(block.experts)
-            products.append(Product(matrices[block.shared_gate], inputs, gate_logits, stride))
+            products.append(Gemm(matrices[block.shared_gate], inputs, gate_logits, stride))
         if block.shared:
             gate, up = matrices[block.shared.gate], matrices[block.shared.up]
             output = buffers["shared_activated"]
-            products.append(Product(gate, inputs, output, 2 * gate.form.rows, "GATE", up=up))
+            products.append(Gemm(gate, inputs, output, 2 * gate.form.rows, "GATE", up=up))
         return products
 
     def _route(
@@ -204,7 +204,7 @@ class DeviceMixture:
         slots = *cache.arguments(self._layer), batch.clock, batch.tokens_after, counts_uses
         struct = template("Route", *self._routing, batch.is_step, host is not None)
         arguments = *choice, *items, wave, cache.wave, *slots, *to_host, *guess
-        grid = 2 if self._looks_ahead(batch) else 1, 1, 1
+        grid = 2 if self._prefetches(batch) else 1, 1, 1
         self._launcher.launch("route", CudaKernel("routing.cuh", struct), grid, arguments)
 
     def _apply_experts(
@@ -212,16 +212,16 @@ class DeviceMixture:
     ) -> None:
         block, activated, row_bytes = self._block, buffers["activated"], 4 * batch.width
         stride = 2 * self._gate.form.rows
-        gating = Product(
+        gating = Gemm(
             self._gate, buffers["normalised"], activated, stride, "GATE", up=self._up, routed=routed
         )
         self._multiply("experts: gate and up", batch, [gating])
         routed = routed._replace(routing="FROM_EXPERTS")
-        products = [Product(self._down, activated, buffers["results"], row_bytes, routed=routed)]
+        products = [Gemm(self._down, activated, buffers["results"], row_bytes, routed=routed)]
         if block.shared and with_shared:
             down = self._weights.matrices[block.shared.down]
             products.append(
-                Product(down, buffers["shared_activated"], buffers["shared_results"], row_bytes)
+                Gemm(down, buffers["shared_activated"], buffers["shared_results"], row_bytes)
             )
         self._multiply("experts: down", batch, products)
 

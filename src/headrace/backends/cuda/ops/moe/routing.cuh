@@ -78,7 +78,7 @@ struct Route : Kernel {
   static DEVICE Own choose_alone(const Args& args, i64 resident_at) {
     Shared& all = shared<Shared>();
     if (warp() == 0) {
-      const int chosen = choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, 0, false);
+      const int chosen = top_k<EXPERTS, TOP_K, RENORMALISE>(args.choice, 0, false);
       if (lane() < TOP_K) args.assignments[lane()] = lane(), all.cursors[chosen] = lane() + 1;
     }
     __syncthreads();
@@ -104,7 +104,7 @@ struct Route : Kernel {
   static DEVICE bool has_arrived(const Args& args, double share) {
     const Staging& staging = args.ahead.staging;
     return staging.find(staging.round(), (int)(args.cache.layer * args.cache.experts) + threadIdx.x,
-                        (int)(share * (args.ahead.pieces - 1)));
+                        (int)(share * (args.ahead.segments - 1)));
   }
 
   // Hands the CPU its share of the misses: the coldest, which are least worth a slot. The larger
@@ -226,7 +226,7 @@ struct Route : Kernel {
     await_inputs();
     if (IS_STEP && !is_alone) {
       for (int token = warp(); token < args.choice.tokens; token += THREADS / 32)
-        choose<EXPERTS, TOP_K, RENORMALISE>(args.choice, token,
+        top_k<EXPERTS, TOP_K, RENORMALISE>(args.choice, token,
                                             args.choice.rows[token].position < 0);
       __syncthreads();
     }

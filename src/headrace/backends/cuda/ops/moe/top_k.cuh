@@ -44,7 +44,7 @@ struct ChoiceArgs {
 
 // A warp picks one token's experts, and lane i returns the i-th.
 template <int EXPERTS, int TOP_K, bool RENORMALISE>
-DEVICE int choose(const ChoiceArgs& args, int token, bool is_padding) {
+DEVICE int top_k(const ChoiceArgs& args, int token, bool is_padding) {
   static_assert(TOP_K <= 32, "a lane to each choice");
   Candidates<EXPERTS> candidates(args.logits + token * args.logit_stride);
   const Ranked chosen = candidates.take(TOP_K);
@@ -63,12 +63,12 @@ DEVICE int choose(const ChoiceArgs& args, int token, bool is_padding) {
 }
 
 template <int EXPERTS, int TOP_K, bool RENORMALISE>
-struct Choose : Kernel {
+struct TopK : Kernel {
   using Args = ChoiceArgs;
   static constexpr int WARPS = 8, THREADS = 32 * WARPS;
   static DEVICE void run(const Args& args) {
     const int token = blockIdx.x * WARPS + warp();
-    if (token < args.tokens) choose<EXPERTS, TOP_K, RENORMALISE>(args, token, false);
+    if (token < args.tokens) top_k<EXPERTS, TOP_K, RENORMALISE>(args, token, false);
   }
 };
 
@@ -76,7 +76,7 @@ struct GuessArgs {
   Staging staging;
   const float* logits;  // the next router's, on this layer's input; null where there is none
   i64 breadth;          // how many of a token's best experts are considered
-  i64 pieces;           // in one of this layer's experts
+  i64 segments;           // in one of this layer's experts
 };
 
 // A block with a thread to each expert lists the likeliest of those that the next layer lacks.

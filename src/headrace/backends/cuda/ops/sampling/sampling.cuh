@@ -4,14 +4,14 @@
 
 constexpr int SLICE = 1024;
 
-struct Draw {
+struct SamplingMetadata {
   float temperature, top_k, top_p, min_p, uniform;
 };
 
 struct SamplingArgs {
   const float* logits;
   Ranked* peaks;  // [row, slice]
-  const Draw* draws;
+  const SamplingMetadata* draws;
   int* tokens;  // in host memory
 };
 
@@ -164,7 +164,7 @@ struct DrawToken : Kernel {
 
   static DEVICE int draw(const Args& args) {
     Shared& all = shared<Shared>();
-    const Draw draw = args.draws[blockIdx.x];
+    const SamplingMetadata draw = args.draws[blockIdx.x];
     const Ranked own =
         threadIdx.x < SLICES ? args.peaks[blockIdx.x * SLICES + threadIdx.x] : Ranked{0, ~0u};
     if (threadIdx.x < SLICES) all.peaks[threadIdx.x] = own.key;
