@@ -31,7 +31,7 @@ def test_saved_any_way(tmp_path, mark, encoding, ending):
 @pytest.mark.parametrize(
     ("data", "phrase"),
     [
-        ('{"a": "é"}'.encode("cp1252"), "not valid UTF-8 text at byte 7. Save it as UTF-8"),
+        ('{"a": "é"}'.encode("cp1252"), "not UTF-8 or UTF-16 text. Save it as UTF-8"),
         (b'{\n"a": 1,\n}', "not valid JSON: .* at line [23]"),
         (b"", "not valid JSON"),
         (b"[" * 100_000, "nested too deeply"),
@@ -52,3 +52,27 @@ def test_faults_are_named(tmp_path, data, phrase):
 def test_caller_chooses_the_error(tmp_path):
     with pytest.raises(RequestError, match="No such file"):
         read_text(tmp_path / "prompt.txt", RequestError)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "hi",
+        "\x1b[31mred\x1b[0m \x01\x02 log\n",
+        "ĠĊâĢĶÃ©ĠĠ" * 40,
+        "# coding: latin-1\né",
+        "a +AGE- b",
+    ],
+    ids=range(6),
+)
+def test_valid_utf8_is_never_taken_for_something_else(tmp_path, text):
+    (tmp_path / "prompt.txt").write_bytes(text.encode())
+    assert read_text(tmp_path / "prompt.txt") == text
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "gbk"])
+def test_a_code_page_is_refused_and_not_guessed(tmp_path, encoding):
+    (tmp_path / "prompt.txt").write_bytes("Un café, déjà?".encode(encoding))
+    with pytest.raises(ModelError, match="Save it as UTF-8"):
+        read_text(tmp_path / "prompt.txt")

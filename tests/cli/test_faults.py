@@ -179,3 +179,8 @@ def test_a_full_disk_gets_one_line(model):
         notes = child.stderr.read().decode()
     assert child.returncode == 1
     assert notes.splitlines()[-1].startswith("headrace: No space left on device")
+
+
+@pytest.mark.parametrize("command", [(), ("plan",)])
+def test_the_short_flag_for_help(headrace, command):
+    assert headrace(*command, "-h") == headrace(*command, "--help")

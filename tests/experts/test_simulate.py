@@ -1,4 +1,6 @@
 import json
+import resource
+import tracemalloc
 from xml.etree import ElementTree
 
 import numpy as np
@@ -94,3 +96,32 @@ def test_a_damaged_trace_is_refused(recorded, old, new, message):
     path.write_text(path.read_text().replace(old, new, 1))
     with pytest.raises(RequestError, match=message):
         read_trace(path)
+
+
+def test_a_trace_is_read_as_a_stream(recorded):
+    path = recorded[0]
+    header, *fetches, closing = path.read_text().splitlines(keepends=True)
+    with path.open("w") as file:
+        file.writelines([header, *(" " * 400_000 + fetch for fetch in fetches), closing])
+    assert path.stat().st_size > 64 << 20
+    tracemalloc.start()
+    try:
+        assert len(read_trace(path).layers) == len(fetches)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_write_that_fails_stops_the_trace_and_not_the_run(tmp_path, open_store, caplog):
+    file, path = ExpertFile(tmp_path / "experts.bin", (100,)), tmp_path / "trace"
+    store = open_store(file, 4, trace=path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))
+    try:
+        for clock in range(1000):
+            file.fetch_checked(store, 0, [1, 2], clock)
+        store.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    [warning] = caplog.messages
+    assert str(path) in warning and 0 < len(read_trace(path).layers) < 1000

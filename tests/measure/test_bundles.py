@@ -39,6 +39,21 @@ def test_the_report_has_the_pair_count_and_a_plot(pristine):
     assert worse.rindex("o") < worse.index("|")
 
 
+def test_a_tie_is_reported_with_its_margin(tmp_path):
+    write_comparison(tmp_path, tie_margin=0.01, noise=0.0002, effect=1.005)
+    assert not verify(tmp_path).losses
+    assert "worse in 0, tied (within 1%) in 4" in (tmp_path / "report.md").read_text()
+
+
+def test_a_version_1_bundle_keeps_its_own_verdicts(tmp_path):
+    write_comparison(tmp_path, noise=0.0002, effect=1.005)
+    for name in "plan.json", "summary.json":
+        edit_json(tmp_path / name, lambda record: record.pop("tie_margin"))
+    edit_json(tmp_path / "manifest.json", lambda manifest: manifest.update(version=1))
+    rehash(tmp_path)
+    assert len(verify(tmp_path).losses) == 4
+
+
 def test_an_edited_run_fails_by_its_hash(folder):
     edit_json(folder / "runs/005.json", lambda run: run["controls"].update(seconds=2.0))
     with pytest.raises(EvidenceError, match=r"runs/005\.json.*hash"):
@@ -101,8 +116,8 @@ def test_a_manifest_cannot_point_outside_its_folder(folder):
 
 
 def test_a_later_format_is_named(folder):
-    edit_json(folder / "manifest.json", lambda manifest: manifest.update(version=2, novelty=1))
-    with pytest.raises(EvidenceError, match="version 2"):
+    edit_json(folder / "manifest.json", lambda manifest: manifest.update(version=3, novelty=1))
+    with pytest.raises(EvidenceError, match="version 3"):
         verify(folder)
 
 

@@ -143,6 +143,7 @@ def test_compare_runs_balanced_pairs_within_a_tolerance(compare, headrace, tmp_p
     status, summary = compare("--kv-type q8", "--kl-tolerance", 0.05)
     assert status == 0 == headrace("verify", tmp_path)[0]
     assert all(0 < check.mean_kl < 0.05 and check.tokens_compared == 4 for check in summary.checks)
+    assert summary.tie_margin == 0.01
     runs = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("runs/*"))]
     assert "".join(run["slot"]["arm"] for run in runs) == "AB" + "ABBA" * 2
     unmeasured = {f.metric.name for f in summary.findings if f.verdict == "not measured"}

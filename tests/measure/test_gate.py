@@ -137,6 +137,23 @@ def test_only_a_slower_server_loses(gate, monkeypatch, pace, expected):
     assert two_clients == pytest.approx([8 / (0.1 + 3 * pace), 100, 1000 * pace, 1000 * pace])
 
 
+def test_a_bundle_keeps_only_the_lengths_and_a_digest_of_a_users_prompts(gate, tmp_path):
+    (tmp_path / "prompts.txt").write_text("My PIN is 7391\nAnd hers?\n")
+    server = Behaviour()
+    _, summary = gate(server, None, "--prompts", tmp_path / "prompts.txt")
+    assert summary.valid and bytes(server.requests[-1]["prompt"]).endswith((b"7391", b"hers?"))
+    stored = json.loads((tmp_path / "out/tokens.json").read_text())
+    assert stored["prompts"] == [] and stored["withheld"]["lengths"] == [14, 9]
+
+
+def test_an_error_that_quotes_a_users_prompt_is_shown_but_not_stored(gate, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text("My PIN is 7391\n")
+    server = Behaviour(broken_event='{"error": "cannot read: My PIN is 7391"}')
+    assert gate(server, None, "--prompts", tmp_path / "prompts.txt")[0] == 2
+    assert "My PIN" in capsys.readouterr().err
+    assert not any("My PIN" in path.read_text() for path in (tmp_path / "out").rglob("*.*"))
+
+
 def test_a_skipped_check_is_invalid(gate):
     status, summary = gate(goldens=None)
     assert status == 2 and "skipped" in summary.problems[0]

@@ -98,3 +98,11 @@ def test_pooling_lets_three_pairs_show_an_effect_but_spares_a_noisy_row():
     rows = [row(1.08, 1.12, 1.1), row(1.0, 1.2, 1.1), *[row(0.98, 1.02, 1.0)] * 18]
     assert judge(rows)[0].verdict == "within noise"
     assert [f.verdict for f in judge(rows, pool_cases=True)[:2]] == ["worse", "within noise"]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "verdict"), [(1.003, "tie"), (0.992, "tie"), (1.02, "worse"), (0.98, "better")]
+)
+def test_a_steady_difference_inside_the_margin_is_a_tie(ratio, verdict):
+    sample = Sample("x", SECONDS, [(level, level * ratio) for level in (8, 9, 7, 8)], [(8, 8.001)])
+    assert judge([sample], tie_margin=0.01)[0].verdict == verdict

@@ -20,9 +20,11 @@ CALM = Controls(1.0, 8, 0.05, 0, 0, 10.0, 10.2)
 MODEL = Fingerprint("tiny.gguf", 1 << 20, "ab" * 32)
 
 
-def simulated_comparison(prompts=(16, 64), pairs=8, kl_tolerance=None):
+def simulated_comparison(prompts=(16, 64), pairs=8, kl_tolerance=None, tie_margin=0.0):
     cases = [Workload(prompt, 2) for prompt in prompts]
-    plan = ComparePlan(MODEL, "--chunk 8", "--chunk 16", cases, cases[0], pairs, kl_tolerance)
+    plan = ComparePlan(
+        MODEL, "--chunk 8", "--chunk 16", cases, cases[0], pairs, kl_tolerance, tie_margin
+    )
     return Comparison(plan, CompareTokens([c.ids(0, 256) for c in cases], cases[0].ids(1, 256)))
 
 
@@ -68,8 +70,8 @@ def with_cases(run, **changes):
     return replace(run, observation=replace(run.observation, cases=cases))
 
 
-def write_comparison(folder, alter=lambda number, run: run, **settings):
-    comparison = simulated_comparison()
+def write_comparison(folder, alter=lambda number, run: run, tie_margin=0.0, **settings):
+    comparison = simulated_comparison(tie_margin=tie_margin)
     machine = Machine(comparison, **settings)
 
     def make_run(slot):

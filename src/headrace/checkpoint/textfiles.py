@@ -1,28 +1,30 @@
 """Text and JSON files as people save them: with a byte-order mark, in UTF-16, with CRLF."""
 
-import codecs
 import json
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from headrace.checkpoint.damage import LFS_POINTER
-from headrace.errors import HeadraceError, ModelError
+from headrace.errors import HeadraceError, ModelError, RequestError
 
-# Room for the index of a model with 400,000 tensors, and for any tokenizer or prompt.
+# Room for any model's settings and tokenizer, and for any prompt.
 MAX_BYTES = 64 << 20
 MAX_JSON_VALUES = 400_000
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def decode_text(data: bytes, source: object, error: type[HeadraceError] = ModelError) -> str:
     """Decode a file's bytes, with every line ending as LF. `source` names it in messages."""
-    return _decode(data, source, error).replace("\r\n", "\n").replace("\r", "\n")
+    from charset_normalizer import from_bytes
+
+    if len(data) > MAX_BYTES:
+        raise _too_large(source, error)
+    # Given more choices, it takes some valid UTF-8, such as a coloured log, for other encodings.
+    unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in data else []
+    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32", *unmarked]).best()
+    if text is None:
+        raise _not_unicode(source, error)
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parsed_bytes(json_text: bytes) -> int:
@@ -35,13 +37,24 @@ def read_text(path: Path, error: type[HeadraceError] = ModelError) -> str:
     return decode_text(_read(path, error), path, error)
 
 
-def read_json(path: Path, error: type[HeadraceError] = ModelError) -> Any:
-    """For settings and indexes, whose size is bounded because a stranger may have written them."""
-    data = _read(path, error)
-    if parsed_bytes(data) > MAX_BYTES or sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+def read_json_text(
+    path: Path,
+    error: type[HeadraceError] = ModelError,
+    most_bytes: int = MAX_BYTES,
+    most_values: int = MAX_JSON_VALUES,
+) -> str:
+    """JSON to be parsed, whose size is bounded because a stranger may have written it."""
+    data = _read(path, error, most_bytes)
+    if parsed_bytes(data) > most_bytes or sum(map(data.count, b",[{")) > most_values:
         raise _too_large(path, error)
-    text = _decode(data, path, error)
-    del data
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise _not_unicode(path, error) from None
+
+
+def read_json(path: Path, error: type[HeadraceError] = ModelError) -> Any:
+    text = read_json_text(path, error)
     try:
         return json.loads(text)
     except json.JSONDecodeError as fault:
@@ -60,10 +73,30 @@ def read_json_object(path: Path, error: type[HeadraceError] = ModelError) -> dic
     return value
 
 
-def _read(path: Path, error: type[HeadraceError]) -> bytes:
+def require_new(path: Path, option: str) -> None:
+    """Output never replaces a file. A pipe or a terminal holds nothing to lose."""
+    if os.path.lexists(path) and not _is_stream(path):
+        raise RequestError(f"{path} exists already. Give {option} a new file, or delete that one.")
+
+
+def create_text(path: Path, option: str) -> TextIO:
+    require_new(path, option)
+    try:
+        return path.open("w" if _is_stream(path) else "x", encoding="utf-8")
+    except OSError as fault:
+        raise RequestError(
+            f"Cannot write {path}: {fault.strerror}. Give {option} another file."
+        ) from fault
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _read(path: Path, error: type[HeadraceError], most_bytes: int = MAX_BYTES) -> bytes:
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as fault:
         raise error(
             f"Cannot read {path}: {fault.strerror}. Check the path and its permissions."
@@ -77,25 +110,5 @@ def _too_large(source: object, error: type[HeadraceError]) -> HeadraceError:
     return error(f"{source} is too large for a text of its kind. Check that it is the right one.")
 
 
-def _decode(data: bytes, source: object, error: type[HeadraceError]) -> str:
-    if len(data) > MAX_BYTES:
-        raise _too_large(source, error)
-    encoding = _guess_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as fault:
-        name = encoding.removesuffix("-sig").upper()
-        raise error(
-            f"{source} is not valid {name} text at byte {fault.start:,}. Save it as UTF-8."
-        ) from None
-
-
-def _guess_encoding(data: bytes) -> str:
-    for mark, encoding in MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    even_zeros, odd_zeros = data[0:512:2].count(0), data[1:512:2].count(0)
-    if 8 * abs(odd_zeros - even_zeros) > len(data[:512]) and len(data) % 2 == 0:
-        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    return "utf-8-sig"
+def _not_unicode(source: object, error: type[HeadraceError]) -> HeadraceError:
+    return error(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.")

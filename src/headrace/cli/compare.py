@@ -28,6 +28,9 @@ def command(
         float | None,
         typer.Option(help="Accept this mean KL divergence. Default: identical logits only."),
     ] = None,
+    tie_margin: Annotated[
+        float, typer.Option(help="A steady difference up to this share is a tie.")
+    ] = 0.01,
 ) -> None:
     """Say whether B's engine options beat A's. Exit status 2 means invalid evidence."""
     with errors_are_invalid():
@@ -35,6 +38,8 @@ def command(
             raise RequestError("--pairs must be even, so that each arm goes first equally often")
         if kl_tolerance is not None and not 0 <= kl_tolerance < math.inf:
             raise RequestError(f"--kl-tolerance must be 0 or more, not {kl_tolerance}")
+        if not 0 <= tie_margin < 1:
+            raise RequestError(f"--tie-margin is a share, such as 0.01 for 1%, not {tie_margin}")
         options: dict[Arm, str] = {"A": a, "B": b}
         engine_args = {arm: parse_engine_options(line) for arm, line in options.items()}
         cases = [
@@ -43,6 +48,6 @@ def command(
             for count in parse_counts("--sequences", sequences)
         ]
         checkpoint = open_checkpoint(model)
-        comparison = plan_comparison(checkpoint, options, cases, pairs, kl_tolerance)
+        comparison = plan_comparison(checkpoint, options, cases, pairs, kl_tolerance, tie_margin)
         summary = run_comparison(comparison, checkpoint, engine_args, out, tell)
     present(summary, out)

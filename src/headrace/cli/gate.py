@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from headrace.checkpoint import open_checkpoint
+from headrace.checkpoint.textfiles import create_text
 from headrace.cli.evidence import EXIT_LOSES, errors_are_invalid, parse_counts, present
 from headrace.cli.options import tell
 from headrace.errors import RequestError
@@ -15,7 +16,7 @@ from headrace.measure.gate.client import Address, parse_address
 from headrace.measure.gate.goldens import read_goldens, record_goldens
 from headrace.measure.gate.judge import Gate
 from headrace.measure.gate.prompts import file_prompts, synthetic_prompts
-from headrace.measure.gate.records import GatePlan, GateTokens, Load
+from headrace.measure.gate.records import GatePlan, GateTokens, Load, WithheldPrompts
 from headrace.measure.gate.runner import run_gate
 from headrace.measure.records import encode
 from headrace.measure.scrub import scrub
@@ -78,8 +79,12 @@ def command(
             load=load,
             least_agreement=agreement,
         )
-        gate = Gate(plan, GateTokens(frozen, read_goldens(goldens) if goldens else None))
-        summary = run_gate(gate, {"A": baseline, "B": candidate}, tokenizer, out, tell)
+        answers = read_goldens(goldens) if goldens else None
+        if prompts:
+            gate = Gate(plan, GateTokens([], answers, WithheldPrompts.of(frozen)))
+        else:
+            gate = Gate(plan, GateTokens(frozen, answers))
+        summary = run_gate(gate, frozen, {"A": baseline, "B": candidate}, tokenizer, out, tell)
     present(summary, out)
     print(f"\nB {'loses' if summary.losses else 'passes'}.")
     raise typer.Exit(EXIT_LOSES if summary.losses else 0)
@@ -91,5 +96,6 @@ def _record(model: str, server: Address, path: Path | None) -> None:
     checkpoint = open_checkpoint(model)
     tokenizer = load_text(checkpoint).tokenizer
     goldens = asyncio.run(record_goldens(server, tokenizer, fingerprint(checkpoint)))
-    path.write_bytes(encode(goldens))
+    with create_text(path, "--goldens") as file:
+        file.write(encode(goldens).decode())
     tell(f"Recorded {sum(len(case.ids) for case in goldens.cases)} tokens in {path}.")

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from headrace.checkpoint.textfiles import require_new
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
 from headrace.sizes import parse_size
@@ -64,6 +65,8 @@ def _args(
         Path | None, _option("Record the CPU's use of experts, for `headrace simulate`.")
     ] = None,
 ) -> EngineArgs:
+    if trace:
+        require_new(trace, "--trace")
     return EngineArgs(
         device=device,
         ram=None if ram is None else parse_size(ram),

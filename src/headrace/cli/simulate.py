@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from headrace.checkpoint.textfiles import create_text, require_new
 from headrace.experts.plots import as_svg, as_text
 from headrace.experts.simulation import simulate
 from headrace.experts.trace import read_trace
@@ -25,11 +26,14 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Replay a routing trace at other budgets, beside LRU and the best possible policy."""
+    if svg:
+        require_new(svg, "--svg")
     trace = read_trace(path)
     given = parse_size(disk.removesuffix("/s")) if disk else None
     simulation = simulate(trace, given or trace.disk_rate or ASSUMED_DISK_RATE)
     if svg:
-        svg.write_text(as_svg(simulation), encoding="utf-8")
+        with create_text(svg, "--svg") as file:
+            file.write(as_svg(simulation))
     if as_json:
         print(json.dumps({"version": 1, **asdict(simulation)}))
         return

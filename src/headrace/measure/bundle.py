@@ -10,7 +10,7 @@ from typing import Literal
 from headrace.measure.records import EvidenceError, R, Record, decoder, encode
 
 FORMAT = "headrace-evidence"
-VERSION = 1
+VERSION = 2  # added ties and withheld prompts, as fields whose defaults are version 1's rules
 
 MANIFEST = "manifest.json"
 PLAN = "plan.json"
@@ -124,9 +124,9 @@ def _read_manifest(path: Path) -> Manifest:
         format_name = version = None
     if format_name != FORMAT:
         raise EvidenceError(f"{path} is damaged, or not the manifest of an evidence bundle")
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         raise EvidenceError(
-            f"the bundle has format version {version!r} and this Headrace reads version {VERSION}; "
+            f"the bundle has format version {version!r} and this Headrace reads up to {VERSION}; "
             "upgrade Headrace"
         )
     return decoder(Manifest)(content, MANIFEST)

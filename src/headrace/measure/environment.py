@@ -19,8 +19,8 @@ from headrace.measure.records import Record
 from headrace.measure.scrub import scrub
 from headrace.sizes import KIB, format_size
 
-_PACKAGES = ("headrace", "numpy", "torch", "triton")
-_SOURCE_SUFFIXES = (".py", ".h", ".cu", ".cuh", ".so")
+_PACKAGES = ("headrace", "numpy", "triton")
+_SOURCE_SUFFIXES = (".py", ".h", ".cuh", ".so")
 _SAMPLES, _SAMPLE_BYTES = 256, 64 * KIB
 
 

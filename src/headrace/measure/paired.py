@@ -12,7 +12,7 @@ from headrace.measure.records import Record
 # The chance that a report on identical arms calls anything different, shared among its rows.
 FALSE_ALARMS = 0.05
 
-Verdict = Literal["better", "worse", "within noise", "not measured", "no verdict"]
+Verdict = Literal["better", "worse", "tie", "within noise", "not measured", "no verdict"]
 Pair = tuple[float, float]
 
 
@@ -58,8 +58,11 @@ class Finding(Record):
     verdict: Verdict
 
 
-def judge(samples: Sequence[Sample], *, pool_cases: bool = False) -> list[Finding]:
+def judge(
+    samples: Sequence[Sample], *, pool_cases: bool = False, tie_margin: float = 0.0
+) -> list[Finding]:
     """B differs from A where the interval excludes 1 and the ratio lies outside the noise band.
+    Such a difference is a tie if it is no more than `tie_margin`.
 
     The intervals hold jointly (Bonferroni). Three pairs say next to nothing about their own
     spread, so with `pool_cases` a row borrows degrees of freedom from its metric's other cases.
@@ -72,7 +75,7 @@ def judge(samples: Sequence[Sample], *, pool_cases: bool = False) -> list[Findin
             pool = [s for s in usable if s.metric == sample.metric] if pool_cases else [sample]
             estimate = _estimate(sample, pool, FALSE_ALARMS / len(usable))
         counts = len(sample.pairs), len(sample.null_pairs)
-        verdict = _verdict(estimate, sample.metric)
+        verdict = _verdict(estimate, sample.metric, tie_margin)
         findings.append(Finding(sample.case, sample.metric, *counts, estimate, verdict))
     return findings
 
@@ -96,11 +99,13 @@ def _estimate(sample: Sample, pool: Sequence[Sample], alpha: float) -> Estimate:
     )
 
 
-def _verdict(estimate: Estimate | None, metric: Metric) -> Verdict:
+def _verdict(estimate: Estimate | None, metric: Metric, tie_margin: float) -> Verdict:
     if estimate is None:
         return "not measured"
     if estimate.low <= 1 <= estimate.high or 1 / estimate.noise <= estimate.ratio <= estimate.noise:
         return "within noise"
+    if max(estimate.ratio, 1 / estimate.ratio) <= 1 + tie_margin:
+        return "tie"
     return "better" if (estimate.ratio > 1) == metric.higher_is_better else "worse"
 
 

@@ -55,6 +55,8 @@ def outcome(summary: Summary) -> str:
         return f"**Invalid evidence:** {'; '.join(map(code, summary.problems))}"
     verdicts = [finding.verdict for finding in summary.findings]
     counts = [f"{name} in {verdicts.count(name)}" for name in ("better", "worse", "within noise")]
+    if summary.tie_margin:
+        counts.insert(2, f"tied (within {100 * summary.tie_margin:g}%) in {verdicts.count('tie')}")
     measured = len(verdicts) - verdicts.count("not measured")
     return f"**Valid.** Of {measured} measured rows, B is {', '.join(counts)}."
 

@@ -26,6 +26,7 @@ class Summary(Record):
     void_runs: list[str]
     checks: list[Check]
     findings: list[Finding]
+    tie_margin: float = 0.0
 
     @property
     def losses(self) -> list[Finding]:
@@ -39,7 +40,11 @@ class Assessment:
 
 
 def conclude(
-    ledger: Ledger[RunT], faults: list[str], checks: list[Check], findings: list[Finding]
+    ledger: Ledger[RunT],
+    faults: list[str],
+    checks: list[Check],
+    findings: list[Finding],
+    tie_margin: float = 0.0,
 ) -> Assessment:
     """Invalid evidence keeps its figures and loses its verdicts."""
     faults = [ledger.fault, *faults] if ledger.fault else faults
@@ -47,4 +52,5 @@ def conclude(
     problems = [f"unfinished: the runs stop before {next_slot}"] if next_slot else faults
     if problems:
         findings = [replace(f, verdict="no verdict") if f.estimate else f for f in findings]
-    return Assessment(Summary(not problems, problems, ledger.void, checks, findings), next_slot)
+    summary = Summary(not problems, problems, ledger.void, checks, findings, tie_margin)
+    return Assessment(summary, next_slot)

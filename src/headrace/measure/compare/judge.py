@@ -50,7 +50,8 @@ class Comparison:
                 checks.append(check)
                 if reason := self._gate_failure(case, check) or self._strays(index, a, timed):
                     faults.append(f"identity gate, {case}: {reason}")
-        return conclude(ledger, faults, checks, judge(list(self._samples(timed))))
+        findings = judge(list(self._samples(timed)), tie_margin=self.plan.tie_margin)
+        return conclude(ledger, faults, checks, findings, self.plan.tie_margin)
 
     def setup(self, runs: list[CompareRun]) -> list[tuple[str, str]]:
         plan = self.plan

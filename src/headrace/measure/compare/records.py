@@ -18,6 +18,7 @@ class ComparePlan(Record):
     warm_up: Workload
     pairs: int
     kl_tolerance: float | None  # None demands identical logits
+    tie_margin: float = 0.0
 
 
 @dataclass(frozen=True)

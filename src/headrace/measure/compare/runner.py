@@ -32,11 +32,14 @@ def plan_comparison(
     cases: list[Workload],
     pairs: int,
     kl_tolerance: float | None,
+    tie_margin: float,
 ) -> Comparison:
     vocabulary = build_model(checkpoint).vocabulary_size
     warm_up = replace(cases[0], decode=min(cases[0].decode, _WARM_UP_STEPS))
     a, b = scrub(options["A"]), scrub(options["B"])
-    plan = ComparePlan(fingerprint(checkpoint), a, b, cases, warm_up, pairs, kl_tolerance)
+    plan = ComparePlan(
+        fingerprint(checkpoint), a, b, cases, warm_up, pairs, kl_tolerance, tie_margin
+    )
     ids = [case.ids(repeat, vocabulary) for repeat, case in enumerate([warm_up, *cases])]
     return Comparison(plan, CompareTokens(cases=ids[1:], warm_up=ids[0]))
 

@@ -17,6 +17,10 @@ _TIMEOUT = httpx.Timeout(600, connect=10)
 class ServerError(HeadraceError):
     """A server could not be reached, or did not answer as the protocol says."""
 
+    def __init__(self, fault: str, quoted: str = "") -> None:
+        super().__init__(f"{fault} {quoted}".rstrip())
+        self.fault, self.quoted = fault, quoted  # our words, and the server's
+
 
 @dataclass(frozen=True)
 class Address:
@@ -92,7 +96,7 @@ class Server:
         try:
             chunk = json.loads(data)
             if "error" in chunk:
-                raise ServerError(f"the server reported {chunk['error']!r:.200}")
+                raise ServerError("the server reported", f"{chunk['error']!r:.200}")
             for choice in chunk.get("choices") or ():
                 if choice.get("text"):
                     completion.text += choice["text"].encode(errors="replace").decode()
@@ -106,7 +110,7 @@ class Server:
                 completion.cached_tokens = None if cached is None else int(cached)
             self._build = str(chunk.get("system_fingerprint") or self._build)
         except _MALFORMED:
-            raise ServerError(f"the reply has a malformed event: {data!r:.200}") from None
+            raise ServerError("the reply has a malformed event:", f"{data!r:.200}") from None
 
 
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -140,7 +144,7 @@ async def connect(address: Address) -> AsyncIterator[Server]:
 async def _require_success(response: httpx.Response) -> None:
     if not response.is_success:
         detail = (await response.aread())[:200].decode(errors="replace")
-        raise ServerError(f"{response.url.path} answered {response.status_code}: {detail!r}")
+        raise ServerError(f"{response.url.path} answered {response.status_code}:", repr(detail))
 
 
 async def _lines(response: httpx.Response) -> AsyncIterator[str]:

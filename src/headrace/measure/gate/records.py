@@ -1,7 +1,9 @@
 """What a serving gate stores."""
 
+import hashlib
+import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from headrace.measure.environment import Fingerprint
 from headrace.measure.records import Record
@@ -45,9 +47,24 @@ class GatePlan(Record):
 
 
 @dataclass(frozen=True)
+class WithheldPrompts(Record):
+    """All that a bundle keeps of a user's prompts."""
+
+    lengths: list[int]
+    sha256: str  # of all together, so that no single prompt can be confirmed by guessing it
+
+    @classmethod
+    def of(cls, prompts: list[list[int]]) -> Self:
+        return cls(
+            list(map(len, prompts)), hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
+        )
+
+
+@dataclass(frozen=True)
 class GateTokens(Record):
     prompts: list[list[int]]  # request i sends its tag, then prompt i, cut to the planned length
     goldens: Goldens | None
+    withheld: WithheldPrompts | None = None  # `prompts` is then empty
 
 
 @dataclass(frozen=True)

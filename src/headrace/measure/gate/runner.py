@@ -22,8 +22,17 @@ from headrace.text import Tokenizer
 
 
 class _Driver:
-    def __init__(self, gate: Gate, addresses: Mapping[Arm, Address], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        prompts: list[list[int]],
+        addresses: Mapping[Arm, Address],
+        tokenizer: Tokenizer,
+        tell: Callable[[str], None],
+    ) -> None:
         self._gate = gate
+        self._prompts = prompts
+        self._tell = tell
         self._addresses = addresses
         self._tokenizer = tokenizer
         self._salt = secrets.token_hex(8)
@@ -51,7 +60,11 @@ class _Driver:
                     for golden in goldens.cases:
                         answers.append(await answer(server, golden))
         except ServerError as error:
-            return "", scrub(str(error), address.api_key)
+            whole = scrub(str(error), address.api_key)
+            if not (error.quoted and self._gate.tokens.withheld):
+                return "", whole
+            self._tell(whole)
+            return "", f"{error.fault} (its words are withheld: they may quote a prompt)"
         return scrub(server.description, address.api_key), None
 
     async def _closed_loop(self, server: Server, slot: Slot, exchanges: list[Exchange]) -> None:
@@ -82,7 +95,7 @@ class _Driver:
     def _requests(self, slot: Slot, count: int) -> Iterator[tuple[list[int], list[int]]]:
         """A number goes before each prompt: the same for both arms, and new to any prefix cache."""
         numbers = random.Random(f"{self._salt} {replace(slot, arm='A')!r} {self._attempts[slot]}")
-        prompts = self._gate.tokens.prompts
+        prompts = self._prompts
         for index in range(count):
             tag = self._tokenizer.encode(f"{numbers.randrange(10**8):08}.\n")
             yield tag, (tag + prompts[index % len(prompts)])[: self._gate.plan.load.prompt]
@@ -90,9 +103,12 @@ class _Driver:
 
 def run_gate(
     gate: Gate,
+    prompts: list[list[int]],
     addresses: Mapping[Arm, Address],
     tokenizer: Tokenizer,
     folder: Path,
     tell: Callable[[str], None],
 ) -> Summary:
-    return carry_out(gate, _Driver(gate, addresses, tokenizer).make_run, folder, tell)
+    return carry_out(
+        gate, _Driver(gate, prompts, addresses, tokenizer, tell).make_run, folder, tell
+    )
