@@ -12,7 +12,6 @@ is measured in the same process, as `headrace doctor` does. The last repeat is t
 import argparse
 import json
 
-from headrace import system
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import parse_engine_options, tell
 from headrace.engine import load
@@ -20,6 +19,8 @@ from headrace.measure.timing import run_pass
 from headrace.measure.traffic import GB, hit_rates, weight_bytes
 from headrace.measure.workload import Workload
 from headrace.planner.bandwidth import disk_bandwidth, memory_bandwidth
+from headrace.platform.disks import device_bytes_read, evict_from_page_cache
+from headrace.platform.memory import peak_resident_bytes
 from headrace.sizes import GIB
 
 
@@ -38,20 +39,20 @@ def main() -> None:
     checkpoint, work = open_checkpoint(args.model), Workload(args.prompt, args.decode)
     if args.source == "disk":
         for path in checkpoint.files:
-            system.evict_from_page_cache(path)
+            evict_from_page_cache(path)
     with load(checkpoint, parse_engine_options(args.options), tell) as engine:
         model, threads = engine.model, engine.plan.threads
         for repeat in range(args.repeats):
-            before = system.device_bytes_read() or 0
+            before = device_bytes_read() or 0
             ids = work.ids(repeat, model.vocabulary_size)
             done = run_pass(engine, work, ids)
-            delivered = (system.device_bytes_read() or 0) - before
+            delivered = (device_bytes_read() or 0) - before
         peak_gpu = engine.peak_gpu_bytes()
     timing = done.timing
     report = {
         "prefill_tok_s": work.prompt / timing.prefill_s,
         "decode_tok_s": work.decode / timing.decode_s,
-        "peak_resident_gib": system.peak_resident_bytes() / GIB,
+        "peak_resident_gib": peak_resident_bytes() / GIB,
     }
 
     if args.source == "memory":

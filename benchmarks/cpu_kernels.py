@@ -18,7 +18,7 @@ from headrace.backends.cpu import kernel_variant
 from headrace.backends.cpu.matrix import HostMatrix
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Scales, Tensor
-from headrace.system import processor_name
+from headrace.platform.processors import processor_name
 
 COLUMNS = 2048
 PREFILL_TOKENS = 128

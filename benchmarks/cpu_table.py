@@ -21,7 +21,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headrace import system
+from headrace.platform.disks import evict_from_page_cache
+from headrace.platform.memory import machine_memory, peak_resident_bytes
 
 FIRST_ID, IDS_PER_REPEAT = 1024, 4700  # the prompts of llama_peer.py
 CONTEXT = 2048
@@ -85,11 +86,13 @@ def device_bytes_read(path: Path) -> int | None:
 
 @contextmanager
 def squeeze(free_bytes: int) -> Iterator[None]:
-    held = max(0, system.memory().available - free_bytes)
+    held = max(0, machine_memory().available - free_bytes)
     command = [sys.executable, "-c", HOLD_MEMORY, str(held)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        print(json.dumps({"held_bytes": held, "free_bytes": system.memory().available}), flush=True)
+        print(
+            json.dumps({"held_bytes": held, "free_bytes": machine_memory().available}), flush=True
+        )
         yield
         if holder.poll() is not None:
             raise SystemExit("The process that held the memory died, so these figures are void.")
@@ -106,7 +109,7 @@ def take_turn(engine: str, args: argparse.Namespace, work: Work) -> dict[str, An
         command = [args.peer_python, Path(__file__).with_name("llama_peer.py"), args.model, run]
         command += ["--mmap"] if work.free_bytes else []
     if work.free_bytes:
-        system.evict_from_page_cache(args.model)
+        evict_from_page_cache(args.model)
     before = device_bytes_read(args.model)
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -146,7 +149,7 @@ def main() -> None:
     work = WORKS[args.work]
     if args.one_turn:
         turn = headrace_turn(args.model, work, args.threads, args.repeats)
-        print(json.dumps(turn | {"peak_resident_bytes": system.peak_resident_bytes()}))
+        print(json.dumps(turn | {"peak_resident_bytes": peak_resident_bytes()}))
         return
     if args.repeats < 2 or args.rounds < 1:
         parser.error("there must be a round, and a repeat after the one that warms up")

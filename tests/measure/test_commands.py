@@ -26,7 +26,7 @@ from headrace.measure.stopwatch import Lap, Stopwatch
 from headrace.measure.timing import run_pass
 from headrace.measure.verify import verify
 from headrace.measure.workload import Workload
-from headrace.system import ProcessMemory
+from headrace.platform.memory import ProcessMemory
 
 GPU_TABLE = Path(__file__).parents[2] / "benchmarks/gpu_table.py"
 CPU = "--device cpu --threads 1 --context 512"
@@ -175,11 +175,11 @@ def test_a_worker_found_in_swap_voids_its_run(tmp_path, monkeypatch):
 
 
 def test_watch_sees_swapping_and_outside_load(monkeypatch):
-    pages, busy = iter([0, 1000]), iter([0.0, 1000.0])
-    monkeypatch.setattr("headrace.system.swapped_pages", lambda: next(pages))
-    monkeypatch.setattr("headrace.system.busy_seconds", lambda: next(busy))
+    traffic, busy = iter([0, 4096_000]), iter([0.0, 1000.0])
+    monkeypatch.setattr("headrace.measure.controls.swap_traffic_bytes", lambda: next(traffic))
+    monkeypatch.setattr("headrace.measure.controls.busy_seconds", lambda: next(busy))
     _, controls = watch(lambda: None, owns_the_work=True)
-    assert controls.machine_swap_traffic_bytes >= 4096_000 and controls.outside_cores > 1000
+    assert controls.machine_swap_traffic_bytes == 4096_000 and controls.outside_cores > 1000
     assert controls.memory_gb_s_before > 0
 
 

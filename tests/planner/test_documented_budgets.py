@@ -2,13 +2,11 @@
 
 import re
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support.tiny_models import quick_model
 
-from headrace import system
 from headrace.cli.main import main
 from headrace.cli.plan import ROWS
 
@@ -19,8 +17,7 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
     model = str(quick_model(tmp_path, "granitemoe", max_position_embeddings=256))
     monkeypatch.chdir(tmp_path)
     # A budget covers the whole process, and this one may hold other tests' models.
-    alone = replace(system.process_memory(), resident=1)
-    monkeypatch.setattr(system, "process_memory", lambda root=None: alone)
+    monkeypatch.setattr("headrace.planner.machine.resident_bytes", lambda: 1)
     for line in "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines():
         with pytest.raises(SystemExit) as ending:
             main([model if word == "MODEL" else word for word in shlex.split(line)[1:]])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.fake_machine import container
+from support.fake_machine import container, large_host
 from support.tiny_models import load_model, quick_model
 
 from headrace.backends.cpu.footprint import footprint as cpu_footprint
@@ -15,8 +15,9 @@ from headrace.backends.placement import PAGE_TOKENS
 from headrace.cli.main import main
 from headrace.errors import BudgetError, DeviceError, RequestError
 from headrace.planner import DoesNotFit, EngineArgs, Machine, make_plan, probe_machine
+from headrace.platform.memory import Memory
+from headrace.platform.processors import Processors
 from headrace.sizes import GIB, MIB, parse_size
-from headrace.system import Memory, Processors
 
 LAPTOP = Machine(Memory(128 * GIB, 120 * GIB), Processors(16, 8), resident=50 * MIB)
 DESKTOP = replace(LAPTOP, gpu=Gpu("Card", 80 * GIB, 80 * GIB, (8, 9)))
@@ -133,7 +134,8 @@ def test_swap_is_never_planned_into(moe):
     assert "--ram 24GiB is more than is free" in made.notes[1] and "swapping" in made.notes[1]
 
 
-def test_a_containers_limit_is_kept_or_refused_with_numbers(moe, tmp_path):
+def test_a_containers_limit_is_kept_or_refused_with_numbers(moe, tmp_path, monkeypatch):
+    large_host(monkeypatch)
     engine_args = EngineArgs(device="cpu")
     roomy = container(tmp_path, 2, 8 * GIB, used=8 * GIB, cache=8 * GIB - MIB)
     machine = replace(probe_machine(engine_args, roomy), resident=50 * MIB)

@@ -14,7 +14,7 @@ from headrace.measure.environment import Fingerprint
 from headrace.measure.experiment import carry_out
 from headrace.measure.timing import Timing
 from headrace.measure.workload import Workload
-from headrace.system import ProcessMemory
+from headrace.platform.memory import ProcessMemory
 
 CALM = Controls(1.0, 8, 0.05, 0, 0, 10.0, 10.2)
 MODEL = Fingerprint("tiny.gguf", 1 << 20, "ab" * 32)

@@ -1,19 +1,26 @@
 """The /proc and /sys files of made-up machines."""
 
+from types import SimpleNamespace
+
 from headrace.sizes import GIB
 
-HOST = f"MemTotal: {64 * GIB // 1024} kB\nMemAvailable: {60 * GIB // 1024} kB\nSwapTotal: 0 kB\n"
+
+def large_host(monkeypatch):
+    """64 GiB with 60 available, and no swap."""
+    memory = SimpleNamespace(total=64 * GIB, available=60 * GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(total=0))
 
 
 def write_files(root, files):
-    for name, text in {"proc/meminfo": HOST, **files}.items():
+    for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f"{text}\n")
     return root
 
 
 def container(root, version, limit, used=0, cache=0):
-    """A 64 GiB host. The limit is on the parent of the process's group; None is no limit."""
+    """The limit is on the parent of the process's group; None is no limit."""
     halves = {"active_file": cache // 2, "inactive_file": cache - cache // 2}
     if version == 2:
         group = "sys/fs/cgroup/pod"

@@ -11,8 +11,10 @@ from typing import Annotated
 
 import typer
 
-from headrace import system
 from headrace.backends.cuda.probe import find_gpu, link_bandwidth
+from headrace.platform.disks import evict_from_page_cache
+from headrace.platform.memory import machine_memory
+from headrace.platform.processors import processor_name, usable_processors
 from headrace.sizes import MIB, format_size
 
 PACKAGES = ("numpy", "tokenizers", "huggingface_hub", "triton", "cuda-bindings")
@@ -64,10 +66,10 @@ def _version(package: str) -> str:
 
 
 def _processors() -> str:
-    found = system.processors()
+    found = usable_processors()
     quota = f", a quota of {found.quota:g}" if found.quota else ""
     return (
-        f"{system.processor_name()}; {found.logical} allowed, {found.physical} physical{quota}; "
+        f"{processor_name()}; {found.logical} allowed, {found.physical} physical{quota}; "
         f"--threads defaults to {found.useful_threads}"
     )
 
@@ -79,7 +81,7 @@ def _kernels() -> str:
 
 
 def _memory() -> str:
-    found = system.memory()
+    found = machine_memory()
     limit = format_size(found.container_limit) if found.container_limit else "none"
     return (
         f"{format_size(found.available)} available of {format_size(found.total)}; "
@@ -98,8 +100,8 @@ def _gpu() -> str:
 def _memory_reads() -> str:
     from headrace.planner.bandwidth import memory_bandwidth
 
-    threads = system.processors().useful_threads
-    rate = memory_bandwidth(threads, min(512 * MIB, system.memory().available // 4))
+    threads = usable_processors().useful_threads
+    rate = memory_bandwidth(threads, min(512 * MIB, machine_memory().available // 4))
     return f"{rate / 1e9:.1f} GB/s with --threads {threads}"
 
 
@@ -121,7 +123,7 @@ def _sample_disk_reads() -> str:
         for _ in range(SAMPLE_MIB):
             sample.write(os.urandom(MIB))  # zeros could be compressed away
         sample.flush()
-        system.evict_from_page_cache(Path(sample.name))
+        evict_from_page_cache(Path(sample.name))
         return _disk_reads(Path(sample.name))
 
 

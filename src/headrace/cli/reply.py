@@ -5,11 +5,11 @@ import re
 import sys
 from typing import Any, TextIO
 
-from headrace import system
 from headrace.cli.options import tell
 from headrace.engine import Engine
 from headrace.engine.requests import Progress, Stats
 from headrace.frontend.completion import Completion, Stream
+from headrace.platform.memory import peak_resident_bytes
 from headrace.sizes import format_size
 
 # A model can be made to repeat anything, and these would be commands to a terminal.
@@ -63,7 +63,7 @@ class ReplyPrinter:
                 content.end_line()
         completion = stream.result()
         stats = completion.stats
-        peaks = system.peak_resident_bytes(), self._engine.peak_gpu_bytes()
+        peaks = peak_resident_bytes(), self._engine.peak_gpu_bytes()
         if self._as_json:
             print(json.dumps(_as_json(completion, *peaks)), flush=True)
         full = stats.prompt_tokens + stats.generated_tokens >= self._engine.context

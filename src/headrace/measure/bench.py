@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from headrace import system
 from headrace.engine import Engine
 from headrace.experts.counters import TierCounters
 from headrace.measure.timing import run_pass
 from headrace.measure.traffic import GB, hit_rates, weight_bytes
 from headrace.measure.workload import FIRST_ID, Workload
+from headrace.platform.memory import peak_resident_bytes
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def bench(engine: Engine, workload: Workload, repeats: int, first_id: int = FIRS
     return Bench(
         prefill_tok_s=[round(prompt_tokens / timing.prefill_s, 2) for timing in timings],
         decode_tok_s=[round(decoded_tokens / timing.decode_s, 2) for timing in timings],
-        peak_ram_bytes=system.peak_resident_bytes(),
+        peak_ram_bytes=peak_resident_bytes(),
         peak_vram_bytes=engine.peak_gpu_bytes(),
         hit_rate=hit_rates(counters),
         achieved_gb_s={

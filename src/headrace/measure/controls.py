@@ -1,6 +1,5 @@
 """What else the machine was doing during a run, and when that makes the run void."""
 
-import mmap
 import os
 import time
 from collections.abc import Callable
@@ -9,8 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from headrace import system
 from headrace.measure.records import Record
+from headrace.platform.memory import swap_traffic_bytes
+from headrace.platform.processors import busy_seconds, usable_processors
 from headrace.sizes import MIB, format_size
 
 # Verdicts depend on these limits, so changing one changes the bundle format's version.
@@ -56,20 +56,20 @@ def disturbance(controls: Controls) -> str | None:
 def watch(action: Callable[[], T], *, owns_the_work: bool) -> tuple[T, Controls]:
     """Outside load can be told apart only if this process and its children do all the work."""
     bandwidth = _probe_memory()
-    swaps, busy, own = system.swapped_pages(), system.busy_seconds(), _own_seconds()
+    swaps, busy, own = swap_traffic_bytes(), busy_seconds(), _own_seconds()
     started = time.perf_counter()
     result = action()
     seconds = time.perf_counter() - started
-    swaps_after, busy_after = system.swapped_pages(), system.busy_seconds()
+    swaps_after, busy_after = swap_traffic_bytes(), busy_seconds()
 
     outside = swap_traffic = None
     if owns_the_work and busy is not None and busy_after is not None:
         outside = round(max(0.0, busy_after - busy - (_own_seconds() - own)) / seconds, 3)
     if swaps is not None and swaps_after is not None:
-        swap_traffic = (swaps_after - swaps) * mmap.PAGESIZE
+        swap_traffic = swaps_after - swaps
     return result, Controls(
         seconds=round(seconds, 3),
-        cores=system.processors().logical,
+        cores=usable_processors().logical,
         outside_cores=outside,
         machine_swap_traffic_bytes=swap_traffic,
         memory_gb_s_before=bandwidth,

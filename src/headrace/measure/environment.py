@@ -11,12 +11,13 @@ from pathlib import Path
 from shlex import join
 
 import headrace
-from headrace import system
 from headrace.backends.cpu import kernel_variant
 from headrace.backends.cuda.probe import find_gpu
 from headrace.checkpoint import Checkpoint
 from headrace.measure.records import Record
 from headrace.measure.scrub import scrub
+from headrace.platform.memory import machine_memory
+from headrace.platform.processors import processor_name, usable_processors
 from headrace.sizes import KIB, format_size
 
 _PACKAGES = ("headrace", "numpy", "triton")
@@ -64,8 +65,8 @@ def describe_environment() -> Environment:
     gpu = find_gpu()
     hardware = {
         "system": f"{platform.system()} {platform.machine()}",
-        "CPU": f"{system.processors().logical} x {system.processor_name()} ({kernel_variant()})",
-        "RAM": format_size(system.memory().total),
+        "CPU": f"{usable_processors().logical} x {processor_name()} ({kernel_variant()})",
+        "RAM": format_size(machine_memory().total),
         "GPU": f"{gpu.name}, {format_size(gpu.total_bytes)}" if gpu else "none",
     }
     command = scrub(join(["headrace", *sys.argv[1:]]))

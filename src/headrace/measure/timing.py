@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from headrace import system
 from headrace.arrays import Floats
 from headrace.engine import Engine
 from headrace.engine.requests import Event, Failed, Finished, Request, Token
@@ -13,6 +12,7 @@ from headrace.errors import InferenceError, RequestError
 from headrace.experts.counters import TierCounters
 from headrace.measure.records import Record
 from headrace.measure.workload import Workload
+from headrace.platform.processors import process_age_seconds
 
 # Called on the engine's thread with the sequence, the step and that step's logits.
 LogitsReader = Callable[[int, int, Floats], None]
@@ -113,8 +113,7 @@ def run_pass(
     return Pass(started, Timing(step_ends, whole - decode, whole), drawn)
 
 
-def seconds_to_first_token(engine: Engine) -> float | None:
+def seconds_to_first_token(engine: Engine) -> float:
     """Answer a very short prompt, and say how old the process then is."""
     run_pass(engine, Workload(len(_FIRST_PROMPT), decode=0), [list(_FIRST_PROMPT)])
-    age = system.process_age_seconds()
-    return None if age is None else round(age, 2)
+    return round(process_age_seconds(), 2)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace import system
 from headrace.checkpoint.expert_set import ExpertSet
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.errors import RequestError
 from headrace.experts.layout import least_slot_bytes
 from headrace.experts.store import QUEUE_DEPTH, ExpertStore
+from headrace.platform.disks import device_bytes_read
 from headrace.sizes import KIB, MIB, format_size
 
 MOST_EXPERTS = 4096  # sampled from a file
@@ -56,14 +56,14 @@ def disk_bandwidth(
     slot_bytes = least_slot_bytes(layers, at_once)
     store = ExpertStore(layers, slot_bytes, may_map=False, queue_depth=queue_depth)
     try:
-        device_before, deadline = system.device_bytes_read(), time.perf_counter() + seconds
+        device_before, deadline = device_bytes_read(), time.perf_counter() + seconds
         for first in range(0, count, at_once):
             experts = np.arange(first, min(first + at_once, count), dtype=np.int32)
             for _ in store.fetch(0, experts, np.ones(len(experts), np.float32), first):
                 pass
             if time.perf_counter() > deadline:
                 break
-        device_after, nbytes = system.device_bytes_read(), store.counters().disk_bytes
+        device_after, nbytes = device_bytes_read(), store.counters().disk_bytes
         device = None if device_after is None else device_after - (device_before or 0)
         return DiskRate(nbytes / store.seconds().reading, store.direct, device, nbytes)
     finally:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TypeVar
 
-from headrace import system
 from headrace.engine import Engine
+from headrace.platform.processors import usable_processors
 from headrace.server.job import Job
 from headrace.server.metrics import Metrics
 from headrace.server.preparation import Preparer
@@ -71,4 +71,4 @@ class Service:
     def _pump(self) -> Pump:
         plan = self.engine.plan
         computing = plan.threads if plan and plan.host_layers else 0
-        return Pump(spare_core=computing < system.processors().logical)
+        return Pump(spare_core=computing < usable_processors().logical)

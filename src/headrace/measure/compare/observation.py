@@ -8,7 +8,7 @@ from headrace.measure.records import Record
 from headrace.measure.timing import Timing
 from headrace.measure.workload import Workload
 from headrace.planner import EngineArgs
-from headrace.system import ProcessMemory
+from headrace.platform.memory import ProcessMemory
 
 Rows = list[list[int]]
 

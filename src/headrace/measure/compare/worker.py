@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace import system
 from headrace.arrays import Floats
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import Engine, load
@@ -22,6 +21,7 @@ from headrace.measure.compare.observation import (
     short_hash,
 )
 from headrace.measure.timing import run_pass, seconds_to_first_token
+from headrace.platform.memory import peak_resident_bytes, process_memory
 
 
 class _Tracer:
@@ -70,9 +70,9 @@ def _run_case(engine: Engine, job: Job, case: int) -> CaseResult:
     divergences = tracer.divergences if job.compare_logits else None
     return CaseResult(
         timing=done.timing,
-        peak_ram_bytes=system.peak_resident_bytes(),
+        peak_ram_bytes=peak_resident_bytes(),
         peak_gpu_bytes=engine.peak_gpu_bytes(),
-        memory=system.process_memory(),
+        memory=process_memory(),
         argmax_hash=hash_ids(done.drawn),
         trace=Trace(done.drawn, tracer.hashes, divergences) if job.trace else None,
     )

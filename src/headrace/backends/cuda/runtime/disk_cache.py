@@ -1,16 +1,13 @@
 """Results that are slow to work out and safe to lose: compiled kernels and calibrations."""
 
 import hashlib
-import os
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from headrace.platform.folders import cache_folder
+
 DIGEST_BYTES = 32
-
-
-def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"
 
 
 def read(key: str) -> bytes | None:
@@ -25,9 +22,9 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, data: bytes) -> bool:
     """Whether it could be stored. An entry appears whole or not at all."""
-    partial = folder() / f"{uuid.uuid4().hex}.partial"
+    partial = cache_folder() / f"{uuid.uuid4().hex}.partial"
     try:
-        folder().mkdir(parents=True, exist_ok=True)
+        cache_folder().mkdir(parents=True, exist_ok=True)
         partial.write_bytes(hashlib.sha256(data).digest() + data)
         partial.replace(_path(key))
     except OSError:
@@ -39,4 +36,4 @@ def write(key: str, data: bytes) -> bool:
 
 
 def _path(key: str) -> Path:
-    return folder() / hashlib.sha256(key.encode()).hexdigest()
+    return cache_folder() / hashlib.sha256(key.encode()).hexdigest()

@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
-from headrace import system
 from headrace.backends.cuda.runtime import compiler, disk_cache
 from headrace.backends.cuda.runtime.kernel import Binary, Kernel, Target
 from headrace.errors import DeviceError
+from headrace.platform.folders import cache_folder
+from headrace.platform.memory import machine_memory
+from headrace.platform.processors import usable_processors
 
 MOST_WORKERS = 16
 WORKER_BYTES = 600 << 20
@@ -36,9 +38,9 @@ def binaries(
     if not missing:
         return found
 
-    affordable = system.memory().available // WORKER_BYTES
+    affordable = machine_memory().available // WORKER_BYTES
     workers = max(
-        1, min(len(missing), system.processors().useful_threads, affordable, MOST_WORKERS)
+        1, min(len(missing), usable_processors().useful_threads, affordable, MOST_WORKERS)
     )
     shares = [missing[i::workers] for i in range(workers)]
     report(f"Compiling {len(missing)} GPU kernels for this model; later starts reuse them")
@@ -48,7 +50,7 @@ def binaries(
             found.update(zip(share, results, strict=True))
             report(f"Compiled {len(found) - len(keys) + len(missing)} of {len(missing)}")
     if not all(disk_cache.write(keys[kernel], _pack(found[kernel])) for kernel in missing):
-        report(f"Cannot write to {disk_cache.folder()}, so the next start compiles again")
+        report(f"Cannot write to {cache_folder()}, so the next start compiles again")
     return found
 
 

@@ -1,0 +1,70 @@
+"""The machine's memory, and this process's share of it."""
+
+import resource
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from headrace.platform.cgroups import memory_limits
+from headrace.platform.kernel_files import ROOT, read_fields
+
+
+@dataclass(frozen=True)
+class Memory:
+    """`available` can be had without swapping, and counts file cache that would be given up."""
+
+    total: int
+    available: int
+    container_limit: int | None = None
+    swap: int = 0
+
+
+@dataclass(frozen=True)
+class ProcessMemory:
+    resident: int | None
+    anonymous: int | None
+    file_backed: int | None
+    shared: int | None
+    swapped: int | None
+
+
+def machine_memory(root: Path = ROOT) -> Memory:
+    """The host's memory, cut down to the tightest container limit above this process."""
+    with warnings.catch_warnings(action="ignore"):  # of other figures that a sandbox leaves out
+        host, swap = psutil.virtual_memory(), psutil.swap_memory()
+    limits = list(memory_limits(root))
+    return Memory(
+        total=host.total,
+        available=min([host.available, *(room for _, room in limits)]),
+        container_limit=min((limit for limit, _ in limits), default=None),
+        swap=swap.total,
+    )
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def process_memory(root: Path = ROOT) -> ProcessMemory:
+    kinds = map(
+        read_fields(root / "proc/self/status").get, ("RssAnon", "RssFile", "RssShmem", "VmSwap")
+    )
+    return ProcessMemory(resident_bytes(), *kinds)
+
+
+def peak_resident_bytes(root: Path = ROOT) -> int:
+    # The portable figure comes second because on Linux it can be the parent process's peak.
+    if peak := read_fields(root / "proc/self/status").get("VmHWM"):
+        return peak
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def swap_traffic_bytes() -> int | None:
+    """What the whole machine has swapped in and out since it started."""
+    with warnings.catch_warnings(record=True, action="always") as unknown:
+        swap = psutil.swap_memory()
+    return None if unknown else swap.sin + swap.sout
