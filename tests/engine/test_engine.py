@@ -1,6 +1,7 @@
 """The engine's promises to its callers, over a model that does no arithmetic."""
 
 import threading
+from dataclasses import replace
 from itertools import count, groupby
 
 import numpy as np
@@ -159,15 +160,54 @@ def test_cancelling_stops_work_at_once_and_frees_memory(phase):
         assert ask(engine, Request([1], max_tokens=2)).ids == [2, 3]
 
 
-def test_the_queue_is_bounded():
+def test_the_queue_is_bounded_only_for_those_who_shed_load():
     with ScriptedEngine(counting, VOCABULARY, sequences=1) as engine:
         engine.max_waiting = 2
         replies, gate = [Reply() for _ in range(3)], Gate(engine.backend, "step")
         engine.submit_all((Request([1], max_tokens=1), reply) for reply in replies)
         with gate, pytest.raises(QueueFullError):
             assert (engine.status().running, engine.status().waiting) == (1, 2)
-            engine.submit(Request([1]), Reply())
+            engine.submit_all([(Request([1]), Reply())], shed_load=True)
         assert [reply.ids for reply in replies] == [[2]] * 3
+        unbounded = ask_all(engine, [Request([1], max_tokens=1)] * 300)
+        assert [reply.ids for reply in unbounded] == [[2]] * 300
+
+
+def test_a_full_context_is_told_from_max_tokens():
+    with ScriptedEngine(counting, VOCABULARY, context=64) as engine:
+        endings = [ask(engine, Request(prompt_of(60), max_tokens=n)).ending for n in (4, 5, None)]
+    assert {ending.reason for ending in endings} == {"length"}
+    assert [ending.context_full for ending in endings] == [False, True, True]
+
+
+def test_a_sequence_ends_at_the_trained_length():
+    capacity = small_capacity(context=512)
+    model = replace(hollow_model(VOCABULARY), trained_context=100)
+    backend = FakeBackend(capacity, lambda past: np.zeros(VOCABULARY, np.float32))
+    with Engine(ModelRunner(model, capacity, backend)) as engine:
+        assert (engine.context, len(ask(engine, Request(prompt_of(90))).ids)) == (100, 10)
+        with pytest.raises(ContextLengthError, match="trained on a context of 100"):
+            engine.submit(Request(prompt_of(101)), Reply())
+
+
+@pytest.mark.parametrize("then", ["resume", "cancel", "close"])
+def test_a_paused_reply_gives_way_to_others(then):
+    with ScriptedEngine(counting, VOCABULARY, sequences=1, hybrid=True) as engine:
+        slow, gate = Reply(), Gate(engine.backend, "step", nth=5)
+        ticket = engine.submit(Request([1], max_tokens=50), slow)
+        with gate:
+            ticket.pause()
+        assert ask(engine, Request([7], max_tokens=2)).ids == [8, 9]
+        assert engine.status().totals.generated_tokens == 5 + 2
+        {"resume": ticket.resume, "cancel": ticket.cancel, "close": engine.close}[then]()
+        assert slow.ids == list(range(2, 52 if then == "resume" else 7))
+
+
+def test_numpy_numbers_are_numbers(engine):
+    three = np.int64(3)
+    sampling = SamplingParams(np.float32(0.5), top_k=three, seed=three, logit_bias={three: 1})
+    reply = ask(engine, Request([1], sampling, max_tokens=three, logprobs=three))
+    assert reply.ids == [2, 3, 4] and len(reply.tokens[0].logprobs.top) == 3
 
 
 @pytest.mark.parametrize("phase", ["piece", "step"])
@@ -244,8 +284,12 @@ def test_closing_cancels_what_runs_and_refuses_more():
         engine.submit(Request([1]), reply)
         reply.until(Token)
     assert reply.ending.reason == "cancelled"
-    with pytest.raises(InferenceError, match="closed"):
-        engine.submit(Request([1]), Reply())
+    refusals = []
+    for _ in range(2):
+        with pytest.raises(InferenceError, match="closed") as refusal:
+            engine.submit(Request([1]), Reply())
+        refusals.append(refusal.value)
+    assert refusals[0] is not refusals[1]
 
 
 def test_forced_tokens_become_the_history(engine):

@@ -36,6 +36,7 @@ def prose(length, seed):
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
     lean = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 32}
+    lean["max_position_embeddings"] = 8192
     return open_checkpoint(quick_model(folder, chat_template=THINKING_TEMPLATE, **lean))
 
 
@@ -98,6 +99,15 @@ def test_requests_that_arrive_together_share_one_prefill(hybrid):
     assert [reply.stats.cached_tokens for reply in replies] == [0, 999, 999, 999]
 
 
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("length", [40, 200])
+def test_only_requests_with_the_same_salt_share_a_prefix(hybrid, length):
+    with scripted(hybrid=hybrid) as engine:
+        prompt = random_tokens(length)
+        counts = [cached(engine, prompt, cache_salt=salt) for salt in ("a", "b", "", "a", "")]
+        assert counts == [0, 0, 0, length - 1, length - 1]
+
+
 def test_without_reuse_the_cache_is_neither_read_nor_filled():
     with scripted(hybrid=True) as engine:
         prompt = random_tokens(200)
@@ -139,7 +149,6 @@ def python_calls(conversations, length):
     with scripted(
         hybrid=True, context=context, state_slots=2 * conversations, window=context
     ) as engine:
-        engine.max_waiting = conversations
         engine.backend.before = lambda kind: sys.setprofile(tally)
         for extra in ([], [1, 2, 3, 4]):
             prompts = [random_tokens(length, seed) + extra for seed in range(conversations)]

@@ -39,6 +39,12 @@ def test_penalties(engine):
     assert reply(engine, [0], presence_penalty=2.1).ids[0] == 0
 
 
+def test_penalties_look_back_only_as_far_as_asked(engine):
+    assert reply(engine, presence_penalty=2.1, repeat_last_n=1).ids == [0, 1, 0, 1, 0, 1]
+    assert reply(engine, [0, 1, 4], repetition_penalty=4, repeat_last_n=2).ids == [0, 1, 2] * 2
+    assert reply(engine, presence_penalty=2.1, repeat_last_n=0).ids == [0] * 6
+
+
 def test_the_repetition_penalty_lowers_negative_logits_too(engine):
     bans = dict.fromkeys([0, 1, 2], -math.inf)
     assert reply(engine, [3], 1, repetition_penalty=2, logit_bias=bans).ids == [4]
@@ -98,13 +104,14 @@ def test_plain_sampling_never_reads_the_logits(engine, monkeypatch):
 
 
 def test_a_seed_gives_one_reply_alone_or_in_a_batch(engine):
-    requests = [Request([4], SamplingParams(1.5, seed=seed), 40) for seed in (0, 1, -1, 2**70 + 5)]
+    requests = [Request([4], SamplingParams(1.5, seed=seed), 40) for seed in (0, 1, -2, 2**70 + 5)]
     alone = [ask(engine, request).ids for request in requests]
     assert [each.ids for each in ask_all(engine, requests)] == alone
     assert len({tuple(ids) for ids in alone}) == len(requests)
     assert reply(engine, max_tokens=40, temperature=1.5, seed=0, logit_bias={0: 0}).ids == alone[0]
-    unseeded = [reply(engine, max_tokens=40, temperature=1.5).ids for _ in range(2)]
-    assert unseeded[0] != unseeded[1]
+    for seed in None, -1:
+        unseeded = [reply(engine, max_tokens=40, temperature=1.5, seed=seed).ids for _ in range(2)]
+        assert unseeded[0] != unseeded[1]
 
 
 def test_logprobs_are_the_models_own(engine):

@@ -62,7 +62,7 @@ def test_sampling_keeps_its_distribution():
     backend = FakeBackend(capacity, lambda past: np.log(chain[past[-1]], dtype=np.float32))
     runner = ModelRunner(hollow_model(3, layers=1), capacity, backend)
     with Engine(runner, speculator=Speculator("lookup", 3)) as engine:
-        engine.max_waiting = samples = 1500
+        samples = 1500
         replies = ask_all(
             engine, [Request(prompt, SamplingParams(1.0, seed=s), 3) for s in range(samples)]
         )

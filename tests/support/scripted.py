@@ -221,13 +221,13 @@ class ScriptedEngine(Engine):
         self.backend = FakeBackend(capacity, self._logits_after, self._wait)
         super().__init__(ModelRunner(hollow_model(vocabulary_size, hybrid), capacity, self.backend))
 
-    def submit_all(self, requests, *, in_step=False):
+    def submit_all(self, requests, **options):
         requests = list(requests)
         for request, _ in requests:
             self.requests.append(request)
             prompt = tuple(request.prompt)
             self._scripts.setdefault(len(prompt), {})[prompt] = list(self.reply(list(prompt)))
-        return super().submit_all(requests, in_step=in_step)
+        return super().submit_all(requests, **options)
 
     def _wait(self, kind):
         if self.delay:

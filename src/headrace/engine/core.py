@@ -44,7 +44,7 @@ class EngineCore:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self.queues.arrivals)
+        return bool(self.scheduler.running or self.scheduler.waiting or self.queues.news)
 
     @property
     def prefilled_tokens(self) -> float:
@@ -66,14 +66,26 @@ class EngineCore:
 
     def _read_mail(self) -> None:
         self.queues.news = False
+        self._take_arrivals()
+        scheduler = self.scheduler
+        if self.queues.closing:
+            for generation in (*scheduler.running, *scheduler.paused, *scheduler.waiting):
+                self.queues.end(generation, "cancelled")
+        while self.queues.changed:
+            generation = self.queues.changed.popleft()
+            if generation in self.queues.arrivals:  # it came after those above
+                self._take_arrivals()
+            if generation not in scheduler:
+                continue
+            if generation.outcome:
+                self._retire([generation])
+            else:
+                scheduler.follow_reader(generation)
+
+    def _take_arrivals(self) -> None:
         while self.queues.arrivals:
             self.scheduler.waiting.append(self.queues.arrivals.popleft())
             self.totals.requests += 1
-        everyone = [*self.scheduler.running, *self.scheduler.waiting]
-        if self.queues.closing:
-            for generation in everyone:
-                generation.outcome = generation.outcome or "cancelled"
-        self._retire(everyone)
 
     def _admit(self) -> bool:
         admission = self.scheduler.admit_next()
@@ -177,7 +189,8 @@ class EngineCore:
                 except Exception as error:
                     self._end(generation, Failed(as_user_error(error)))
                 else:
-                    self._end(generation, Finished(outcome, generation.stats(moment)))
+                    full = outcome == "length" and generation.context_bound
+                    self._end(generation, Finished(outcome, generation.stats(moment), full))
 
     def _end(self, generation: RequestState, event: Finished | Failed) -> None:
         if generation is self.scheduler.job:
@@ -191,7 +204,8 @@ class EngineCore:
         """Fail every request without touching the scheduler's books, which may be wrong."""
         self.problem = str(error)
         self._close_job()
-        for group in (self.scheduler.running, self.scheduler.waiting, self.queues.arrivals):
+        scheduler = self.scheduler
+        for group in (scheduler.running, scheduler.paused, scheduler.waiting, self.queues.arrivals):
             for generation in group:
                 self.queues.post(generation, Failed(error))
             group.clear()

@@ -2,10 +2,12 @@
 
 import logging
 import operator
+import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from numbers import Integral
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Self
@@ -31,7 +33,7 @@ from headrace.engine.requests import (
 from headrace.engine.sampling.sampler import Sampler
 from headrace.engine.speculative.speculator import Speculator
 from headrace.engine.status import Status
-from headrace.errors import HeadraceError, InferenceError, RequestError
+from headrace.errors import ContextLengthError, InferenceError, RequestError
 from headrace.planner import Plan
 
 logger = logging.getLogger(__name__)
@@ -40,13 +42,26 @@ _STATUS_SECONDS = 0.5
 
 
 class Ticket:
+    """Any thread may use it. Once the request has ended, and after a fork, it does nothing."""
+
     def __init__(self, generation: RequestState, queues: Queues) -> None:
+        self._process = os.getpid()
         self._generation = generation
         self._queues = queues
 
     def cancel(self) -> None:
-        """Stop within a step or a piece. Harmless once the request has ended."""
-        self._queues.end(self._generation, "cancelled")
+        """Stop within a step or a piece."""
+        if self._process == os.getpid():
+            self._queues.end(self._generation, "cancelled")
+
+    def pause(self) -> None:
+        """Draw no more tokens until `resume`. A prompt that is being read is finished first."""
+        if self._process == os.getpid():
+            self._queues.set_paused(self._generation, True)
+
+    def resume(self) -> None:
+        if self._process == os.getpid():
+            self._queues.set_paused(self._generation, False)
 
 
 class Engine:
@@ -64,14 +79,14 @@ class Engine:
         self.runner = runner
         self.model = runner.model
         self.capacity = runner.capacity
-        self.context = runner.capacity.context
+        self.context = min(runner.capacity.context, runner.model.trained_context)
         self.plan = plan
         self.speculator = speculator
         self.max_waiting = 256
         self._loop = EngineCore(runner, speculator)
-        self._changed = threading.Condition()
+        self._process = os.getpid()
         self._queues = self._loop.queues
-        self._refusal: HeadraceError | None = None  # set once no more requests are taken
+        self._refusal: str | None = None  # why no more requests are taken
         self._resources = resources or ExitStack()
         self._measured = perf_counter(), 0.0, 0
         self._status = self._take_status()
@@ -82,21 +97,41 @@ class Engine:
         return self.submit_all([(request, listener)])[0]
 
     def submit_all(
-        self, requests: Iterable[tuple[Request, Listener]], *, in_step: bool = False
+        self,
+        requests: Iterable[tuple[Request, Listener]],
+        *,
+        in_step: bool = False,
+        shed_load: bool = False,
     ) -> list[Ticket]:
         """Queue all of the requests or none. With `in_step`, none starts to decode while another
-        is being prefilled."""
+        is being prefilled. With `shed_load`, they are refused if over `max_waiting` would wait."""
+        self.require_own_process()
         generations = [self._accept(request, listener, in_step) for request, listener in requests]
         scheduler = self._loop.scheduler
-        with self._changed:
+        with self._queues.lock:
             if self._refusal:
-                raise self._refusal
+                raise InferenceError(self._refusal)
             present = len(self._queues.arrivals) + len(scheduler.waiting) + len(scheduler.running)
-            if present + len(generations) > self.capacity.sequences + self.max_waiting:
+            room = self.capacity.sequences + self.max_waiting - present - len(scheduler.paused)
+            if shed_load and len(generations) > room:
                 raise QueueFullError(f"{present} requests are already in line; try again shortly.")
             self._queues.send(generations)
-            self._changed.notify()
         return [Ticket(generation, self._queues) for generation in generations]
+
+    def require_own_process(self) -> None:
+        if self._process != os.getpid():
+            raise InferenceError(
+                "A model cannot be used after a fork. Load it in the new process, or start "
+                'processes with multiprocessing\'s "spawn" method.'
+            )
+
+    def require_room(self, prompt_tokens: int) -> None:
+        if prompt_tokens > (trained := self.model.trained_context):
+            raise ContextLengthError(
+                f"The prompt has {prompt_tokens} tokens, but the model was trained on a context "
+                f"of {trained}. Shorten it."
+            )
+        require_context(prompt_tokens, self.context)
 
     def stream(self, request: Request) -> Generator[Event, None, None]:
         """Yield a request's events, but raise its failure. Closing the iterator cancels it."""
@@ -142,13 +177,14 @@ class Engine:
 
     def close(self) -> None:
         """Cancel what is running, and free the model's memory."""
+        if self._process != os.getpid():
+            return  # the threads and the memory are the parent's
         if threading.current_thread() is self._thread:  # from a listener, or a finaliser
             threading.Thread(target=self.close).start()
             return
-        with self._changed:
-            self._refusal = InferenceError("The model has been closed.")
+        with self._queues.lock:
+            self._refusal = "The model has been closed."
             self._queues.end_all()
-            self._changed.notify()
         self._thread.join()
         self._resources.close()
 
@@ -159,7 +195,7 @@ class Engine:
         self.close()
 
     def _accept(self, request: Request, listener: Listener, in_step: bool) -> RequestState:
-        require_context(len(request.prompt), self.context)
+        self.require_room(len(request.prompt))
         prompt = self._token_ids(request.prompt, "The prompt")
         if not prompt:
             raise RequestError("The prompt is empty; give at least one token.")
@@ -167,13 +203,22 @@ class Engine:
         self._token_ids(request.sampling.logit_bias, "logit_bias")
         for name in ("max_tokens", "logprobs", "prompt_logprobs"):
             value = getattr(request, name)
-            if value is not None and not (isinstance(value, int) and value >= 0):
+            if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
                 raise RequestError(f"{name} must be a whole number, 0 or more, not {value!r}.")
         # The last token drawn is never read back, so even a full context has room for one.
         room = max(1, self.context - len(prompt))
-        max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+        wanted = room + 1 if request.max_tokens is None else int(request.max_tokens)
         sampler = Sampler(request, prompt)
-        return RequestState(request, listener, sampler, prompt, len(prompt), max_tokens, in_step)
+        return RequestState(
+            request,
+            listener,
+            sampler,
+            prompt,
+            len(prompt),
+            min(room, wanted),
+            in_step,
+            wanted > room,
+        )
 
     def _token_ids(self, values: Iterable[int], what: str) -> list[int]:
         try:
@@ -188,20 +233,16 @@ class Engine:
 
     def _serve(self) -> None:
         try:
-            while self._wait_for_work():
+            while self._queues.await_news():
                 self._work()
         except Exception as error:
             logger.exception("the engine has stopped")
-            with self._changed:
-                self._refusal = as_user_error(error)
-            self._loop.abandon(self._refusal)
+            failure = as_user_error(error)
+            with self._queues.lock:
+                self._refusal = str(failure)
+            self._loop.abandon(failure)
             self._status = replace(self._status, problem=self._loop.problem)
             self._queues.deliver()
-
-    def _wait_for_work(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._queues.arrivals or self._refusal)
-            return bool(self._queues.arrivals)
 
     def _work(self) -> None:
         loop = self._loop

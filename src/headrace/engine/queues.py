@@ -1,6 +1,7 @@
 """Everything that passes between the engine's thread and the others."""
 
 import logging
+import threading
 from collections import deque
 
 from headrace.engine.request_state import Outcome, RequestState
@@ -28,20 +29,40 @@ class Queues:
         self.news = False
         self.closing = False
         self.arrivals: deque[RequestState] = deque()
+        self.changed: deque[RequestState] = deque()  # ended, paused or resumed
+        self.lock = threading.Condition()  # re-entrant, since a finaliser may cancel
         self._outbox: list[tuple[RequestState, Event]] = []
 
     def send(self, generations: list[RequestState]) -> None:
         self.arrivals.extend(generations)
-        self.news = True
+        self._ring()
 
     def end(self, generation: RequestState, outcome: Outcome) -> None:
         if generation.outcome is None:
             generation.outcome = outcome
-            self.news = True
+            self.changed.append(generation)
+            self._ring()
+
+    def set_paused(self, generation: RequestState, paused: bool) -> None:
+        if generation.paused != paused:
+            generation.paused = paused
+            self.changed.append(generation)
+            self._ring()
 
     def end_all(self) -> None:
         self.closing = True
-        self.news = True
+        self._ring()
+
+    def await_news(self) -> bool:
+        """False once the loop has heard that the engine is closing."""
+        with self.lock:
+            self.lock.wait_for(lambda: self.news or self.closing)
+            return self.news
+
+    def _ring(self) -> None:
+        with self.lock:
+            self.news = True
+            self.lock.notify()
 
     def post(self, generation: RequestState, event: Event) -> None:
         self._outbox.append((generation, event))

@@ -1,10 +1,11 @@
 """One request's progress through the engine."""
 
+import hashlib
 import time
 from dataclasses import dataclass, field
 
 from headrace.arrays import Floats
-from headrace.engine.cache.radix import Node
+from headrace.engine.cache.radix import Node, Tokens
 from headrace.engine.requests import FinishReason, Listener, Request, Stats
 from headrace.engine.sampling.sampler import Sampler
 from headrace.errors import HeadraceError
@@ -33,6 +34,7 @@ class RequestState:
     prompt_tokens: int
     max_tokens: int
     in_step: bool = False  # waits until the prompts submitted with it are prefilled too
+    context_bound: bool = False  # `max_tokens` is the room left in the context
 
     computed: int = 0
     pages: tuple[int, ...] = ()
@@ -47,6 +49,7 @@ class RequestState:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     outcome: Outcome | None = None
+    paused: bool = False  # as its reader wishes; the scheduler follows
     submitted: float = field(default_factory=time.perf_counter)
     admitted: Moment | None = None
     first_token: Moment | None = None
@@ -64,6 +67,15 @@ class RequestState:
     def owes_scores(self) -> bool:
         wanted = self.request.prompt_logprobs is not None or self.request.keep_prompt_logits
         return wanted and self.scored < self.prompt_tokens - 1
+
+    def cache_key(self, start: int, end: int) -> Tokens:
+        """What the prefix cache files these tokens under. The salt goes into the very first, so
+        sequences with different salts have no prefix in common."""
+        key = self.tokens[start:end]
+        if key and start == 0 and (salt := self.request.cache_salt):
+            digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+            key[0] += int.from_bytes(digest) << 32
+        return tuple(key)
 
     def stats(self, now: Moment) -> Stats:
         admitted = self.admitted or now

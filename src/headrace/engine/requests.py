@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -28,18 +28,22 @@ class QueueFullError(HeadraceError):
 _LARGEST = sys.float_info.max
 _RULES: dict[str, tuple[Any, float, float, str]] = {
     "temperature": (Real, 0, _LARGEST, "0 or more"),
-    "top_k": (int, 0, math.inf, "a whole number, 0 or more"),
+    "top_k": (Integral, 0, math.inf, "a whole number, 0 or more"),
     "top_p": (Real, 0, 1, "from 0 to 1"),
     "min_p": (Real, 0, 1, "from 0 to 1"),
     "repetition_penalty": (Real, sys.float_info.min, _LARGEST, "more than 0"),
     "presence_penalty": (Real, -_LARGEST, _LARGEST, "a finite number"),
     "frequency_penalty": (Real, -_LARGEST, _LARGEST, "a finite number"),
+    "repeat_last_n": (Integral, -1, math.inf, "a whole number, -1 or more"),
 }
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The repetition penalty counts the prompt too; the other two count only the reply."""
+    """The repetition penalty counts the prompt too; the other two count only the reply.
+
+    All three look back `repeat_last_n` tokens, or with -1 all the way. A seed of -1 is no seed.
+    """
 
     temperature: float = 0.0
     top_k: int = 0
@@ -50,14 +54,18 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
+    repeat_last_n: int = -1
 
     def __post_init__(self) -> None:
         for name, (kind, least, most, wanted) in _RULES.items():
-            value = getattr(self, name)
+            if isinstance(value := getattr(self, name), np.generic):
+                value = value.item()
             if not (isinstance(value, kind) and least <= value <= most):
                 raise RequestError(f"{name} must be {wanted}, not {value!r}.")
-        if not isinstance(self.seed, int | None):
+            object.__setattr__(self, name, int(value) if kind is Integral else float(value))
+        if not isinstance(self.seed, Integral | None):
             raise RequestError(f"seed must be a whole number, not {self.seed!r}.")
+        object.__setattr__(self, "seed", None if self.seed in (None, -1) else int(self.seed or 0))
         for token, bias in self.logit_bias.items():
             if not (isinstance(bias, Real) and bias < math.inf):
                 raise RequestError(f"logit_bias of token {token} must be finite, not {bias}.")
@@ -86,6 +94,7 @@ class Request:
     forced: Sequence[int] = ()  # continue with these tokens, whatever is drawn
     snapshots: Sequence[int] = ()  # prefix lengths at which later prompts may diverge
     reuse: bool = True  # read and fill the prefix cache
+    cache_salt: str = ""  # only requests with the same salt share prefixes
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +166,7 @@ class Stats:
 class Finished:
     reason: FinishReason
     stats: Stats
+    context_full: bool = False  # the "length" was the context's, and not `max_tokens`
 
 
 @dataclass(frozen=True, slots=True)

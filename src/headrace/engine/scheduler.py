@@ -23,11 +23,15 @@ class Scheduler:
         self.memory = KVCacheManager(capacity, recurrent)
         self.waiting: deque[RequestState] = deque()
         self.running: list[RequestState] = []
+        self.paused: list[RequestState] = []
         self.job: RequestState | None = None
         self.preemptions = 0
         self._capacity = capacity
         # Matching a long prompt is not free, so a refusal stands until something changes.
         self._refused: RequestState | None = None
+
+    def __contains__(self, generation: RequestState) -> bool:
+        return any(generation in group for group in (self.running, self.paused, self.waiting))
 
     @property
     def steady(self) -> bool:
@@ -64,7 +68,19 @@ class Scheduler:
         self._refused = None
 
     def end_job(self) -> None:
-        self.job = self._refused = None
+        job, self.job, self._refused = self.job, None, None
+        if job:
+            self.follow_reader(job)
+
+    def follow_reader(self, generation: RequestState) -> None:
+        """A paused sequence holds nothing, so that a slow reader keeps nobody waiting."""
+        if generation in self.paused:
+            if not generation.paused:
+                self.paused.remove(generation)
+                self.waiting.appendleft(generation)
+        elif generation.paused and generation is not self.job:
+            self.remove(generation)
+            self.paused.append(generation)
 
     def plan_step(self) -> tuple[list[RequestState], list[Span]]:
         self._make_room()
@@ -103,7 +119,7 @@ class Scheduler:
     def remove(self, generation: RequestState, *, failed: bool = False) -> None:
         self._refused = None
         if generation not in self.running:
-            self.waiting.remove(generation)
+            (self.paused if generation in self.paused else self.waiting).remove(generation)
             return
         self.running.remove(generation)
         # In the middle of a job, each layer's state is at a different position.

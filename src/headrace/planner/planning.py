@@ -110,7 +110,7 @@ def _size_notes(needs: Needs, sizes: Sizes, wanted_context: int) -> list[str]:
         )
     trained = needs.model.trained_context
     if sizes.context > trained and needs.engine_args.sequences == 1:
-        notes.append(f"The model was trained on {trained:,} tokens and may do badly beyond them.")
+        notes.append(f"The model was trained on {trained:,} tokens, so a sequence ends there.")
     return notes
 
 

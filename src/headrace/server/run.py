@@ -68,7 +68,8 @@ class Run:
         self._events = [(i, event) for i, choice in enumerate(choices) for event in choice.begin()]
         self._failure: ApiError | None = None
         self._tickets = engine.submit_all(
-            (choice.request, partial(self._post, index)) for index, choice in enumerate(choices)
+            [(choice.request, partial(self._post, index)) for index, choice in enumerate(choices)],
+            shed_load=True,
         )
 
     @property

@@ -64,13 +64,13 @@ class KVCacheManager:
         return Usage(total, total - self._available_slots, self._tree.snapshot_count)
 
     def find(self, generation: RequestState) -> Prefix:
-        tokens = generation.tokens
+        key = generation.cache_key
         # Logits are not cached, so every position whose logits are wanted must be run.
-        limit = generation.scored if generation.owes_scores else len(tokens) - 1
-        path, matched = self._tree.match(tokens, limit if generation.request.reuse else 0)
+        limit = generation.scored if generation.owes_scores else len(generation.tokens) - 1
+        path, matched = self._tree.match(key, limit if generation.request.reuse else 0)
         if not self._recurrent:
             return Prefix(path, matched, matched, {})
-        snapshots = self._tree.snapshots_along(path, tokens, matched)
+        snapshots = self._tree.snapshots_along(path, key, matched)
         return Prefix(path, max(snapshots, default=0), matched, snapshots)
 
     def fits(self, generation: RequestState, prefix: Prefix, spare_pages: int) -> bool:
@@ -157,7 +157,7 @@ class KVCacheManager:
         if nodes and len(nodes[-1].tokens) < PAGE_TOKENS:
             self._tree.remove(nodes.pop())  # it has grown since
         for start in range(len(nodes) * PAGE_TOKENS, generation.computed, PAGE_TOKENS):
-            tokens = tuple(generation.tokens[start : min(start + PAGE_TOKENS, generation.computed)])
+            tokens = generation.cache_key(start, min(start + PAGE_TOKENS, generation.computed))
             parent = nodes[-1] if nodes else self._tree.root
             twin, shared = parent.closest_child(tokens)
             if shared < len(tokens):
@@ -172,7 +172,7 @@ class KVCacheManager:
         generation.pages = tuple(pages)
 
     def _keep_snapshot(self, generation: RequestState, position: int, slot: int) -> None:
-        if not self._tree.add_snapshot(generation.nodes, generation.tokens, position, slot):
+        if not self._tree.add_snapshot(generation.nodes, generation.cache_key, position, slot):
             self._free_slots.append(slot)
 
     def release(self, generation: RequestState, *, state_valid: bool) -> None:

@@ -2,13 +2,14 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from headrace.backends.placement import PAGE_TOKENS
 
 Tokens = tuple[int, ...]
+Key = Callable[[int, int], Tokens]  # a sequence's tokens from one position to another
 
 _BY_TOKENS = attrgetter("tokens")
 
@@ -69,28 +70,26 @@ class RadixCache:
             stack += node.children
             yield node
 
-    def match(self, tokens: Sequence[int], limit: int) -> tuple[list[Node], int]:
-        """The longest cached prefix of `tokens[:limit]`: its nodes, and its length."""
+    def match(self, key: Key, limit: int) -> tuple[list[Node], int]:
+        """The longest cached prefix of at most `limit` tokens: its nodes, and its length."""
         path: list[Node] = []
         node, length, shared = self.root, 0, PAGE_TOKENS
         while shared == PAGE_TOKENS:
-            wanted = tuple(tokens[length : min(length + PAGE_TOKENS, limit)])
+            wanted = key(length, min(length + PAGE_TOKENS, limit))
             node, shared = node.closest_child(wanted)
             if shared:
                 path.append(node)
                 length += shared
         return path, length
 
-    def snapshots_along(
-        self, path: Sequence[Node], tokens: Sequence[int], limit: int
-    ) -> dict[int, int]:
-        """Position -> slot of every snapshot of a prefix of `tokens[:limit]`."""
+    def snapshots_along(self, path: Sequence[Node], key: Key, limit: int) -> dict[int, int]:
+        """Position -> slot of every snapshot of a prefix of at most `limit` tokens."""
         found = {}
         for depth, node in enumerate([self.root, *path[: limit // PAGE_TOKENS]]):
             start = depth * PAGE_TOKENS
             for rest, slot in node.snapshots.items():
                 end = start + len(rest)
-                if end <= limit and tuple(tokens[start:end]) == rest:
+                if end <= limit and key(start, end) == rest:
                     found[end] = slot
         return found
 
@@ -128,13 +127,11 @@ class RadixCache:
             del self._snapshots[slot]
         return node.page, slots
 
-    def add_snapshot(
-        self, path: Sequence[Node], tokens: Sequence[int], end: int, slot: int
-    ) -> bool:
-        """File `slot` as the state after `tokens[:end]`, unless that state is already known."""
+    def add_snapshot(self, path: Sequence[Node], key: Key, end: int, slot: int) -> bool:
+        """File `slot` as the state after `end` tokens, unless that state is already known."""
         depth = end // PAGE_TOKENS
         node = path[depth - 1] if depth else self.root
-        rest = tuple(tokens[depth * PAGE_TOKENS : end])
+        rest = key(depth * PAGE_TOKENS, end)
         if rest in node.snapshots:
             self.touch_snapshot(node.snapshots[rest])
             return False

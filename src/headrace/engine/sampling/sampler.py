@@ -1,7 +1,7 @@
 """A request's side of sampling: its random numbers, penalties, bias, mask and logprobs."""
 
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,21 +51,6 @@ def _likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
-class _Tally:
-    """Distinct token ids and how often each was added, as arrays that are ready at every step."""
-
-    def __init__(self, present: Iterable[int] = ()) -> None:
-        self._places = {token: place for place, token in enumerate(set(present))}
-        self.ids = np.fromiter(self._places, np.intp)
-        self.counts = np.zeros(len(self.ids))
-
-    def add(self, token: int) -> None:
-        place = self._places.setdefault(token, len(self.ids))
-        if place == len(self.ids):
-            self.ids, self.counts = np.append(self.ids, token), np.append(self.counts, 0)
-        self.counts[place] += 1
-
-
 class Sampler:
     """The random number for a token depends only on the seed and the token's place in the reply,
     so batching, preemption and speculation cannot change it."""
@@ -77,7 +62,7 @@ class Sampler:
         self._stream = _mix(seed & _MASK_64)
         self._temperature = min(sampling.temperature, _HOTTEST)
         self._top_k = min(sampling.top_k, _WIDEST_TOP_K)
-        self._seen = _Tally(prompt if sampling.repetition_penalty != 1 else ())
+        self._prompt, self._reply = prompt[:], list[int]()
         self._biased = np.fromiter(sampling.logit_bias, np.intp)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float64)
         self._adjusts = bool(
@@ -126,7 +111,10 @@ class Sampler:
         return token
 
     def _adjust(self, logits: Floats) -> None:
-        sampling, seen, counts = self._sampling, self._seen.ids, self._seen.counts
+        sampling, tokens = self._sampling, np.array([*self._prompt, *self._reply])
+        first = max(0, len(tokens) - sampling.repeat_last_n) if sampling.repeat_last_n >= 0 else 0
+        seen = np.unique(tokens[first:])
+        counts = np.bincount(tokens[max(first, len(self._prompt)) :], minlength=len(logits))[seen]
         values = logits[seen].astype(np.float64)
         if (penalty := sampling.repetition_penalty) != 1:
             values = _saturate(np.where(values > 0, values / penalty, values * penalty))
@@ -136,7 +124,7 @@ class Sampler:
 
     def advance(self, token: int) -> None:
         if self._adjusts:
-            self._seen.add(token)
+            self._reply.append(token)
         if self._constraint is not None:
             self._constraint.advance(token)
 
