@@ -1,7 +1,6 @@
 """The routes, and what every request passes through."""
 
 from collections.abc import Awaitable, Callable
-from importlib import resources
 from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -25,20 +24,11 @@ from headrace.server.information import Json
 from headrace.server.job import Job
 from headrace.server.openai import chat_completions, completions, responses
 from headrace.server.service import Service
+from headrace.server.web.files import page_files
+from headrace.server.web.state import page_state
 
 Body = TypeVar("Body", bound=Generation)
 Endpoint = Callable[[Request], Awaitable[Response]]
-
-_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",
-}
 
 
 def create_app(service: Service) -> ASGIApp:
@@ -57,12 +47,12 @@ def create_app(service: Service) -> ASGIApp:
         "/tokenize": _computing(service, information.tokenize),
         "/detokenize": _computing(service, information.detokenize),
     }
-    page = _page()
+    page = page_files()
     gets = page | {
         "/v1/models": _reporting(service, information.models),
         "/v1/models/{name:path}": _reporting(service, information.model),
         "/health": _reporting(service, information.health),
-        "/ui/state": _reporting(service, information.engine_state),
+        "/ui/state": _reporting(service, page_state),
         "/metrics": metrics,
     }
     routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
@@ -103,19 +93,6 @@ def _reporting(service: Service, report: Callable[[Service], Json]) -> Endpoint:
         return json_response(report(service))
 
     return endpoint
-
-
-def _page() -> dict[str, Endpoint]:
-    def serving(content: bytes, name: str) -> Endpoint:
-        async def endpoint(request: Request) -> Response:
-            return Response(content, 200, _PAGE_HEADERS, _MEDIA_TYPES[name.rpartition(".")[2]])
-
-        return endpoint
-
-    files = (resources.files("headrace.server") / "web").iterdir()
-    endpoints = {f"/ui/{file.name}": serving(file.read_bytes(), file.name) for file in files}
-    endpoints["/"] = endpoints.pop("/ui/index.html")
-    return endpoints
 
 
 async def _explain(request: Request, error: Any) -> Response:

@@ -1,6 +1,5 @@
 """The routes that generate nothing: models, tokens, health and the engine's state."""
 
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
@@ -52,27 +51,6 @@ def health(service: Service) -> Json:
     if problem := service.engine.status().problem:
         raise ApiError(503, problem)
     return {"status": "ok"}
-
-
-def engine_state(service: Service) -> Json:
-    """For the page. Each layer's experts are a string of digits, one `Tier` each."""
-    status, plan = service.engine.status(), service.engine.plan
-    layers = sorted(status.residency.items())
-    return {
-        "model": service.name,
-        "context": service.engine.context,
-        "thinks": service.text.has_chat and service.text.chat.thinks,
-        "plan": plan.as_dict() if plan else None,
-        "running": status.running,
-        "waiting": status.waiting,
-        "prefill_tok_s": status.prefill_tok_s,
-        "decode_tok_s": status.decode_tok_s,
-        "problem": status.problem,
-        "pages": asdict(status.pages),
-        "totals": asdict(status.totals),
-        "counters": asdict(status.counters),
-        "experts": [(tiers + ord("0")).tobytes().decode() for _, tiers in layers],
-    }
 
 
 def tokenize(service: Service, body: Json) -> Json:

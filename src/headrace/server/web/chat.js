@@ -1,119 +1,138 @@
-// The conversation, streamed from /v1/chat/completions.
+// The list of chats, the open one, and the box to write in.
 
-import { byId, call, element } from "./common.js";
-import { markdown } from "./markdown.js";
+import { button, byId, element, submitOnEnter } from "./dom.js";
+import { writeReply } from "./reply.js";
+import { chooseModel, chosenModel, readSettings, showSettings } from "./settings.js";
+import { chats, load, newChat, remove, save } from "./store.js";
+import { TurnView } from "./turn.js";
+
+const DRAW_MILLISECONDS = 50;
+const SAVE_MILLISECONDS = 1000;
+const TITLE_LENGTH = 60;
 
 const log = byId("messages");
 const prompt = byId("prompt");
-let history = [];
-let running = null; // the AbortController of the reply being written
+const writing = new Map(); // by chat, the AbortController of the reply being written
+let chat; // the open one
+let lastView;
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (rest + read.value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event.startsWith("data: {")) yield JSON.parse(event.slice("data: ".length));
-    }
-  }
+const newestFirst = () => [...chats.values()].sort((a, b) => b.updated - a.updated);
+
+function throttled(milliseconds, work) {
+  let timer;
+  return () => {
+    timer ??= setTimeout(() => {
+      timer = undefined;
+      work();
+    }, milliseconds);
+  };
 }
 
-class ReplyView {
-  message = { role: "assistant", content: "", reasoning_content: "" };
-  #summary = element("summary", {}, "Thinking…");
-  #thoughts = element("div");
-  #folded = element("details", { hidden: true }, this.#summary, this.#thoughts);
-  #answer = element("div", { className: "answer" });
-  #note = element("p", { className: "note" }, "Waiting for the first token…");
-  #frame = 0;
-  node = element("article", { className: "assistant" }, this.#folded, this.#answer, this.#note);
-
-  add({ content = "", reasoning_content = "" }) {
-    if (!content && !reasoning_content) return;
-    this.message.content += content;
-    this.message.reasoning_content += reasoning_content;
-    this.#note.textContent = "";
-    this.#frame ||= requestAnimationFrame(() => this.#draw());
-  }
-
-  finish(note, failed = false) {
-    this.#summary.textContent = "Reasoning";
-    this.#note.textContent = note;
-    this.#note.classList.toggle("failed", failed);
-    this.#draw();
-  }
-
-  #draw() {
-    this.#frame = 0;
-    const following = log.scrollHeight - log.scrollTop - log.clientHeight < 80;
-    this.#folded.hidden = !this.message.reasoning_content;
-    this.#thoughts.textContent = this.message.reasoning_content;
-    this.#answer.replaceChildren(...markdown(this.message.content));
-    if (following) log.scrollTop = log.scrollHeight;
-  }
+function showList() {
+  byId("chats").replaceChildren(...newestFirst().map((listed) => {
+    const title = listed.turns[0].question.trim().slice(0, TITLE_LENGTH);
+    const link = Object.assign(button(title, () => open(listed)), { title, ariaCurrent: listed.id === chat.id });
+    const cross = button("×", () => confirm(`Delete “${title}”?`) && discard(listed));
+    cross.ariaLabel = `Delete ${title}`;
+    return element("li", {}, link, cross);
+  }));
 }
 
-async function receive(view, messages, signal) {
-  const body = { messages, stream: true, stream_options: { include_usage: true } };
-  if (!byId("think-label").hidden) body.enable_thinking = byId("think").checked;
-  const request = { method: "POST", body: JSON.stringify(body), signal };
-  let reason;
-  for await (const chunk of chunks(await call("v1/chat/completions", request))) {
-    if (chunk.error) throw new Error(chunk.error.message);
-    if (chunk.usage) {
-      const { completion_tokens, prompt_tokens, prompt_tokens_details } = chunk.usage;
-      const cut = reason === "length" ? " The context is full." : "";
-      const cached = prompt_tokens_details.cached_tokens;
-      return `${completion_tokens} tokens, after ${prompt_tokens} of prompt (${cached} cached).${cut}`;
-    }
-    view.add(chunk.choices[0].delta);
-    reason = chunk.choices[0].finish_reason;
-  }
-  throw new Error("The connection closed before the reply ended.");
+function showLastTurn() {
+  const following = log.scrollHeight - log.scrollTop - log.clientHeight < 80;
+  const busy = writing.has(chat);
+  lastView?.draw(busy);
+  byId("stop").hidden = !busy;
+  byId("send").hidden = busy;
+  if (following) log.scrollTop = log.scrollHeight;
 }
 
-async function ask(text) {
-  const question = { role: "user", content: text };
-  const conversation = history;
-  const view = new ReplyView();
-  log.append(element("article", { className: "user" }, text), view.node);
+function showChat() {
+  const views = chat.turns.map((turn, index) => new TurnView(turn, (question) => ask(question, index)));
+  for (const view of views) view.draw(false);
+  lastView = views.at(-1);
+  log.replaceChildren(...views.map((view) => view.node));
   log.scrollTop = log.scrollHeight;
-  running = new AbortController();
-  byId("send").textContent = "Stop";
-  try {
-    view.finish(await receive(view, [...conversation, question], running.signal));
-  } catch (error) {
-    const stopped = error.name === "AbortError";
-    view.finish(stopped ? "Stopped." : error.message, !stopped);
-    if (!stopped) prompt.value ||= text;
-  }
-  if (view.message.content) conversation.push(question, view.message);
-  running = null;
-  byId("send").textContent = "Send";
+  history.replaceState(null, "", chat.turns.length ? `#${chat.id}` : location.pathname);
+  showLastTurn();
+  showList();
 }
 
+function open(opened) {
+  chat = opened;
+  chooseModel(chat.model);
+  showSettings(chat.settings);
+  showChat();
+}
+
+const openNew = () => open(newChat(chosenModel(), readSettings()));
+
+function discard(unwanted) {
+  writing.get(unwanted)?.abort();
+  remove(unwanted);
+  if (unwanted === chat) openNew();
+  else showList();
+}
+
+// Asks `question` as turn number `index`.
+async function ask(question, index) {
+  if (!byId("composer").reportValidity()) return;
+  // Going back past later turns starts a branch, so that they are not lost.
+  if (index < chat.turns.length - 1 || writing.has(chat)) {
+    chat = newChat(chat.model, chat.settings, structuredClone(chat.turns.slice(0, index)));
+  }
+  const asked = Object.assign(chat, { model: chosenModel(), settings: readSettings(), updated: Date.now() });
+  const replaced = asked.turns[index];
+  const turn = { question, reasoning: "", answer: "", note: "Interrupted.", failed: false };
+  asked.turns[index] = turn;
+  const controller = new AbortController();
+  writing.set(asked, controller);
+  save(asked);
+  showChat();
+
+  const keep = () => chats.has(asked.id) && save(asked);
+  const keepSoon = throttled(SAVE_MILLISECONDS, () => writing.has(asked) && keep());
+  const drawSoon = throttled(DRAW_MILLISECONDS, () => asked === chat && showLastTurn());
+  await writeReply(asked, controller.signal, () => {
+    drawSoon();
+    keepSoon();
+  });
+  if (replaced?.question === question && !turn.answer && !turn.reasoning) {
+    Object.assign(turn, { reasoning: replaced.reasoning, answer: replaced.answer });
+  }
+  writing.delete(asked);
+  await keep();
+  if (asked === chat) showLastTurn();
+}
+
+function keepSettings({ target }) {
+  if (target === prompt || !chats.has(chat.id)) return;
+  save(Object.assign(chat, { model: chosenModel(), settings: readSettings() }));
+}
+
+function followOtherTab(id) {
+  if (id !== chat.id || writing.has(chat)) showList();
+  else if (chats.has(id)) open(chats.get(id));
+  else openNew();
+}
+
+submitOnEnter(prompt);
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  const text = prompt.value.trim();
-  if (running) {
-    running.abort();
-  } else if (text) {
-    prompt.value = "";
-    ask(text);
-  }
+  if (writing.has(chat) || !prompt.value.trim()) return;
+  ask(prompt.value, chat.turns.length);
+  prompt.value = "";
 });
-
-prompt.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) byId("composer").requestSubmit();
-});
-
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  history = [];
-  log.replaceChildren();
+byId("composer").addEventListener("change", keepSettings);
+byId("model").addEventListener("change", keepSettings);
+byId("stop").addEventListener("click", () => writing.get(chat)?.abort());
+byId("new-chat").addEventListener("click", () => {
+  openNew();
   prompt.focus();
 });
+
+await load(followOtherTab);
+const [latest] = newestFirst();
+open(chats.get(location.hash.slice(1)) ?? newChat(latest?.model, latest?.settings ?? {}));
+document.body.inert = false;
+prompt.focus();

@@ -1,6 +1,8 @@
 // The live view of the engine, polled from /ui/state.
 
-import { byId, call, element } from "./common.js";
+import { call } from "./api.js";
+import { byId, element } from "./dom.js";
+import { chosenModel, listModels } from "./settings.js";
 
 const POLL_MILLISECONDS = 500;
 const MAP_HEIGHT = 240;
@@ -82,23 +84,32 @@ function showPlan(plan) {
   }));
 }
 
-function showSpeed(id, tokensPerSecond) {
+function showResident({ resident_bytes: now, peak_resident_bytes: peak, plan }) {
+  const budget = plan?.ram.budget ?? peak;
+  const parts = [
+    { kind: "ram", label: "Now", amount: now },
+    { kind: "disk", label: "Given back since the peak", amount: Math.max(0, peak - now) },
+  ].filter(({ amount }) => amount >= 2 ** 19);
+  const heading = element("h2", {}, "RAM in use ", element("small", {}, `${size(now)} of ${size(budget)}`));
+  byId("resident").replaceChildren(heading, ...stackedBar(parts, budget, size));
+}
+
+function showSpeed(id, tokensPerSecond, running) {
   // An idle engine keeps its last speed, dimmed.
   if (tokensPerSecond > 0) byId(id).textContent = tokensPerSecond.toFixed(tokensPerSecond < 100 ? 1 : 0);
-  byId(id).classList.toggle("stale", !(tokensPerSecond > 0));
+  byId(id).classList.toggle("stale", !running);
 }
 
 function showState(text, kind) {
   if (byId("state").textContent !== text) Object.assign(byId("state"), { textContent: text, className: kind });
 }
 
-function show(state) {
+function showEngine(state) {
   const { pages, totals } = state;
-  byId("model").textContent = state.model;
   byId("think-label").hidden = !state.thinks;
   showState(state.problem ?? (state.running ? "Working" : "Ready"), state.problem ? "failed" : "well");
-  showSpeed("decode", state.decode_tok_s);
-  showSpeed("prefill", state.prefill_tok_s);
+  showSpeed("decode", state.decode_tok_s, state.running);
+  showSpeed("prefill", state.prefill_tok_s, state.running);
   byId("requests").textContent = `${state.running} + ${state.waiting}`;
   byId("cached").textContent = percent(totals.cached_tokens, totals.prompt_tokens);
   byId("context").textContent = `${state.context.toLocaleString()} tokens`;
@@ -108,16 +119,28 @@ function show(state) {
   ];
   byId("pages").replaceChildren(...stackedBar(held, pages.total, (n) => percent(n, pages.total)));
   showExperts(state);
+  showResident(state);
   showPlan(state.plan);
+}
+
+// `engine` is null while the model is not loaded.
+function show({ models, engine, loading }) {
+  listModels(models);
+  byId("live").hidden = !engine;
+  byId("unloaded").hidden = Boolean(engine);
+  if (engine) showEngine(engine);
+  else showState(loading ? "Loading" : "Not loaded", "well");
 }
 
 async function poll() {
   try {
-    if (!document.hidden) show(await (await call("ui/state")).json());
+    const query = new URLSearchParams({ model: chosenModel() ?? "" });
+    if (!document.hidden) show(await (await call(`ui/state?${query}`)).json());
   } catch {
     showState(byId("key-form").hidden ? "Not connected" : "Needs the API key", "failed");
   }
   setTimeout(poll, POLL_MILLISECONDS);
 }
 
+byId("model").addEventListener("change", () => (byId("decode").textContent = byId("prefill").textContent = "–"));
 poll();
