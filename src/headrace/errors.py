@@ -25,5 +25,13 @@ class ContextLengthError(RequestError):
     """A prompt does not fit the context."""
 
 
+class PromptTooLongError(ContextLengthError):
+    """A text has too many tokens. Counting stops early, so `tokens` may be "over 2100"."""
+
+    def __init__(self, tokens: str, limit: int) -> None:
+        super().__init__(f"The prompt has {tokens} tokens, but the context holds {limit}.")
+        self.tokens, self.limit = tokens, limit
+
+
 class InferenceError(HeadraceError):
     """A running request failed: weights could not be read, or its logits were not finite."""

@@ -14,7 +14,7 @@ import headrace
 from headrace import LLM, ContextLengthError, InferenceError, RequestError
 from headrace.checkpoint import open_checkpoint
 from headrace.frontend.prompting import open_stream, sampling_for
-from headrace.text import ChatPrompt, TextKit, load_text
+from headrace.text import ChatPrompt, GenerationConfig, TextKit, load_text
 
 END_OF_TURN, END_OF_THINKING = 259, 261
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -83,7 +83,7 @@ def test_closing_or_dropping_a_model_ends_its_thread(path):
 
 
 def test_defaults_come_from_the_models_files():
-    text = TextKit(None, sampling={"top_k": 20, "top_p": 0.9})
+    text = TextKit(None, generation=GenerationConfig({"top_k": 20, "top_p": 0.9}))
     sampling = sampling_for(text, {"top_p": 0.5, "seed": None})
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (1, 20, 0.5)
     assert sampling_for(TextKit(None), {}).temperature == 0

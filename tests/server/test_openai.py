@@ -1,7 +1,6 @@
 """OpenAI's three generating routes, read by the official client and checked against its types."""
 
 import itertools
-import json
 import math
 
 import openai
@@ -184,14 +183,11 @@ def test_a_custom_tool_takes_free_text(server):
     assert (call.type, call.input) == ("custom_tool_call", "*** Begin\n+ 1")
 
 
-def test_a_response_cut_short_is_incomplete_and_so_is_its_long_call(server):
+def test_a_response_cut_short_is_incomplete_and_leaves_its_call_out(server):
     server.say("</think>" + xml_call("look", at=" parameter" * 400))
     body = {"input": "Go", "tools": [RESPONSE_TOOL], "max_output_tokens": 300}
     last = events(server.post("/v1/responses", **body, stream=True))[-1]
-    (call,) = last["response"]["output"]
-    assert (last["type"], call["status"]) == ("response.incomplete", "incomplete")
-    with pytest.raises(json.JSONDecodeError):
-        json.loads(call["arguments"])
+    assert (last["type"], last["response"]["output"]) == ("response.incomplete", [])
     whole = server.post("/v1/responses", **body).json()
     assert (whole["output"], whole["incomplete_details"]) == ([], {"reason": "max_output_tokens"})
 

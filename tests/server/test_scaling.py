@@ -8,9 +8,9 @@ from support.chat_models import small_kit, xml_call
 
 from headrace.server.job import Chat, Job
 from headrace.server.preparation import Preparer
+from headrace.text import Tool
 from headrace.text.formats.dialects import Dialect
-from headrace.text.formats.reply import ReplyParser
-from headrace.text.grammar.grammars import Tool
+from headrace.text.formats.reply import TextParser
 
 ASK = {"role": "user", "content": "Read the file. " * 10}
 CALL = {"id": "1", "name": "tool0", "arguments": '{"path": "a"}'}
@@ -35,7 +35,7 @@ def many_tools(count):
 def long_reply(count):
     words = "some <words> " * 10 * count
     text = f"{words}</think>{words}{xml_call('tool0', path=words)}{xml_call('tool0') * count}"
-    parser = ReplyParser(
+    parser = TextParser(
         opens_thinking=True, tools={"tool0": PARAMETERS}, dialect=Dialect.XML, stop=["END"]
     )
     for start in range(0, len(text), 4):

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from headrace.server.http.listening import bind, http_server, url_of
 from headrace.server.service import Service
 from headrace.server.settings import Settings
+from headrace.text import GenerationConfig
 from support.chat_models import END, small_kit
 from support.scripted import ScriptedEngine
 
@@ -121,7 +122,7 @@ def serving(engine, text, **settings):
 
 @contextmanager
 def scripted_server(template="xml", *, settings=None, sampling=None, **engine_options):
-    text = small_kit(template, sampling=sampling)
+    text = small_kit(template, generation=GenerationConfig(sampling or {}))
     with (
         ScriptedEngine(None, text.tokenizer.size, **engine_options) as engine,
         serving(engine, text, **settings or {}) as server,

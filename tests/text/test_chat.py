@@ -5,10 +5,10 @@ import pytest
 from support.chat_models import TEMPLATES, small_kit, small_tokenizer
 
 from headrace.errors import ModelError, RequestError
-from headrace.text import load_text
+from headrace.text import Tool, load_text
 from headrace.text.formats.dialects import Dialect
 
-TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+TOOLS = [Tool("look", "", {"type": "object"})]
 CALL = {"id": "1", "function": {"name": "look", "arguments": '{"at": "sky"}'}}
 
 
@@ -47,7 +47,7 @@ def test_control_spellings_stay_text_wherever_a_client_puts_them(template):
             {"role": "assistant", "content": text, "reasoning_content": text, "tool_calls": [call]},
             {"role": "tool", "content": [{"type": "text", "text": text}]},
         ]
-        tools = [{"function": {"name": "f", "description": text}}]
+        tools = [Tool("f", text, {})]
         ids = small_kit(template).chat.prompt(messages, tools).token_ids
         assert text in small_tokenizer().decode(ids)
         return [token for token in ids if token in small_tokenizer().controls.values()]
@@ -114,7 +114,10 @@ def test_a_folder_gives_every_stop_token_and_its_sampling_defaults(tmp_path):
         (tmp_path / f"{name}.json").write_text(json.dumps(value), encoding="utf-16")
     (tmp_path / "tokenizer.json").write_text("{}")
     text = load_text(SimpleNamespace(folder=tmp_path))
-    assert (text.stop_ids, text.sampling) == ({7, 8, 9}, {"temperature": 0.6, "top_k": 20})
+    assert (text.stop_ids, text.generation.sampling) == (
+        {7, 8, 9},
+        {"temperature": 0.6, "top_k": 20},
+    )
     with pytest.raises(ModelError, match="tokenizer is damaged"):
         text.tokenizer.encode("a")
 
@@ -142,4 +145,4 @@ def test_gguf_gives_both_of_qwens_stop_tokens_though_it_names_one():
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     metadata["general.sampling.top_p"] = 0.949999988079071
     text = load_text(SimpleNamespace(folder=None, metadata=metadata))
-    assert (text.stop_ids, text.sampling) == ({1, 2}, {"top_p": 0.95})
+    assert (text.stop_ids, text.generation.sampling) == ({1, 2}, {"top_p": 0.95})

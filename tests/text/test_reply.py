@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from support.chat_models import xml_call
 
 from headrace.server.job import Answer
-from headrace.text.formats.calls import HELD_ARGUMENTS, CallArguments, CallEnd, CallStart
 from headrace.text.formats.dialects import Dialect
-from headrace.text.formats.reply import ReplyParser
+from headrace.text.formats.reply import TextParser
 
 STRING = {"type": "string"}
 TOOLS = {"write": {"type": "object", "properties": {"text": STRING, "count": {"type": "integer"}}}}
@@ -20,7 +19,7 @@ seeded = settings(max_examples=150, deadline=None, derandomize=True, database=No
 
 
 def run(pieces, cut_short=False, **options):
-    parser = ReplyParser(**{"tools": TOOLS, "dialect": Dialect.XML} | options)
+    parser = TextParser(**{"tools": TOOLS, "dialect": Dialect.XML} | options)
     parts = [part for piece in pieces for part in parser.push(piece)]
     return parts + parser.finish(cut_short)
 
@@ -173,14 +172,6 @@ def test_a_call_cut_anywhere_by_the_limit_is_whole_or_absent(dialect, call):
     assert {content.strip() for _, content, _ in results} == {"Sure."}
     assert all(calls in ([], [PARSED]) for *_, calls in results)
     assert (results[0][2], results[-1][2]) == ([], [PARSED])
-
-
-def test_a_long_call_streams_and_is_marked_if_it_never_ends():
-    parser = ReplyParser(tools=TOOLS, dialect=Dialect.XML)
-    start = parser.push("<tool_call>\n<function=write>\n<parameter=text>\n" + "x" * HELD_ARGUMENTS)
-    assert start[0] == CallStart("write")
-    assert parser.push("more") == [CallArguments("more")]
-    assert parser.finish(cut_short=True) == [CallEnd(complete=False)]
 
 
 def test_stop_strings_see_only_content():

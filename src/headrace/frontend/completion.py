@@ -17,8 +17,7 @@ from headrace.engine.requests import (
     Stats,
     Token,
 )
-from headrace.text import IncrementalDecoder
-from headrace.text.formats.reply import Content, Part, Reasoning, ReplyParser
+from headrace.text import Content, Part, Reasoning, ReplyParser
 
 
 @dataclass(frozen=True)
@@ -46,14 +45,12 @@ class Stream:
         self,
         engine: Engine,
         request: Request,
-        decoder: IncrementalDecoder | None,
         parser: ReplyParser,
         on_progress: Callable[[Progress], None] = lambda progress: None,
         owner: object = None,
     ) -> None:
         self._owner = owner  # which would close the engine if it were collected
         self._stop_ids = request.stop_ids
-        self._decoder = decoder
         self._parser = parser
         self._on_progress = on_progress
         self._chunks: list[Chunk] = []
@@ -113,15 +110,13 @@ class Stream:
         self.close()
 
     def _read(self, token: int) -> Chunk:
-        text = self._decoder.push(token) if self._decoder and token not in self._stop_ids else ""
-        chunk = self._keep(self._parser.push(text), (token,))
+        chunk = self._keep([] if token in self._stop_ids else self._parser.push(token), (token,))
         if self._parser.done:
             self._cancel()
         return chunk
 
     def _read_rest(self, finished: Finished) -> Chunk | None:
-        parts = self._parser.push(self._decoder.flush() if self._decoder else "")
-        parts += self._parser.finish(cut_short=finished.reason != "stop")
+        parts = self._parser.finish(cut_short=finished.reason != "stop")
         chunk = self._keep(parts, ())
         return chunk if chunk.text or chunk.reasoning else None
 

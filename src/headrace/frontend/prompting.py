@@ -8,9 +8,7 @@ from headrace.engine.engine import Engine
 from headrace.engine.requests import Progress, Request, SamplingParams
 from headrace.errors import RequestError
 from headrace.frontend.completion import Stream
-from headrace.text import ChatPrompt, IncrementalDecoder, TextKit
-from headrace.text.formats.dialects import THINK_CLOSE, THINK_OPEN
-from headrace.text.formats.reply import ReplyParser
+from headrace.text import ChatPrompt, ReplyOptions, TextKit
 
 
 class Options(TypedDict, total=False):
@@ -38,7 +36,7 @@ def sampling_for(text: TextKit, options: Options) -> SamplingParams:
         )
     names = {field.name for field in fields(SamplingParams)}
     given = {name: value for name, value in options.items() if name in names and value is not None}
-    settings: dict[str, Any] = {**text.sampling, **given}
+    settings: dict[str, Any] = {**text.generation.sampling, **given}
     if settings.keys() & {"top_k", "top_p", "min_p"}:
         settings.setdefault("temperature", 1.0)
     return SamplingParams(**settings)
@@ -71,16 +69,5 @@ def open_stream(
         stop_ids=frozenset() if options.get("ignore_eos") else text.stop_ids,
         snapshots=prompt.snapshots,
     )
-    parser = ReplyParser(
-        opens_thinking=prompt.opens_thinking,
-        may_think=prompt.may_think,
-        stop=stop,
-    )
-    decoder = None
-    if text.has_tokenizer:
-        controls = text.tokenizer.controls
-        tags = {controls[tag] for tag in (THINK_OPEN, THINK_CLOSE) if tag in controls}
-        decoder = IncrementalDecoder(text.tokenizer, kept=tags)
-    elif stop:
-        raise RequestError("Stop strings need a tokenizer, and this model's files have none.")
-    return Stream(engine, request, decoder, parser, on_progress, owner)
+    parser = text.reply(prompt, ReplyOptions(stop=stop)).parser()
+    return Stream(engine, request, parser, on_progress, owner)

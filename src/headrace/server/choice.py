@@ -1,11 +1,10 @@
 """Turning the engine's tokens for one sequence into the server's events."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from headrace.engine.requests import Logprobs, PromptScores, Request, Token
 from headrace.server.job import Ended, Event, Scored, Usage
-from headrace.text import IncrementalDecoder, Tokenizer
-from headrace.text.formats.reply import Content, ReplyParser
+from headrace.text import Content, ReplyParser, Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -17,18 +16,13 @@ class Choice:
         parser: ReplyParser,
         tokenizer: Tokenizer,
         *,
-        shown_specials: Collection[int] = (),
         echo: str | None = None,
-        starts_text: bool = False,
     ) -> None:
-        """`starts_text` drops the space that SentencePiece puts before a reply's first word."""
         self.request = request
         self.ended = False
         self._parser = parser
         self._tokenizer = tokenizer
-        self._decoder = IncrementalDecoder(tokenizer, shown_specials)
         self._echo = echo
-        self._drop_space = starts_text and tokenizer.adds_space
 
     def begin(self) -> list[Event]:
         events: list[Event] = [Content(self._echo)] if self._echo else []
@@ -44,11 +38,9 @@ class Choice:
         usage.output_tokens += 1
         if token.id in self.request.stop_ids:
             return ()
-        parser, text = self._parser, self._decoder.push(token.id)
-        if self._drop_space and text:
-            text, self._drop_space = text.removeprefix(" "), False
+        parser = self._parser
         was_thinking = parser.thinking
-        events: Sequence[Event] = parser.push(text)
+        events: Sequence[Event] = parser.push(token.id)
         if was_thinking or parser.thinking:
             usage.reasoning_tokens += 1
         elif token.logprobs is not None:
@@ -58,7 +50,7 @@ class Choice:
     def end(self, cut_short: bool) -> list[Event]:
         self.ended = True
         parser = self._parser
-        parts = [*parser.push(self._decoder.flush()), *parser.finish(cut_short)]
+        parts = parser.finish(cut_short)
         if cut_short and not parser.done:
             return [*parts, Ended("length")]
         return [*parts, Ended("tool_calls" if parser.calls else "stop", parser.stop_string)]

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.job import Job
 from headrace.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from headrace.text.grammar.grammars import OutputFormat
+from headrace.text import OutputFormat
 
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 StopList = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]

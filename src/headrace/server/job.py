@@ -4,9 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from headrace.text.formats.calls import CallArguments, CallEnd, CallStart
-from headrace.text.formats.reply import Content, Part, Reasoning
-from headrace.text.grammar.grammars import OutputFormat, Tool
+from headrace.text import Content, OutputFormat, Part, Reasoning, Tool, ToolCall
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class Answer:
 
     reasoning: str
     content: str
-    calls: list[tuple[str, str]]  # complete ones: name and JSON arguments
+    calls: list[tuple[str, str]]  # name and JSON arguments
     scores: list[Scored]
     end: Ended
 
@@ -82,7 +80,6 @@ class Answer:
     def collect(cls, events: Iterable[Event]) -> "Answer":
         reasoning: list[str] = []
         content: list[str] = []
-        call: list[str] = []
         answer = cls("", "", [], [], Ended("stop"))
         for event in events:
             match event:
@@ -90,12 +87,8 @@ class Answer:
                     reasoning.append(text)
                 case Content(text):
                     content.append(text)
-                case CallStart(name):
-                    call = [name]
-                case CallArguments(text):
-                    call.append(text)
-                case CallEnd(complete=True):
-                    answer.calls.append((call[0], "".join(call[1:])))
+                case ToolCall(name, arguments):
+                    answer.calls.append((name, arguments))
                 case Scored():
                     answer.scores.append(event)
                 case Ended():

@@ -1,16 +1,30 @@
 """From text to tokens and back: tokenizers, chat templates, reply parsers and grammars."""
 
+from headrace.text.generation import GenerationConfig
 from headrace.text.kit import TextKit, load_text
-from headrace.text.templates.chat import ChatFormat, ChatPrompt
+from headrace.text.reply.options import OutputFormat, ReplyOptions
+from headrace.text.reply.parser import ReplyParser
+from headrace.text.reply.parts import Content, Part, Reasoning, ToolCall
+from headrace.text.reply.plan import ReplyPlan
+from headrace.text.templates.chat import ChatPrompt
 from headrace.text.tokenizer.base import Tokenizer
-from headrace.text.tokenizer.streaming import IncrementalDecoder, StopStrings
+from headrace.text.tokenizer.streaming import IncrementalDecoder
+from headrace.text.tools import Tool
 
 __all__ = [
-    "ChatFormat",
     "ChatPrompt",
+    "Content",
+    "GenerationConfig",
     "IncrementalDecoder",
-    "StopStrings",
+    "OutputFormat",
+    "Part",
+    "Reasoning",
+    "ReplyOptions",
+    "ReplyParser",
+    "ReplyPlan",
     "TextKit",
     "Tokenizer",
+    "Tool",
+    "ToolCall",
     "load_text",
 ]

@@ -12,7 +12,10 @@ import tokenizers
 from headrace.checkpoint import Checkpoint
 from headrace.checkpoint.textfiles import read_json_object, read_text
 from headrace.errors import HeadraceError, ModelError, RequestError
-from headrace.text.templates.chat import ChatFormat
+from headrace.text.generation import GGUF, GenerationConfig, token_ids
+from headrace.text.reply.options import ReplyOptions
+from headrace.text.reply.plan import ReplyPlan
+from headrace.text.templates.chat import ChatFormat, ChatPrompt
 from headrace.text.tokenizer.base import Tokenizer
 from headrace.text.tokenizer.gguf_vocabulary import tokenizer_from_gguf
 
@@ -21,16 +24,6 @@ if TYPE_CHECKING:
 
 # Files often name only one of a model's two ways to end.
 _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>")
-
-# Our name (and generation_config.json's): GGUF's name, and the largest value that makes sense.
-_SAMPLING = {
-    "temperature": ("temp", 100),
-    "top_k": ("top_k", 2**31),
-    "top_p": ("top_p", 1),
-    "min_p": ("min_p", 1),
-    "repetition_penalty": ("penalty_repeat", 100),
-}
-_GGUF = "the GGUF file"
 
 
 class TextKit:
@@ -43,10 +36,10 @@ class TextKit:
         *,
         named: Mapping[str, str | int] | None = None,
         declared_stops: frozenset[int] = frozenset(),
-        sampling: Mapping[str, float] | None = None,
+        generation: GenerationConfig | None = None,
     ) -> None:
         """`named` gives the spelling or the id of `bos_token` and `eos_token`."""
-        self.sampling = dict(sampling or {})
+        self.generation = generation or GenerationConfig()
         self._build = build
         self._template = template
         self._named = named or {}
@@ -102,6 +95,10 @@ class TextKit:
 
         return GrammarVocabulary(self.tokenizer, self.stop_ids)
 
+    def reply(self, prompt: ChatPrompt, options: ReplyOptions) -> ReplyPlan:
+        """Slow where there is a grammar to compile."""
+        return ReplyPlan(self, prompt, options)
+
     def prepare(self) -> None:
         """Build the large tables now, so that a memory plan made afterwards counts them."""
         self.tokenizer.prepare()
@@ -116,29 +113,31 @@ class TextKit:
         }
 
 
-def load_text(checkpoint: Checkpoint) -> TextKit:
+def load_text(checkpoint: Checkpoint, chat_template: str | Path | None = None) -> TextKit:
+    """`chat_template` is a Jinja file to use in place of the model's own."""
+    given = None if chat_template is None else read_text(Path(chat_template))
     if checkpoint.folder is None:
-        return _from_gguf(checkpoint.metadata)
-    return _from_folder(checkpoint.folder)
+        return _from_gguf(checkpoint.metadata, given)
+    return _from_folder(checkpoint.folder, given)
 
 
-def _from_gguf(metadata: Mapping[str, Any]) -> TextKit:
+def _from_gguf(metadata: Mapping[str, Any], given: str | None) -> TextKit:
     ids = {
         name: token
         for name in ("bos", "eos", "eot", "eom")
-        for token in _token_ids(metadata, f"tokenizer.ggml.{name}_token_id", _GGUF)
+        for token in token_ids(metadata, f"tokenizer.ggml.{name}_token_id", GGUF)
     }
     present = "tokenizer.ggml.tokens" in metadata
     return TextKit(
         (lambda: tokenizer_from_gguf(metadata)) if present else None,
-        _template(metadata.get("tokenizer.chat_template")),
+        _template(given or metadata.get("tokenizer.chat_template")),
         named={f"{name}_token": token for name, token in ids.items()},
         declared_stops=frozenset(token for name, token in ids.items() if name != "bos"),
-        sampling=_sampling(metadata, lambda name: f"general.sampling.{_SAMPLING[name][0]}", _GGUF),
+        generation=GenerationConfig.from_gguf(metadata),
     )
 
 
-def _from_folder(folder: Path) -> TextKit:
+def _from_folder(folder: Path, given: str | None) -> TextKit:
     config, settings, generation, old_style = (
         _object(folder / f"{name}.json")
         for name in ("config", "tokenizer_config", "generation_config", "chat_template")
@@ -151,19 +150,16 @@ def _from_folder(folder: Path) -> TextKit:
     named = {name: settings.get(name) for name in ("bos_token", "eos_token")}
     named = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
     config_path, generation_path = folder / "config.json", folder / "generation_config.json"
-    stops = _token_ids(generation, "eos_token_id", generation_path)
+    stops = token_ids(generation, "eos_token_id", generation_path)
     for section in (config, config.get("text_config")):
         if isinstance(section, dict):
-            stops += _token_ids(section, "eos_token_id", config_path)
-    if (samples := generation.get("do_sample")) not in (None, True, False):
-        raise _misstated(generation_path, "do_sample", samples, "true or false")
-    greedy = {} if samples in (None, True) else {"temperature": 0}
+            stops += token_ids(section, "eos_token_id", config_path)
     return TextKit(
         (lambda: _from_json(vocabulary)) if vocabulary.is_file() else None,
-        template,
+        given or template,
         named={name: token for name, token in named.items() if isinstance(token, str)},
         declared_stops=frozenset(stops),
-        sampling=_sampling(generation | greedy, lambda name: name, generation_path),
+        generation=GenerationConfig.from_json(generation, generation_path),
     )
 
 
@@ -183,31 +179,3 @@ def _template(value: Any) -> str | None:
         entries = (entry for entry in value if isinstance(entry, dict))
         value = next((e.get("template") for e in entries if e.get("name") == "default"), None)
     return value if isinstance(value, str) and value.strip() else None
-
-
-def _token_ids(stated: Mapping[str, Any], key: str, source: Path | str) -> list[int]:
-    """Converters write -1, signed or not, for "none"."""
-    value = stated.get(key)
-    values = value if isinstance(value, list) else [] if value is None else [value]
-    if not all(isinstance(token, int | float) and token % 1 == 0 for token in values):
-        raise _misstated(source, key, value, "a token id, or a list of them")
-    return [int(token) for token in values if 0 <= token < 2**31]
-
-
-def _sampling(
-    stated: Mapping[str, Any], key_of: Callable[[str], str], source: Path | str
-) -> dict[str, float]:
-    defaults = {}
-    for name, (_, most) in _SAMPLING.items():
-        value = stated.get(key_of(name))
-        if value is None or (name == "top_k" and value == -1):  # some engines' "off"
-            continue
-        if not (isinstance(value, int | float) and 0 <= value <= most):
-            raise _misstated(source, key_of(name), value, f"a number from 0 to {most}")
-        # GGUF stores 0.95 as the nearest float32.
-        defaults[name] = int(value) if name == "top_k" else round(float(value), 6)
-    return defaults
-
-
-def _misstated(source: Path | str, key: str, value: Any, wanted: str) -> ModelError:
-    return ModelError(f"In {source}, {key} is {value!r:.40}, but must be {wanted}. Correct it.")

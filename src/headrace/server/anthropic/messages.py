@@ -20,9 +20,7 @@ from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.http.replies import Writer, dumps, named_event, new_id, quote
 from headrace.server.job import Answer, Chat, Ended, Event, Job, Usage
 from headrace.server.service import Service
-from headrace.text.formats.calls import CallArguments, CallStart
-from headrace.text.formats.reply import Content, Reasoning
-from headrace.text.grammar.grammars import Tool
+from headrace.text import Content, Reasoning, Tool, ToolCall
 
 # Claude Code's first system block differs between requests, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -170,10 +168,10 @@ class MessageWriter(Writer):
             case Reasoning():
                 start = "" if self._open == "thinking" else self._start(_thinking("", ""))
                 return start + self._delta("thinking_delta", "thinking", event.text)
-            case CallStart():
-                return self._start(_tool_use(event.name, {}))
-            case CallArguments():
-                return self._delta("input_json_delta", "partial_json", event.text)
+            case ToolCall():
+                start = self._start(_tool_use(event.name, {}))
+                arguments = self._delta("input_json_delta", "partial_json", event.arguments)
+                return start + arguments + self._close()
             case Ended():
                 self._ended = event
         return self._close()

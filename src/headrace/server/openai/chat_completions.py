@@ -21,9 +21,7 @@ from headrace.server.job import Answer, Chat, Ended, Event, Job, Scored, Usage
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
-from headrace.text.formats.calls import CallArguments, CallEnd, CallStart
-from headrace.text.formats.reply import Content, Reasoning
-from headrace.text.grammar.grammars import Tool
+from headrace.text import Content, Reasoning, Tool, ToolCall
 
 _Mode = Literal["auto", "none", "required"]
 
@@ -185,13 +183,10 @@ class ChatWriter(ChunkWriter):
                 return self.chunk(choice, f'"delta":{{"content":{quote(event.text)}}}')
             case Reasoning():
                 return self.chunk(choice, f'"delta":{{"reasoning_content":{quote(event.text)}}}')
-            case CallStart():
-                return self._call_chunk(choice, _call(event.name, ""))
-            case CallArguments():
-                return self._call_chunk(choice, {"function": {"arguments": event.text}})
-            case CallEnd():
+            case ToolCall():
+                chunk = self._call_chunk(choice, _call(event.name, event.arguments))
                 self._calls[choice] += 1
-                return ""
+                return chunk
             case Scored():
                 return self.chunk(choice, f'"delta":{{}},"logprobs":{dumps(_logprobs([event]))}')
             case Ended():

@@ -11,7 +11,7 @@ from headrace.server.job import Answer, Ended, Event, Job, Scored, Usage
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
-from headrace.text.formats.reply import Content
+from headrace.text import Content
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 

@@ -10,8 +10,7 @@ from typing import Any
 from headrace.server.http.errors import ApiError
 from headrace.server.http.replies import Writer, named_event, new_id, quote
 from headrace.server.job import Answer, Ended, Event, Usage
-from headrace.text.formats.calls import CallArguments, CallEnd, CallStart
-from headrace.text.formats.reply import Content, Reasoning
+from headrace.text import Content, Reasoning, ToolCall
 
 Item = dict[str, Any]
 
@@ -74,14 +73,14 @@ class ResponseWriter(Writer):
             case Reasoning():
                 opening = "" if kind == "reasoning" else self._open(_reasoning())
                 return opening + self._add(event.text)
-            case CallStart():
-                return self._open(self._call(event.name))
-            case CallArguments() if kind == "custom_tool_call":
-                self._pieces.append(event.text)  # its input is known only once the JSON is whole
-            case CallArguments():
-                return self._add(event.text)
-            case CallEnd():
-                return self._close(event.complete)
+            case ToolCall():
+                item = self._call(event.name)
+                events = self._open(item)
+                if item["type"] == "custom_tool_call":
+                    self._pieces.append(event.arguments)  # unwrapped when the item closes
+                else:
+                    events += self._add(event.arguments)
+                return events + self._close(complete=True)
             case Ended():
                 self._ended = event
                 return self._close(event.reason != "length")

@@ -20,7 +20,7 @@ from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.job import Chat, Job
 from headrace.server.openai.response_items import Declared, ResponseWriter
 from headrace.server.service import Service
-from headrace.text.grammar.grammars import Tool
+from headrace.text import Tool
 from headrace.text.templates.conversation import paragraphs
 
 # A custom tool takes free text, so the model sees a function of one string.

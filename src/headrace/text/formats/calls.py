@@ -2,17 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from headrace.text.formats.arguments import Schema, load_json, properties, value_type
 from headrace.text.formats.scanner import Markers, Reading, Scanner, Sink
 
 FUNCTION_OPEN = "<function="
-
-# A call is held until it is whole, so that a broken one can come back as text and a cut one be
-# dropped. Past this many characters it is probably writing a file, and is streamed.
-HELD_ARGUMENTS = 2048
 
 _NAME = re.compile(r"[^<>\n]*")
 _UNCLOSED_END = "\n</function>\n</tool_call>"
@@ -23,64 +18,17 @@ _IN_STRING = re.compile(r'[^"\\]*')
 _ESCAPED_CONTROLS = {code: f"\\u{code:04x}" for code in range(32)}
 
 
-@dataclass(frozen=True, slots=True)
-class CallStart:
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallArguments:
-    text: str  # a piece of a JSON object
-
-
-@dataclass(frozen=True, slots=True)
-class CallEnd:
-    complete: bool  # if not, the arguments are not valid JSON and the call must not be made
-
-
-CallPart = CallStart | CallArguments | CallEnd
-
-
 class Call:
-    """Collects a call and decides when to let it out."""
-
-    def __init__(self, emit: Callable[[CallPart], None], accepts: Callable[[str], bool]) -> None:
+    def __init__(self) -> None:
         self.name = ""
-        self._emit = emit
-        self._accepts = accepts
-        self._pieces: list[str] = []
-        self._length = 0
-        self._released = False
+        self.pieces: list[str] = []
+        self.add = self.pieces.append
 
-    def add(self, text: str) -> None:
-        if not text:
-            return
-        self._pieces.append(text)
-        self._length += len(text)
-        if self._released:
-            self._emit(CallArguments(text))
-        elif self._length > HELD_ARGUMENTS and self._accepts(self.name):
-            self._release()
-
-    def finish(self, well_formed: bool) -> bool:
-        """Whether this was a call."""
-        complete = well_formed and self._accepts(self.name) and self._has_object()
-        if complete and not self._released:
-            self._release()
-        if self._released:
-            self._emit(CallEnd(complete))
-        return complete
-
-    def _has_object(self) -> bool:
+    def has_object(self) -> bool:
         try:
-            return isinstance(load_json("".join(self._pieces)), dict)
+            return isinstance(load_json("".join(self.pieces)), dict)
         except ValueError:
             return False
-
-    def _release(self) -> None:
-        self._released = True
-        self._emit(CallStart(self.name))
-        self._emit(CallArguments("".join(self._pieces)))
 
 
 def read_xml_call(scanner: Scanner, call: Call, schemas: Mapping[str, Schema]) -> Reading[bool]:

@@ -2,36 +2,21 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from headrace.text.formats.arguments import Schema
 from headrace.text.formats.calls import (
     FUNCTION_OPEN,
     Call,
-    CallEnd,
-    CallPart,
     read_json_call,
     read_xml_call,
 )
 from headrace.text.formats.dialects import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Dialect
 from headrace.text.formats.scanner import Markers, Reading, Scanner
+from headrace.text.reply.parts import Content, Part, Reasoning, ToolCall
 from headrace.text.tokenizer.streaming import StopStrings
 
 _NEWLINES = re.compile(r"\n*")
 _THINKING_ENDS = Markers(THINK_CLOSE)
-
-
-@dataclass(frozen=True, slots=True)
-class Reasoning:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Content:
-    text: str
-
-
-Part = Reasoning | Content | CallPart
 
 
 class _TrailingSpace:
@@ -52,7 +37,7 @@ class _TrailingSpace:
         return held
 
 
-class ReplyParser:
+class TextParser:
     """Stop strings apply to content only. With no arguments, all text is content."""
 
     def __init__(
@@ -154,7 +139,7 @@ class ReplyParser:
 
     def _closing_calls(self, text: str) -> int:
         """Where the calls that `text` ends with begin, or its length if there are none."""
-        trial = ReplyParser(tools=self._tools, dialect=self._dialect)
+        trial = TextParser(tools=self._tools, dialect=self._dialect)
         trial.push(text)
         trial.finish()
         return len(text) - (trial._last_calls_at or 0)
@@ -170,18 +155,20 @@ class ReplyParser:
         listed = opener != FUNCTION_OPEN and (yield from scanner.take("["))
         while True:
             # A misspelt tool is the client's to report, if the model clearly meant a call.
-            call = Call(self._emit, bool if announced else self._tools.__contains__)
+            call = Call()
             yield from scanner.span()
             if opener == FUNCTION_OPEN or (yield from scanner.take(FUNCTION_OPEN)):
                 well_formed = yield from read_xml_call(scanner, call, self._tools)
             else:
                 well_formed = yield from read_json_call(scanner, call)
             text = opener + scanner.recorded()
-            if not call.finish(well_formed):
+            known = call.name if announced else call.name in self._tools
+            if not (well_formed and known and call.has_object()):
                 if self._cut_short and (opener or call.name in self._tools):
                     break
                 self._content(text)
                 return
+            self._emit(ToolCall(call.name, "".join(call.pieces)))
             self._last_calls_at = self._last_calls_at or began
             yield from scanner.span()
             if self.done or not listed or not (yield from scanner.take(",")):
@@ -194,11 +181,10 @@ class ReplyParser:
         if self._cut_short:
             yield from scanner.until(Markers(), lambda _: None)  # half a tag
 
-    def _emit(self, part: CallPart) -> None:
+    def _emit(self, part: ToolCall) -> None:
         self._space.flush()
         self._parts.append(part)
-        if isinstance(part, CallEnd) and part.complete:
-            self.calls += 1
+        self.calls += 1
 
     def _content(self, text: str) -> None:
         self._show(self._stop.push(text))

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
@@ -11,6 +11,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 from headrace.errors import RequestError
 from headrace.text.formats.arguments import Schema, branches, properties, value_type
 from headrace.text.formats.dialects import CALL_CLOSE, Dialect
+from headrace.text.reply.options import OutputFormat
+from headrace.text.tools import Tool
 
 # Bounded white space, or a small model may never leave it. Pretty-printing still fits.
 _SPACING = {
@@ -21,20 +23,6 @@ _SPACING = {
 }
 _PARAMETER_END = json.dumps("\n</parameter>\n")
 _JSON_TYPES = {"string", "integer", "number", "boolean", "null", "array", "object"}
-
-
-@dataclass(frozen=True)
-class OutputFormat:
-    kind: Literal["json_schema", "regex", "grammar", "choice"]
-    source: Any  # a schema, a regular expression, a Lark or GBNF grammar, or a list of strings
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    description: str
-    parameters: Schema
-    strict: bool = False  # arguments must follow the schema even when the call is voluntary
 
 
 def output_grammar(output: OutputFormat) -> str:

@@ -18,6 +18,7 @@ from headrace.text.formats.dialects import (
 from headrace.text.templates.conversation import Message, map_strings, normalize, paragraphs
 from headrace.text.templates.sandbox import Template
 from headrace.text.tokenizer.base import Tokenizer, any_of
+from headrace.text.tools import Tool
 
 _PROBE = "headrace-probe"
 _QUESTION: Message = {"role": "user", "content": "?"}
@@ -30,6 +31,7 @@ class ChatPrompt:
     snapshots: tuple[int, ...] = ()  # lengths of the prefixes that later prompts will share
     opens_thinking: bool = False  # the reply starts inside <think>
     may_think: bool = False  # the model may open <think> itself
+    starts_reply: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,13 @@ class ChatFormat:
     def prompt(
         self,
         messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Sequence[Tool] = (),
         thinking: bool | None = None,
         *,
         effort: str | None = None,
         continues: bool = False,
         options: Mapping[str, Any] | None = None,
+        limit: int | None = None,
     ) -> ChatPrompt:
         """Messages and tools are in OpenAI's chat form, and `options` go to the template.
 
@@ -74,8 +77,9 @@ class ChatFormat:
         """
         if reserved := [name for name in _RESERVED if name in (options or {})]:
             raise RequestError(f"{reserved[0]!r} cannot be set as a template option")
-        conversation, tools, variables = map_strings(
-            self._tokenizer.guard, [normalize(messages), tools, options or {}]
+        conversation, declared, variables = map_strings(
+            self._tokenizer.guard,
+            [normalize(messages), [t.declaration for t in tools], options or {}],
         )
         begun = ""
         if continues and conversation[-1]["role"] == "assistant":
@@ -86,19 +90,20 @@ class ChatFormat:
             if value is not None and self._example([_QUESTION], **{name: value}):
                 variables[name] = value
         if tools and self._tool_support.lists_tools:
-            variables["tools"] = tools
-        conversation = self._adapt(conversation, () if "tools" in variables else tools)
+            variables["tools"] = declared
+        conversation = self._adapt(conversation, () if "tools" in variables else declared)
 
         text = self._render(conversation, variables)
         if thinking is False and text.rstrip().endswith(THINK_OPEN):
             text = f"{text.rstrip()}\n\n{THINK_CLOSE}\n\n"
         ending = text.rstrip()
-        token_ids = self._tokenizer.encode_guarded(text + begun)
+        token_ids = self._tokenizer.encode_guarded(text + begun, limit)
         return ChatPrompt(
             token_ids,
             self._snapshots(conversation, variables, token_ids),
             opens_thinking=ending.endswith(THINK_OPEN),
             may_think=self.thinks and not ending.endswith(THINK_CLOSE) and not begun,
+            starts_reply=not begun,
         )
 
     def _render(self, conversation: Sequence[Message], variables: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import tokenizers
 from tokenizers import models, normalizers
 
-from headrace.errors import RequestError
+from headrace.errors import PromptTooLongError, RequestError
 
 # Control tokens are matched before normalisation. A guard character inside a spelling defeats the
 # match, and the normaliser then deletes it. Both characters are Unicode non-characters; one that
@@ -89,7 +89,7 @@ class Tokenizer:
         """Prepare someone's text for `encode_guarded`, so that it yields no control token."""
         return self._stems.sub(lambda stem: stem[0][0] + _GUARD + stem[0][1:], _escape(text))
 
-    def encode_guarded(self, text: str) -> list[int]:
+    def encode_guarded(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenize trusted text, such as a template's, that has guarded text inside."""
         ids: list[int] = []
         start = 0
@@ -101,11 +101,13 @@ class Tokenizer:
             (piece,) = self._backend.encode_batch_fast([text[start:end]], add_special_tokens=False)
             ids += piece.ids
             start = end
+            if limit is not None and len(ids) > limit:
+                raise PromptTooLongError(f"{'over ' * (end < len(text))}{len(ids)}", limit)
         return ids
 
-    def encode(self, text: str, add_special: bool = True) -> list[int]:
+    def encode(self, text: str, add_special: bool = True, limit: int | None = None) -> list[int]:
         """Tokenize a raw prompt, in which control-token spellings are control tokens."""
-        ids = self.encode_guarded(_escape(text))
+        ids = self.encode_guarded(_escape(text), limit)
         if add_special and self.bos is not None and ids[:1] != [self.bos]:
             ids.insert(0, self.bos)
         return ids

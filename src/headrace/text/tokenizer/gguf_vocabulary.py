@@ -143,14 +143,14 @@ class _ByteLevelTokenizer(Tokenizer):
                 self._use(vocabulary, self._merges)
                 self._whole, self._merges = True, ()
 
-    def encode_guarded(self, text: str) -> list[int]:
+    def encode_guarded(self, text: str, limit: int | None = None) -> list[int]:
         with self._changing:
             if not self._whole and self._partial_tables_left and len(text) <= _SHORT_TEXT:
                 self._partial_tables_left -= 1
                 self._use_table_for(text)
-                return super().encode_guarded(text)
+                return super().encode_guarded(text, limit)
             self.prepare()
-        return super().encode_guarded(text)
+        return super().encode_guarded(text, limit)
 
     def _use_table_for(self, text: str) -> None:
         alphabet, normalize = byte_alphabet(), self._backend.normalizer.normalize_str

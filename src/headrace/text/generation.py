@@ -1,0 +1,107 @@
+"""How a model's own files say that it should be sampled."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import ModelError
+
+GGUF = "the GGUF file"
+
+# Our name (and generation_config.json's): GGUF's name, and the values that make sense.
+_SAMPLING = {
+    "temperature": ("temp", 0, 100),
+    "top_k": ("top_k", 0, 2**31),
+    "top_p": ("top_p", 0, 1),
+    "min_p": ("min_p", 0, 1),
+    "repetition_penalty": ("penalty_repeat", 0, 100),
+    "repeat_last_n": ("penalty_last_n", 0, 2**31),
+    "presence_penalty": ("penalty_present", -2, 2),
+    "frequency_penalty": ("penalty_freq", -2, 2),
+}
+# What else would change the output, with the value at which it does not.
+_UNSUPPORTED = {
+    "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 0, "penalty_alpha": 0,
+    "num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0,
+    "guidance_scale": 1, "begin_suppress_tokens": 0, "bad_words_ids": 0, "sequence_bias": 0,
+    "exponential_decay_length_penalty": 0, "forced_bos_token_id": 0, "forced_eos_token_id": 0,
+    "general.sampling.xtc_probability": 0, "general.sampling.mirostat": 0,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    sampling: Mapping[str, float] = field(default_factory=dict)  # by SamplingParams' names
+    max_tokens: int | None = None
+    suppress_tokens: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    unsupported: tuple[str, ...] = ()  # keys that are set, and that we do not implement
+
+    @classmethod
+    def from_gguf(cls, metadata: Mapping[str, Any]) -> "GenerationConfig":
+        return cls(
+            _sampling(metadata, lambda name: f"general.sampling.{_SAMPLING[name][0]}", GGUF),
+            suppress_tokens=frozenset(token_ids(metadata, "tokenizer.ggml.suppress_tokens", GGUF)),
+            unsupported=_unsupported(metadata),
+        )
+
+    @classmethod
+    def from_json(cls, stated: Mapping[str, Any], path: Path) -> "GenerationConfig":
+        sampling = _sampling(stated, lambda name: name, path)
+        if (samples := stated.get("do_sample")) not in (None, True, False):
+            raise _misstated(path, "do_sample", samples, "true or false")
+        if samples is not None:
+            sampling["temperature"] = sampling.get("temperature", 1.0) if samples else 0
+        stop = stated.get("stop_strings") or []
+        stop = [stop] if isinstance(stop, str) else stop
+        if not (isinstance(stop, list) and all(isinstance(string, str) for string in stop)):
+            raise _misstated(path, "stop_strings", stop, "a string, or a list of them")
+        most = _number(stated, "max_new_tokens", 1, 2**31, path)
+        return cls(
+            sampling,
+            max_tokens=None if most is None else int(most),
+            suppress_tokens=frozenset(token_ids(stated, "suppress_tokens", path)),
+            stop=tuple(stop),
+            unsupported=_unsupported(stated),
+        )
+
+
+def token_ids(stated: Mapping[str, Any], key: str, source: Path | str) -> list[int]:
+    """Converters write -1, signed or not, for "none"."""
+    value = stated.get(key)
+    value = value.tolist() if value is not None and hasattr(value, "tolist") else value
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if not all(isinstance(token, int | float) and token % 1 == 0 for token in values):
+        raise _misstated(source, key, value, "a token id, or a list of them")
+    return [int(token) for token in values if 0 <= token < 2**31]
+
+
+def _sampling(
+    stated: Mapping[str, Any], key_of: Callable[[str], str], source: Path | str
+) -> dict[str, float]:
+    defaults = {}
+    for name, (_, least, most) in _SAMPLING.items():
+        if (value := _number(stated, key_of(name), least, most, source)) is not None:
+            # GGUF stores 0.95 as the nearest float32.
+            defaults[name] = int(value) if most == 2**31 else round(value, 6)
+    return defaults
+
+
+def _number(
+    stated: Mapping[str, Any], key: str, least: int, most: int, source: Path | str
+) -> float | None:
+    value = stated.get(key)
+    if value is None or (value == -1 and most == 2**31):  # a count's "no limit"
+        return None
+    if not (isinstance(value, int | float) and least <= value <= most):
+        raise _misstated(source, key, value, f"a number from {least} to {most}")
+    return float(value)
+
+
+def _unsupported(stated: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(key for key, off in _UNSUPPORTED.items() if (stated.get(key) or off) != off)
+
+
+def _misstated(source: Path | str, key: str, value: Any, wanted: str) -> ModelError:
+    return ModelError(f"In {source}, {key} is {value!r:.40}, but must be {wanted}. Correct it.")

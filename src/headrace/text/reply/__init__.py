@@ -1,0 +1,1 @@
+"""From the tokens of a reply to its reasoning, content and tool calls."""
