@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal, Self, Unpack
 
 from headrace.arrays import Floats
-from headrace.checkpoint import open_checkpoint
 from headrace.engine import load
 from headrace.frontend.completion import Completion, Stream
 from headrace.frontend.prompting import Options, open_stream, raw_prompt
 from headrace.planner import EngineArgs
+from headrace.planner.preflight import open_to_run
 from headrace.sizes import parse_size
 from headrace.text import ChatPrompt, load_text
 
@@ -57,7 +57,7 @@ class LLM:
             cpu_share=cpu_share,
             speculate=speculate,
         )
-        checkpoint = open_checkpoint(model if isinstance(model, str) else Path(model))
+        checkpoint = open_to_run(model if isinstance(model, str) else Path(model), engine_args)
         self._text = load_text(checkpoint)
         self._text.stop_ids  # noqa: B018 - builds the tokenizer, so that the plan counts it
         self._engine = load(

@@ -1,5 +1,6 @@
 """Finding a model's files, and what is said when they are incomplete."""
 
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from support.refusals import assert_refused
 from support.tiny_models import CONTAINERS, TinyModel, load_model, random_tokens
 
 from headrace.checkpoint import open_checkpoint
+from headrace.checkpoint.safetensors_files import read_index
 from headrace.checkpoint.values import read_floats
 
 INDEX = "model.safetensors.index.json"
@@ -139,3 +141,32 @@ def test_things_that_are_not_a_model(tiny):
     tiny.write_gguf("a.gguf")
     tiny.write_gguf("b.gguf")
     assert_refused(folder, "several GGUF models")
+
+
+def test_a_draft_beside_a_model_is_passed_over(tiny):
+    model = tiny.write_gguf("X-Q8_0.gguf")
+    shutil.copy(model, tiny.directory / "mtp-X-Q8_0.gguf")
+    assert open_checkpoint(tiny.directory).files == (model,)
+
+
+def test_an_adapter_is_refused_and_not_ignored(tiny):
+    (tiny.safetensors / "adapter_config.json").write_text("{}")
+    assert_refused(tiny.safetensors, "LoRA adapter", "adapter_config.json")
+    assert_refused(tiny.write_gguf("a.gguf", edit=lambda w: w.add_type("adapter")), "LoRA adapter")
+
+
+def test_the_index_of_the_largest_supported_model_is_read(tmp_path):
+    entries = (
+        f'    "model.layers.{layer}.mlp.experts.{expert}.{matrix}_proj.{kind}": '
+        f'"model-{layer:05}-of-00092.safetensors"'
+        for layer, expert, matrix, kind in itertools.product(
+            range(92),
+            range(512),
+            ("gate", "up", "down"),
+            ("weight", "weight_scale", "weight_scale_2", "input_scale"),
+        )
+    )
+    (tmp_path / INDEX).write_text('{"weight_map": {\n' + ",\n".join(entries) + "}}")
+    assert (tmp_path / INDEX).stat().st_size > 50 << 20
+    homes = read_index(tmp_path, has_single_file=False)
+    assert len(homes) == 565_248 and len(set(map(id, homes.values()))) == 92

@@ -102,3 +102,16 @@ def test_global_scale_of_zero(tmp_path):
     checkpoint = open_module(tmp_path, nvfp4("weight_packed", weight_global_scale=float_entry([0])))
     with pytest.raises(ModelError, match="global scale"):
         read_floats(checkpoint.tensors["m.weight"])
+
+
+def test_a_parameter_may_be_named_like_a_scale(tmp_path):
+    entries = {"router": float_entry([1]), "router_scale": float_entry([2])}
+    checkpoint = open_module(tmp_path, entries | {"per_expert_scale": float_entry([3, 4])})
+    values = {name: read_floats(tensor).tolist() for name, tensor in checkpoint.tensors.items()}
+    assert values == {"m.router": [1], "m.router_scale": [2], "m.per_expert_scale": [3, 4]}
+
+
+def test_the_quantisation_of_activations_is_passed_over(tmp_path):
+    names = "q_scale kv_scale prob_scale k_zero_point v_zero_point v_proj.output_scale"
+    checkpoint = open_module(tmp_path, dict.fromkeys(names.split(), float_entry(1)))
+    assert not checkpoint.tensors and not checkpoint.unreadable

@@ -1,14 +1,16 @@
 """A model file that goes bad under a running engine."""
 
 import os
+import shutil
 
 import pytest
 from support.engines import ask
-from support.tiny_models import load_model, quick_model, random_tokens
+from support.tiny_models import CONTAINERS, TinyModel, load_model, quick_model, random_tokens
 
-from headrace.checkpoint import open_checkpoint
+from headrace.checkpoint import Checkpoint, open_checkpoint
 from headrace.engine import load, loading
 from headrace.engine.requests import Failed, Request
+from headrace.errors import InferenceError, ModelError
 from headrace.planner import EngineArgs, make_plan, probe_machine
 from headrace.planner.planning import RESIDENT_SLACK
 
@@ -19,6 +21,8 @@ def test_a_file_that_shrinks_fails_that_request_and_spoils_no_other(
 ):
     path = quick_model(tmp_path, "qwen3moe")
     model, whole = load_model(path), path.read_bytes()
+    # As if it shrank after each request was accepted.
+    monkeypatch.setattr(Checkpoint, "require_unchanged", lambda self: None)
     sizes = {"device": "cpu", "chunk": 16, "context": 64}
     machine = probe_machine(EngineArgs(**sizes))
     monkeypatch.setattr(loading, "probe_machine", lambda _: machine)
@@ -38,3 +42,41 @@ def test_a_file_that_shrinks_fails_that_request_and_spoils_no_other(
     assert str(failure.error).startswith(f"{path} now has ")
     assert (before.stats.decode_counters.disk_reads == 0) == resident
     assert [t.logits.tobytes() for t in after.tokens] == [t.logits.tobytes() for t in before.tokens]
+
+
+SMALL = EngineArgs(device="cpu", threads=1, context=64)
+REQUEST = Request(random_tokens(20), max_tokens=4, reuse=False)
+
+
+def two_seeds(folder, architecture="qwen3moe", container="gguf"):
+    paths = (TinyModel(folder / str(n), architecture, seed=n).path(container) for n in range(2))
+    return map(open_checkpoint, paths)
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("architecture", ["qwen3moe", "llama"])
+def test_a_file_overwritten_in_place_fails_by_name(tmp_path, architecture, container):
+    ours, other = two_seeds(tmp_path, architecture, container)
+    with load(ours, SMALL) as engine:
+        assert len(ask(engine, REQUEST).ids) == 4
+        shutil.copyfile(other.files[0], ours.files[0])
+        with pytest.raises(InferenceError, match=f"{ours.files[0].name} was changed"):
+            ask(engine, REQUEST)
+        assert "was changed" in engine.status().problem
+
+
+def test_a_file_that_is_replaced_or_deleted_goes_on_answering_the_same(tmp_path):
+    ours, other = two_seeds(tmp_path)
+    with load(ours, SMALL) as engine:
+        before = ask(engine, REQUEST).ids
+        other.files[0].replace(ours.files[0])
+        assert ask(engine, REQUEST).ids == before
+        ours.files[0].unlink()
+        assert ask(engine, REQUEST).ids == before
+
+
+def test_a_file_replaced_after_its_header_was_read_does_not_load(tmp_path):
+    ours, other = two_seeds(tmp_path)
+    other.files[0].replace(ours.files[0])
+    with pytest.raises(ModelError, match="changed while it was loading"):
+        load(ours, SMALL)

@@ -1,11 +1,28 @@
 """What opening a model's files yields, whichever container they use."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.checkpoint.tensor import Tensor
+from headrace.errors import InferenceError, ModelError
+
+
+class Stamp(NamedTuple):
+    identity: tuple[int, int]  # device and inode
+    state: tuple[int, int]  # size and time of modification
+
+
+def stamps_of(paths: Iterable[Path]) -> dict[Path, Stamp]:
+    """Of those that exist."""
+    stamps = {}
+    for path in paths:
+        with suppress(OSError):
+            now = path.stat()
+            stamps[path] = Stamp((now.st_dev, now.st_ino), (now.st_size, now.st_mtime_ns))
+    return stamps
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +40,25 @@ class Checkpoint:
     metadata: Mapping[str, Any] = field(repr=False)  # GGUF's keys; empty for safetensors
     config: Mapping[str, Any] = field(repr=False)  # config.json; empty for GGUF
     folder: Path | None  # of config.json and the tokenizer's files; None for GGUF
+    stamps: Mapping[Path, Stamp] = field(repr=False)  # from before the headers were read
 
     @property
     def is_gguf(self) -> bool:
         return self.folder is None
+
+    def require_same_files(self) -> None:
+        """For the end of loading: each reader has opened the file that the headers came from."""
+        now = stamps_of(self.stamps)
+        for path, then in self.stamps.items():
+            if now.get(path) != then:
+                raise ModelError(f"{path} changed while it was loading. Load the model again.")
+
+    def require_unchanged(self) -> None:
+        """For a loaded model, at one `stat` a file. Its readers hold their files open, so only
+        writing in place can harm it: deleting a file, or renaming another over it, does not."""
+        for path, now in stamps_of(self.stamps).items():
+            then = self.stamps[path]
+            if now.identity == then.identity and now.state != then.state:
+                raise InferenceError(
+                    f"{path} was changed after it was loaded. Load the model again."
+                )

@@ -12,6 +12,11 @@ from typing import BinaryIO
 from headrace.errors import ModelError
 
 LFS_POINTER = b"version https://git-lfs"
+DOWNLOAD_AGAIN = "Delete it and download it again."
+
+
+class Truncated(ModelError):
+    """A file ends before what its header describes."""
 
 
 def shown(value: object) -> str:
@@ -26,15 +31,16 @@ def damaged(path: Path, fault: str) -> ModelError:
 
 
 def truncated(path: Path, size: int, needed: int) -> ModelError:
-    return ModelError(
+    return Truncated(
         f"{path} is truncated: it has {size:,} bytes and needs at least {needed:,}. {_remedy(path)}"
     )
 
 
 def _remedy(path: Path) -> str:
     # The hub's cache would only restore a deleted link to the same damaged file.
-    culprit = os.path.realpath(path) if os.path.islink(path) else "it"
-    return f"Delete {culprit} and download it again."
+    if os.path.islink(path):
+        return f"Delete {os.path.realpath(path)} and download it again."
+    return DOWNLOAD_AGAIN
 
 
 @contextmanager

@@ -1,14 +1,19 @@
 """A GGUF model: one file, or the shards of a split one."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from headrace.checkpoint.container import Checkpoint
+from headrace.checkpoint.container import Checkpoint, stamps_of
 from headrace.checkpoint.damage import damaged, shown
 from headrace.checkpoint.gguf_header import MAX_ENTRIES, GgufHeader, read_gguf_header
 from headrace.errors import ModelError
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+# Projectors, importance matrices, hidden files, and drafts under llama.cpp's prefixes for them.
+NOT_A_MODEL = re.compile(
+    r"mmproj|imatrix|(^|/)(\.|(mtp|dflash|eagle3|dspark)-[^/]*$)", re.IGNORECASE
+)
 
 
 def model_stem(name: str) -> str:
@@ -26,8 +31,17 @@ def shard_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{extension}" for number in range(1, int(count) + 1)]
 
 
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """The first file of each language model among these names."""
+    models = (name for name in names if name.lower().endswith(".gguf"))
+    return sorted({shard_names(name)[0] for name in models if not NOT_A_MODEL.search(name)})
+
+
 def open_gguf(path: Path) -> Checkpoint:
+    stamps = stamps_of(path.with_name(name) for name in shard_names(path.name))
     given = read_gguf_header(path)
+    if given.metadata.get("general.type") == "adapter":
+        raise ModelError(f"{path} is a LoRA adapter, not a model. Merge it into its base model.")
     count = given.metadata.get("split.count", 1)
     headers = {path: given} if count in (0, 1) else _read_shards(path, given, count)
 
@@ -52,6 +66,7 @@ def open_gguf(path: Path) -> Checkpoint:
         metadata=first.metadata,
         config={},
         folder=None,
+        stamps=stamps,
     )
 
 

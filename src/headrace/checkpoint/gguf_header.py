@@ -4,11 +4,19 @@ import math
 import mmap
 import struct
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoint.damage import check_ranges, damaged, open_weights, shown, truncated
+from headrace.checkpoint.damage import (
+    Truncated,
+    check_ranges,
+    damaged,
+    open_weights,
+    shown,
+    truncated,
+)
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.checkpoint.values import read_bytes
@@ -29,6 +37,8 @@ NUMBER_FORMATS = {
 }  # fmt: skip
 ENCODINGS = {quant_type.code: quant_type for quant_type in QuantType if quant_type.code < 1000}
 LENGTH = struct.Struct("<Q")
+
+Entries = dict[str, tuple[tuple[int, ...], int, int]]  # each tensor's shape, type and offset
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +85,16 @@ class Metadata(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def vocabulary_span(self) -> range:
+        """The bytes of the file that hold the longest run of the vocabulary's arrays."""
+        runs, previous = [range(0)], None
+        for key, value in self._values.items():
+            if key in VOCABULARY and isinstance(value, StoredArray):
+                start = runs[-1].start if previous in VOCABULARY else value.data.offset
+                runs.append(range(start, value.data.offset + value.data.nbytes))
+            previous = key
+        return max(runs, key=len)
 
 
 @dataclass(frozen=True)
@@ -154,6 +174,22 @@ class Cursor:
 
 
 def read_gguf_header(path: Path) -> GgufHeader:
+    with _opened(path) as cursor:
+        return _place_tensors(cursor, *_parse(cursor))
+
+
+def holds_header(path: Path) -> bool:
+    """Whether the start of a file, which is all that `path` has, reaches the header's end."""
+    try:
+        with _opened(path) as cursor:
+            _parse(cursor)
+    except Truncated:
+        return False
+    return True
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Cursor]:
     with open_weights(path) as (file, size):
         magic = file.read(4)
         if not b"GGUF".startswith(magic):
@@ -164,10 +200,10 @@ def read_gguf_header(path: Path) -> GgufHeader:
         if size < 24:
             raise truncated(path, size, 24)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _parse(Cursor(path, data), size)
+            yield Cursor(path, data)
 
 
-def _parse(cursor: Cursor, size: int) -> GgufHeader:
+def _parse(cursor: Cursor) -> tuple[dict[str, Any], Entries]:
     path = cursor.path
     cursor.skip(4)
     version = cursor.number("I")
@@ -184,7 +220,7 @@ def _parse(cursor: Cursor, size: int) -> GgufHeader:
             raise damaged(path, f"the key {shown(key)} appears twice")
         values[key] = cursor.value()
 
-    entries: dict[str, tuple[tuple[int, ...], int, int]] = {}
+    entries: Entries = {}
     for _ in range(tensor_count):
         name = cursor.text()
         if name in entries:
@@ -192,7 +228,11 @@ def _parse(cursor: Cursor, size: int) -> GgufHeader:
         rank = cursor.count("I", MAX_DIMENSIONS, "dimensions in one tensor")
         shape = tuple(cursor.count("Q", 1 << 40, "weights on one axis") for _ in range(rank))
         entries[name] = shape[::-1] or (1,), cursor.number("I"), cursor.number("Q")
+    return values, entries
 
+
+def _place_tensors(cursor: Cursor, values: dict[str, Any], entries: Entries) -> GgufHeader:
+    path, size = cursor.path, len(cursor.data)
     alignment = values.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise damaged(path, "its alignment is not a power of two")

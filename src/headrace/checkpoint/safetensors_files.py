@@ -1,28 +1,42 @@
 """A safetensors model: a folder with config.json and one file of weights, or several."""
 
+import sys
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from headrace.checkpoint.container import Checkpoint
+import msgspec
+
+from headrace.checkpoint.container import Checkpoint, stamps_of
 from headrace.checkpoint.damage import damaged, shown
 from headrace.checkpoint.safetensors_header import (
     Entry,
-    check_safetensors_header,
     header_bytes,
     read_safetensors_header,
 )
 from headrace.checkpoint.scaled import FP8_TILE, join_entries
-from headrace.checkpoint.textfiles import read_json_object
+from headrace.checkpoint.textfiles import read_json_object, read_json_text
 from headrace.errors import ModelError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 MAX_SHARDS = 4096
-MAX_TOTAL_HEADER_BYTES = 72 << 20  # room for as many tensors as an index can list
+# The largest supported model, in NVFP4, has 565,000 tensors and an index of 52 MiB.
+MAX_INDEX_TENSORS = 800_000
+MAX_INDEX_BYTES = 96 << 20
+MAX_TOTAL_HEADER_BYTES = 144 << 20
+
+
+class _Index(msgspec.Struct):
+    """Whatever else the file holds is skipped, and takes no memory."""
+
+    weight_map: dict[str, str]
 
 
 def open_safetensors(folder: Path) -> Checkpoint:
+    if (folder / ADAPTER_CONFIG).exists():
+        raise adapter_refusal(folder)
     if not (folder / CONFIG).exists():
         raise ModelError(f"{folder} has no {CONFIG}. Download the model's whole folder.")
     config = read_json_object(folder / CONFIG)
@@ -33,6 +47,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
     if not files:
         files = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else _unindexed_files(folder)
 
+    stamps = stamps_of(files)
     _check_shards(folder, files)
     entries: dict[str, Entry] = {}
     for path in files:
@@ -46,6 +61,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
                 )
     for name in homes.keys() - entries.keys():
         raise damaged(folder / homes[name], f"it lacks {shown(name)}, which {INDEX} puts there")
+    del homes
     tensors, unreadable = join_entries(entries)
     return Checkpoint(
         name=folder.name,
@@ -55,7 +71,21 @@ def open_safetensors(folder: Path) -> Checkpoint:
         metadata={},
         config=config,
         folder=folder,
+        stamps=stamps,
     )
+
+
+def adapter_refusal(place: object) -> ModelError:
+    return ModelError(
+        f"{place} holds a LoRA adapter ({ADAPTER_CONFIG}), which is not supported. Merge it into "
+        "the weights, as PEFT's merge_and_unload does, and keep them without that file."
+    )
+
+
+def stays_inside(name: str) -> bool:
+    # Windows' rules take both kinds of slash, and drive letters, for what they are.
+    parsed = PureWindowsPath(name)
+    return not parsed.anchor and ".." not in parsed.parts and name.isprintable()
 
 
 def read_index(folder: Path, has_single_file: bool) -> dict[str, str]:
@@ -66,15 +96,20 @@ def read_index(folder: Path, has_single_file: bool) -> dict[str, str]:
     path = folder / INDEX
     if not path.exists():
         return {}
-    homes = read_json_object(path).get("weight_map")
-    if not (homes and isinstance(homes, dict) and all(type(n) is str for n in homes.values())):
-        raise damaged(path, "it has no weight_map from tensors to files")
+    text = read_json_text(path, ModelError, MAX_INDEX_BYTES, MAX_INDEX_TENSORS)
+    try:
+        homes = msgspec.json.decode(text, type=_Index).weight_map
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        homes = {}
+    del text
+    if not homes:
+        raise damaged(path, "it is not JSON with a weight_map from tensors to files")
+    for tensor, file in homes.items():
+        homes[tensor] = sys.intern(file)
     if len(names := set(homes.values())) > MAX_SHARDS:
         raise damaged(path, f"it claims {len(names):,} shards")
     for name in names:
-        # Windows' rules take both kinds of slash, and drive letters, for what they are.
-        parsed = PureWindowsPath(name)
-        if parsed.anchor or ".." in parsed.parts or not name.isprintable():
+        if not stays_inside(name):
             raise ModelError(
                 f"{path} names the file {shown(name)}, which is outside the model's folder. "
                 "Get the model from a source you trust."
@@ -91,8 +126,6 @@ def _check_shards(folder: Path, files: list[Path]) -> None:
             f"The shards in {folder} claim over {MAX_TOTAL_HEADER_BYTES >> 20} MiB of headers in "
             "all. Keep one model's files in the folder, or use a GGUF release of it."
         )
-    for path in files[1:]:  # so that a late fault is found before anything has been built
-        check_safetensors_header(path)
 
 
 def _unindexed_files(folder: Path) -> list[Path]:

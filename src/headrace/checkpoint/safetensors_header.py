@@ -47,19 +47,16 @@ def header_bytes(path: Path) -> int:
         return min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
 
 
-def check_safetensors_header(path: Path) -> None:
-    """Much cheaper than reading it, and keeps nothing."""
-    _checked_fields(path)
-
-
 def read_safetensors_header(path: Path) -> dict[str, Entry]:
     header, data_start = _checked_fields(path)
     entries = {}
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # experts repeat a few, so keep each once
     for name in list(header):
         fields = header.pop(name)
         start, end = fields.data_offsets
         data = Extent(path, data_start + start, end - start)
-        entries[name] = Entry(sys.intern(fields.dtype), fields.shape, data)
+        shape = shapes.setdefault(fields.shape, fields.shape)
+        entries[name] = Entry(sys.intern(fields.dtype), shape, data)
     return entries
 
 

@@ -16,7 +16,16 @@ FLOAT_TYPES = {"F32": QuantType.F32, "F16": QuantType.F16, "BF16": QuantType.BF1
 FP8_TILE = 128
 SCALE_SUFFIXES = ("_scale", "_scale_inv", "_scale_2", "_global_scale")
 # These quantise activations and the KV cache, which a weight-only engine does not do.
-IGNORED = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale", "_activation_scale")
+IGNORED = (
+    "_activation_scale",
+    ".input_global_scale",
+    *(
+        f".{values}_{kind}"
+        for values in ("input", "q", "k", "v", "kv", "prob")
+        for kind in ("scale", "zero_point")
+    ),
+    *(f".{values}_proj.output_scale" for values in "qkv"),
+)
 
 
 class UnknownFormat(Exception):
@@ -26,26 +35,33 @@ class UnknownFormat(Exception):
 def join_entries(entries: Mapping[str, Entry]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the usable tensors, and why each of the others is not."""
     tensors, unreadable = {}, {}
-    scale_names: set[str] = set()
     for stored_name, entry in entries.items():
         name = stored_name.removesuffix("_packed")
-        if name.endswith(IGNORED) or name.endswith(SCALE_SUFFIXES):
+        if name.endswith(IGNORED) or _scales_codes(name, entries):
             continue
         scales = {end: entries[name + end] for end in SCALE_SUFFIXES if name + end in entries}
-        scale_names.update(name + end for end in scales)
+        if entry.dtype in FLOAT_TYPES and not (scales and name.endswith(".weight")):
+            tensors[name] = Tensor(name, entry.shape or (1,), FLOAT_TYPES[entry.dtype], entry.data)
+            continue
         try:
             tensors[name] = _join(name, entry, scales)
         except UnknownFormat as reason:
             unreadable[name] = str(reason)
-    for name in entries.keys() - scale_names:
-        if name.endswith(SCALE_SUFFIXES) and not name.endswith(IGNORED):
-            unreadable[name] = "is a scale of an unknown kind"
     return tensors, unreadable
 
 
+def _scales_codes(name: str, entries: Mapping[str, Entry]) -> bool:
+    """Anywhere but beside a weight or its codes, such a name is a parameter of the model."""
+    for end in SCALE_SUFFIXES:
+        if name.endswith(end):
+            owner = name.removesuffix(end)
+            codes = entries.get(owner) or entries.get(f"{owner}_packed")
+            if codes and (codes.dtype not in FLOAT_TYPES or owner.endswith(".weight")):
+                return True
+    return False
+
+
 def _join(name: str, codes: Entry, scales: dict[str, Entry]) -> Tensor:
-    if codes.dtype in FLOAT_TYPES and not scales:
-        return Tensor(name, codes.shape or (1,), FLOAT_TYPES[codes.dtype], codes.data)
     if len(codes.shape) >= 2 and all(codes.shape):
         if codes.dtype == "F8_E4M3" and set(scales) in ({"_scale"}, {"_scale_inv"}):
             # In spite of its name, `weight_scale_inv` multiplies too.

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.engine import load
 from headrace.measure.bench import Bench, bench, warm
@@ -15,6 +14,7 @@ from headrace.measure.tables import figure, shares, table
 from headrace.measure.timing import seconds_to_first_token
 from headrace.measure.workload import FIRST_ID, Workload, with_room
 from headrace.planner import EngineArgs
+from headrace.planner.preflight import open_to_run
 
 VERSION = 1  # of the JSON object's layout
 
@@ -32,8 +32,9 @@ def command(
 ) -> None:
     """Time prefill and greedy decoding on prompts of consecutive token ids."""
     workload = Workload(prompt, decode, sequences)
-    checkpoint = open_checkpoint(model)
-    with load(checkpoint, with_room(engine_args, [workload]), tell) as engine:
+    engine_args = with_room(engine_args, [workload])
+    checkpoint = open_to_run(model, engine_args)
+    with load(checkpoint, engine_args, tell) as engine:
         startup_s = seconds_to_first_token(engine)
         result = bench(engine, workload, repeats, first_id)
         plan = engine.plan.as_dict() if engine.plan else None

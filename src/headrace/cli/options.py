@@ -1,14 +1,16 @@
 """The model argument and the engine's options, declared once for every command."""
 
+import copy
 import functools
 import inspect
 import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
+from typer.models import OptionInfo
 
 from headrace.checkpoint.textfiles import require_new
 from headrace.errors import RequestError
@@ -18,7 +20,8 @@ from headrace.sizes import parse_size
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A GGUF file, a safetensors folder, a hub id, or hub-id:QUANT."
+        metavar="MODEL",
+        help="A GGUF file, a safetensors folder, a hub id, hub-id:QUANT, or a listed name.",
     ),
 ]
 
@@ -98,9 +101,39 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         engine_args = _args(**{name: arguments.pop(name) for name in engine_parameters})
         command(engine_args=engine_args, **arguments)
 
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return expanded
+    return _declared(expanded, parameters)
+
+
+def ignoring_options_of(
+    other: Callable[..., None],
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Let a command take another's command line, and pass over the options that it lacks."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = inspect.signature(command).parameters
+        parameters = list(own.values())
+        for name, parameter in inspect.signature(other).parameters.items():
+            kind, option = get_args(parameter.annotation)
+            if name not in own and isinstance(option, OptionInfo):
+                hidden = copy.copy(option)
+                hidden.hidden, hidden.envvar = True, None
+                parameters.append(parameter.replace(annotation=Annotated[kind, hidden]))
+
+        @functools.wraps(command)
+        def widened(**arguments: Any) -> None:
+            command(**{name: arguments[name] for name in own})
+
+        return _declared(widened, parameters)
+
+    return decorate
+
+
+def _declared(
+    command: Callable[..., None], parameters: list[inspect.Parameter]
+) -> Callable[..., None]:
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 def parse_engine_options(line: str) -> EngineArgs:

@@ -1,14 +1,21 @@
 """`headrace plan`: where every byte would go, from the model's headers alone."""
 
 import json
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any
 
 import typer
 
-from headrace.checkpoint import open_checkpoint
-from headrace.cli.options import ModelArgument, with_engine_options
+from headrace.checkpoint import Checkpoint, open_checkpoint
+from headrace.checkpoint.locate import hub_name
+from headrace.cli import serve
+from headrace.cli.columns import percent
+from headrace.cli.options import ModelArgument, ignoring_options_of, tell, with_engine_options
 from headrace.models import build_model
-from headrace.planner import Account, DoesNotFit, EngineArgs, Plan, make_plan, probe_machine
+from headrace.planner import DoesNotFit, EngineArgs, Plan, make_plan, probe_machine
+from headrace.planner.machine import imagined_machine
+from headrace.planner.quantisations import experts_held
 from headrace.sizes import format_size
 
 ROWS = {
@@ -24,42 +31,72 @@ ROWS = {
 }
 
 
+@ignoring_options_of(serve.command)
 @with_engine_options
 def command(
     model: ModelArgument,
     engine_args: EngineArgs,
+    max_sequences: Annotated[
+        int, typer.Option(help="Requests generating at once. `serve` defaults to 4.", min=1)
+    ] = 1,
+    elsewhere: Annotated[
+        bool, typer.Option("--elsewhere", help="Plan for a machine that has --ram and --vram.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show how a model would use memory, and the smallest budget that works."""
-    built = build_model(open_checkpoint(model))
+    """Show how a model would use memory, without downloading it. Takes the options of `serve`."""
+    engine_args = replace(engine_args, sequences=max_sequences)
+    machine = probe_machine(engine_args)
+    if elsewhere or (engine_args.vram and (not machine.gpu or machine.gpu.problem)):
+        machine = imagined_machine(machine, engine_args)
+
+    def plan_for(checkpoint: Checkpoint) -> Plan:
+        return make_plan(build_model(checkpoint), machine, engine_args)
+
+    name = hub_name(model)
+    if name is None:
+        return _show(plan_for, open_checkpoint(model), as_json)
+    from headrace.checkpoint.hub.model import HubModel  # its client is slow to import
+    from headrace.cli.plan_choices import show_choices
+
+    remote = HubModel(name)
+    if remote.is_cached:
+        _show(plan_for, remote.open(), as_json)
+    elif remote.choices():
+        show_choices(remote, plan_for, as_json)
+    else:
+        with remote.preview() as preview:
+            nbytes = preview.bytes_to_download
+            tell(preview.lack_of_room or f"{name} would download {format_size(nbytes)}.")
+            _show(plan_for, preview.checkpoint, as_json, download_bytes=nbytes)
+
+
+def _show(
+    plan_for: Callable[[Checkpoint], Plan], checkpoint: Checkpoint, as_json: bool, **more: int
+) -> None:
     refusal = None
     try:
-        plan = make_plan(built, probe_machine(engine_args), engine_args)
+        plan = plan_for(checkpoint).as_dict()
     except DoesNotFit as error:
-        plan, refusal = error.leanest, error
-    report = json.dumps({**plan.as_dict(), "fits": not refusal}) if as_json else describe(plan)
+        plan, refusal = error.leanest.as_dict(), error
+    report = json.dumps({**plan, "fits": not refusal, **more}) if as_json else describe(plan)
     print(report, flush=True)
     if refusal:
         raise refusal
 
 
-def describe(plan: Plan) -> str:
-    accounts = {"RAM": plan.ram, **({"GPU": plan.vram} if plan.vram else {})}
+def describe(plan: dict[str, Any]) -> str:
+    accounts = {"RAM": plan["ram"], **({"GPU": plan["vram"]} if plan["vram"] else {})}
     rows = [("", *accounts)]
     for key, label in ROWS.items():
-        figures = [account.as_dict()[key] for account in accounts.values()]
+        figures = [account[key] for account in accounts.values()]
         rows.append((label, *(format_size(n, round_up=key == "least_budget") for n in figures)))
-    if any(account.footprint.full_slot_bytes for account in accounts.values()):
-        rows.append(("Experts held", *map(_held, accounts.values())))
+    held = list(map(experts_held, accounts.values()))
+    if any(share is not None for share in held):
+        rows.append(("Experts held", *map(percent, held)))
     table = [label.ljust(16) + "".join(cell.rjust(10) for cell in cells) for label, *cells in rows]
-    capacity = plan.capacity
     sizes = (
-        f"Context {capacity.context:,} tokens; prompts run in windows of {capacity.window:,} "
-        f"and chunks of {capacity.chunk:,}."
+        f"Context {plan['context']:,} tokens; prompts run in windows of {plan['window']:,} "
+        f"and chunks of {plan['chunk']:,}."
     )
-    return "\n".join([*plan.notes, sizes, "", *table])
-
-
-def _held(account: Account) -> str:
-    full = account.footprint.full_slot_bytes
-    return f"{100 * account.slot_bytes // full}%" if full else "-"
+    return "\n".join([*plan["notes"], sizes, "", *table])

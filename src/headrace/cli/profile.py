@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.engine import load
 from headrace.errors import RequestError
@@ -17,6 +16,7 @@ from headrace.measure.timing import seconds_to_first_token
 from headrace.measure.traffic import GB
 from headrace.measure.workload import Workload, with_room
 from headrace.planner import EngineArgs
+from headrace.planner.preflight import open_to_run
 
 VERSION = 1  # of the JSON object's layout
 
@@ -36,7 +36,7 @@ def command(
     workload = Workload(prompt, decode, sequences)
     engine_args = with_room(engine_args, [replace(workload, decode=decode + KERNEL_STEPS)])
     stopwatch = Stopwatch(engine_args.kv_type)
-    with load(open_checkpoint(model), engine_args, tell, wrap=stopwatch.wrap) as engine:
+    with load(open_to_run(model, engine_args), engine_args, tell, wrap=stopwatch.wrap) as engine:
         seconds_to_first_token(engine)
         result = profile(engine, stopwatch, workload)
     print(json.dumps({"version": VERSION, **asdict(result)}) if as_json else _describe(result))

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.textfiles import MAX_BYTES, decode_text, read_text
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.cli.reply import ReplyPrinter
@@ -17,6 +16,7 @@ from headrace.errors import RequestError
 from headrace.frontend.completion import Completion
 from headrace.frontend.prompting import Options, open_stream, raw_prompt, sampling_for
 from headrace.planner import EngineArgs
+from headrace.planner.preflight import open_to_run
 from headrace.text import ChatPrompt, load_text
 
 Messages = list[dict[str, str]]
@@ -91,7 +91,7 @@ def command(
         raise RequestError("--system and --thinking need the chat template; drop them or --raw.")
     question = _question(prompt, file, raw)
 
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_to_run(model, engine_args)
     text = load_text(checkpoint)
     if not raw and text.has_tokenizer and not text.has_chat:
         raise RequestError(f"{checkpoint.name} has no chat template; add --raw to continue a text.")

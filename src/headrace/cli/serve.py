@@ -36,8 +36,8 @@ def command(
 ) -> None:
     """Serve a model through the OpenAI and Anthropic APIs."""
     # Imported here so that `headrace --help` stays quick.
-    from headrace.checkpoint import open_checkpoint
     from headrace.engine import load
+    from headrace.planner.preflight import open_to_run
     from headrace.server.http.listening import bind, http_server, url_of
     from headrace.server.service import Service
     from headrace.text import load_text
@@ -51,12 +51,13 @@ def command(
     )
     logging.basicConfig(format="%(message)s")
     logging.getLogger("headrace.server").setLevel(logging.INFO)
+    engine_args = replace(engine_args, sequences=max_sequences)
     with bind(host, port) as listener:
-        checkpoint = open_checkpoint(model)
+        checkpoint = open_to_run(model, engine_args)
         text = load_text(checkpoint)
         text.prepare()
         with (
-            load(checkpoint, replace(engine_args, sequences=max_sequences), tell) as engine,
+            load(checkpoint, engine_args, tell) as engine,
             closing(Service(engine, text, checkpoint.name, settings)) as service,
         ):
             if engine.context < AGENT_CONTEXT:

@@ -74,8 +74,9 @@ class Engine:
         speculator: Speculator | None = None,
         plan: Plan | None = None,
         resources: ExitStack | None = None,
+        check_files: Callable[[], None] = lambda: None,
     ) -> None:
-        """`resources` are closed with the engine."""
+        """`resources` are closed with the engine. `check_files` raises if the weights changed."""
         self.runner = runner
         self.model = runner.model
         self.capacity = runner.capacity
@@ -88,6 +89,7 @@ class Engine:
         self._queues = self._loop.queues
         self._refusal: str | None = None  # why no more requests are taken
         self._resources = resources or ExitStack()
+        self._check_files = check_files
         self._measured = perf_counter(), 0.0, 0
         self._status = self._take_status()
         self._thread = threading.Thread(target=self._serve, name="headrace-engine", daemon=True)
@@ -106,6 +108,7 @@ class Engine:
         """Queue all of the requests or none. With `in_step`, none starts to decode while another
         is being prefilled. With `shed_load`, they are refused if over `max_waiting` would wait."""
         self.require_own_process()
+        self._require_sound_files()
         generations = [self._accept(request, listener, in_step) for request, listener in requests]
         scheduler = self._loop.scheduler
         with self._queues.lock:
@@ -193,6 +196,13 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _require_sound_files(self) -> None:
+        try:
+            self._check_files()
+        except InferenceError as error:
+            self._status = replace(self._status, problem=str(error))
+            raise
 
     def _accept(self, request: Request, listener: Listener, in_step: bool) -> RequestState:
         self.require_room(len(request.prompt))

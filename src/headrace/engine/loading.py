@@ -75,7 +75,14 @@ def load(
             # Each draft of a recurrent model costs a state slot.
             most_drafts = min(3 if runner.recurrent else 7, plan.capacity.step_rows - 1)
             speculator = Speculator(engine_args.speculate, most_drafts, drafter)
-        return Engine(runner, speculator=speculator, plan=plan, resources=opened.pop_all())
+        checkpoint.require_same_files()
+        return Engine(
+            runner,
+            speculator=speculator,
+            plan=plan,
+            resources=opened.pop_all(),
+            check_files=checkpoint.require_unchanged,
+        )
 
 
 def _open_host(
