@@ -84,7 +84,9 @@ class Masks:
 
     def allowed(self):
         mask = self.masks[len(self.seen)]
-        return None if mask is None else np.array(mask, bool)
+        return (
+            None if mask is None else np.array([sum(b << i for i, b in enumerate(mask))], np.uint32)
+        )
 
     def advance(self, token):
         self.seen.append(token)

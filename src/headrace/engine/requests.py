@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,10 +74,13 @@ class SamplingParams:
 class Constraint(Protocol):
     """Limits what a reply may say. Called on the engine's thread; an error fails the request."""
 
-    def allowed(self) -> NDArray[np.bool_] | None:
-        """Which tokens may come next, or None for any. Ids past the mask's end may not."""
+    def allowed(self) -> NDArray[np.uint32] | None:
+        """A bit for each token that may come next, or None for any. Ids past its end may not."""
 
     def advance(self, token: int) -> None: ...
+
+    def fork(self) -> Self:
+        """A copy to try drafts on."""
 
 
 @dataclass(frozen=True, eq=False)

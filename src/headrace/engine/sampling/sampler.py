@@ -95,6 +95,8 @@ class Sampler:
     ) -> int:
         """Draw from the adjusted logits, unless the backend's own draw stands."""
         allowed = None if self._constraint is None else self._constraint.allowed()
+        if allowed is not None:
+            allowed = np.unpackbits(allowed.view(np.uint8), bitorder="little").view(np.bool_)
         greedy = self._temperature < _COLDEST
         unmasked = allowed is None or (greedy and drawn < len(allowed) and allowed[drawn])
         if unmasked and not self._adjusts:

@@ -3,10 +3,11 @@
 import hashlib
 from collections import deque
 from collections.abc import Collection
+from copy import copy
 from enum import Enum, auto
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -17,7 +18,7 @@ from headrace.text.formats.dialects import GRANITE_CALLS, THINK_CLOSE, THINK_OPE
 from headrace.text.grammar.trial import survives
 from headrace.text.tokenizer.base import Tokenizer
 
-Mask = NDArray[np.bool_]
+Mask = NDArray[np.uint32]  # a bit for each token, as llguidance packs them
 
 _MARKER_BYTES = 32
 _REMEMBERED_GRAMMARS = 256
@@ -64,9 +65,9 @@ class GrammarVocabulary:
 
     @cached_property
     def unending(self) -> Mask:
-        mask = np.ones(self.tokenizer.size, dtype=np.bool_)
-        mask[self.stop_ids] = False
-        return mask
+        return ~_mask_of(self.stop_ids, self.tokenizer) & _mask_of(
+            range(self.tokenizer.size), self.tokenizer
+        )
 
     def compile(self, grammar: str) -> LLMatcher:
         grammar = grammar.encode(errors="replace").decode()
@@ -133,15 +134,19 @@ class GrammarConstraint:
             return None
         if self._phase is _Phase.THINKING:
             return self._vocabulary.unending
-        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         _check(self._matcher, "the grammar failed while generating")
-        size = self._vocabulary.tokenizer.size
-        mask = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
-        if self._phase is _Phase.UNDECIDED:
-            mask[self._think_token] = True
-        elif self._phase is _Phase.GAP:
-            mask[self._vocabulary.line_breaks] = True
+        tokenizer = self._vocabulary.tokenizer
+        if self._phase is _Phase.UNDECIDED and self._think_token is not None:
+            return mask | _mask_of([self._think_token], tokenizer)
+        if self._phase is _Phase.GAP:
+            return mask | _mask_of(self._vocabulary.line_breaks, tokenizer)
         return mask
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._matcher, twin._watch = self._matcher.deep_copy(), copy(self._watch)
+        return twin
 
     def advance(self, token: int) -> None:
         if self._phase is _Phase.UNDECIDED:
@@ -165,6 +170,7 @@ class GrammarConstraint:
 class _Constraint(Protocol):
     def allowed(self) -> Mask | None: ...
     def advance(self, token: int) -> None: ...
+    def fork(self) -> Self: ...
 
 
 class ThinkingBudget:
@@ -183,10 +189,13 @@ class ThinkingBudget:
 
     def allowed(self) -> Mask | None:
         if self._thinking and 0 <= -self._left < len(self._closing):
-            mask = np.zeros(self._tokenizer.size, dtype=np.bool_)
-            mask[self._closing[-self._left]] = True
-            return mask
+            return _mask_of([self._closing[-self._left]], self._tokenizer)
         return self._inner.allowed() if self._inner else None
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._inner, twin._watch = self._inner and self._inner.fork(), copy(self._watch)
+        return twin
 
     def advance(self, token: int) -> None:
         if self._thinking:
@@ -197,6 +206,13 @@ class ThinkingBudget:
             self._thinking = self._watch.text_after(THINK_OPEN, token) is not None
         if self._inner:
             self._inner.advance(token)
+
+
+def _mask_of(tokens: Collection[int], tokenizer: Tokenizer) -> Mask:
+    """As long as llguidance's masks, which have a spare bit."""
+    bits = np.zeros((tokenizer.size // 32 + 1) * 32, np.bool_)
+    bits[np.fromiter(tokens, np.intp)] = True
+    return np.packbits(bits, bitorder="little").view(np.uint32)
 
 
 def _check(matcher: LLMatcher, problem: str) -> None:
