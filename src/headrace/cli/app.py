@@ -21,6 +21,7 @@ COMMANDS = (
     "doctor",
     "bench",
     "profile",
+    "perplexity",
     "compare",
     "gate",
     "verify",

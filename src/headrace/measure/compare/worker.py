@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.arrays import Floats
 from headrace.checkpoint import open_checkpoint
@@ -20,6 +19,7 @@ from headrace.measure.compare.observation import (
     hash_ids,
     short_hash,
 )
+from headrace.measure.perplexity import log_softmax
 from headrace.measure.timing import run_pass, seconds_to_first_token
 from headrace.platform.memory import peak_resident_bytes, process_memory
 
@@ -45,14 +45,8 @@ class _Tracer:
 
 
 def kl_divergence(reference: Floats, logits: Floats) -> float:
-    expected, found = _log_softmax(reference), _log_softmax(logits)
+    expected, found = log_softmax(reference), log_softmax(logits)
     return max(0.0, float((np.exp(expected) * (expected - found)).sum()))
-
-
-def _log_softmax(logits: Floats) -> NDArray[np.float64]:
-    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted
 
 
 def observe(engine: Engine, job: Job) -> Observation:
