@@ -42,7 +42,7 @@ def find_stored(name: str) -> StoredModel | None:
 def _ollama_models() -> Iterator[StoredModel]:
     chosen = os.environ.get("OLLAMA_MODELS")
     usual = [Path.home() / ".ollama/models", OLLAMA_SERVICE_FOLDER]
-    for folder in [Path(chosen).expanduser().absolute()] if chosen else usual:
+    for folder in [Path(os.path.expanduser(chosen)).absolute()] if chosen else usual:
         with suppress(OSError):
             for manifest in sorted(folder.glob("manifests/*/*/*/[!.]*")):
                 # One that is damaged, or that names a model in the cloud, has no weights to list.
@@ -85,5 +85,7 @@ def _lm_studio_folder() -> Path:
         homes.insert(0, Path(read_text(Path.home() / ".lmstudio-home-pointer").strip()))
     home = next(filter(os.path.isdir, homes), homes[0])
     with suppress(ModelError, KeyError, TypeError):
-        return Path(read_json_object(home / "settings.json")["downloadsFolder"]).expanduser()
+        return home / os.path.expanduser(
+            read_json_object(home / "settings.json")["downloadsFolder"]
+        )
     return home / "models"
