@@ -85,7 +85,6 @@ def _lm_studio_folder() -> Path:
         homes.insert(0, Path(read_text(Path.home() / ".lmstudio-home-pointer").strip()))
     home = next(filter(os.path.isdir, homes), homes[0])
     with suppress(ModelError, KeyError, TypeError):
-        return home / os.path.expanduser(
-            read_json_object(home / "settings.json")["downloadsFolder"]
-        )
+        chosen = read_json_object(home / "settings.json")["downloadsFolder"]
+        return Path(home, os.path.expanduser(chosen))
     return home / "models"
