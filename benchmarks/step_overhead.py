@@ -37,6 +37,10 @@ class TimedBackend:
         self._step = self._backend.start_step(*arguments)
         return self
 
+    @property
+    def sampler(self):
+        return self._step.sampler
+
     def tokens(self):
         tokens = self._step.tokens()
         self._arrived = perf_counter()

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from support.cpu import cpu_backend, place
@@ -43,7 +41,7 @@ def test_draws_follow_the_plain_definition(backend, draw):
             logits = logits.round() - 20  # ties everywhere
         if trial % 3 == 0:
             logits[rng.random(VOCABULARY) < 0.995] = -np.inf
-        drawn = replace(draw, uniform=rng.random() if trial > 1 else 0.0)
+        drawn = draw._replace(uniform=rng.random() if trial > 1 else 0.0)
         assert backend.draw(logits, drawn) == draw_token(logits, drawn), trial
 
 

@@ -6,15 +6,16 @@ any wrong page, slot or position changes a reply.
 
 import random
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.engines import NoRepeats
 from support.scripted import FakeBackend, hollow_model, small_capacity
 
-from headrace.backends.sampling import draw_token
+from headrace.backends.sampling import adjusted_logits, draw_token, logprobs_of
 from headrace.engine.core import EngineCore
 from headrace.engine.model_runner import ModelRunner
 from headrace.engine.request_state import RequestState
@@ -33,10 +34,17 @@ def logits_after(history):
 
 
 def expected_reply(request, length):
+    """Each token, and its logprobs if they are wanted."""
+    request = replace(request, constraint=request.constraint and NoRepeats())
     history, sampler = list(request.prompt), Sampler(request, request.prompt)
     for index in range(length):
-        history.append(draw_token(logits_after(history), sampler.draw(index)))
-    return history[len(request.prompt) :]
+        logits = logits_after(history)
+        (adjustment,) = sampler.adjustments(0, ())
+        token = draw_token(adjusted_logits(logits, adjustment), sampler.draw(index))
+        token = request.forced[index] if index < len(request.forced) else token
+        yield token, request.logprobs and logprobs_of(logits, token, request.logprobs)
+        history.append(token)
+        sampler.advance(token)
 
 
 LENGTHS = [1, 2, 9, 40, 55, 60, 63, 64, 65, 120, 128, 129, 190, 255, 256]
@@ -70,9 +78,14 @@ class Traffic:
         else:
             base = rng.choice(STEMS)[: rng.choice(lengths)]
         prompt = (base + rng.choices(range(VOCABULARY), k=rng.choice([0, 3, 20])))[:CONTEXT]
+        constraint = NoRepeats() if rng.random() < 0.3 else None
+        penalty = {"frequency_penalty": rng.choice([0, 0.3]), "repeat_last_n": 9}
         request = Request(
             prompt,
-            SamplingParams(rng.choice([0.0, 1.0]), seed=rng.randrange(2)),
+            SamplingParams(rng.choice([0.0, 1.0]), seed=rng.randrange(2), **penalty),
+            constraint=constraint,
+            logprobs=rng.choice([None, 2]),
+            forced=() if constraint else rng.choice(STEMS)[: rng.choice([0, 0, 8])],
             snapshots=rng.sample(LENGTHS, rng.randrange(4)),
             reuse=rng.random() < 0.85,
             keep_prompt_logits=rng.random() < 0.1,
@@ -105,8 +118,8 @@ class Traffic:
         *body, ending = events
         assert not any(isinstance(each, Finished | Failed) for each in body)
         request = generation.request
-        reply = [each.id for each in body if isinstance(each, Token)]
-        assert reply == expected_reply(request, len(reply))
+        reply = [(each.id, each.logprobs) for each in body if isinstance(each, Token)]
+        assert reply == list(expected_reply(request, len(reply)))
         scores = [row for e in body if isinstance(e, PromptScores) for row in e.logits]
         for position, row in enumerate(scores):
             assert np.array_equal(row, logits_after(request.prompt[: position + 1]))

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.engines import ask, ask_all
+from support.engines import NoRepeats, ask, ask_all
 from support.forward import median_error
 from support.predictor import reference_predictor_logits
 from support.tiny_models import quick_model, random_tokens
 
 from headrace.backends.cuda.probe import Gpu, find_gpu
+from headrace.backends.sampling import adjusted_logits, draw_token, logprobs_of
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import load, loading
 from headrace.engine.requests import Request, SamplingParams
+from headrace.engine.sampling.sampler import Sampler
 from headrace.planner import EngineArgs, probe_machine
 from headrace.sizes import GIB
 
@@ -73,13 +75,37 @@ def test_prefix_reuse_and_preemption(checkpoint, expected, kv_type):
     assert max(error(reply, expected) for reply in replies) < BOUND
 
 
-def test_steps_planned_ahead_draw_what_the_host_would(checkpoint):
-    request = Request(
-        TOKENS[:60], SamplingParams(0.8, top_k=20, seed=1), max_tokens=10, reuse=False
-    )
-    with load(checkpoint, ON_GPU) as engine:
-        on_host = replace(request, sampling=replace(request.sampling, logit_bias={0: 0.0}))
-        assert ask(engine, request).ids == ask(engine, on_host).ids
+def mixed_requests():
+    """The prompts repeat themselves, and the bias makes the replies do so too."""
+    few = dict.fromkeys(range(4, 7), 30.0)
+    prompt = [4, 5, 6, 4, 6, 5, 5, 4, 4, 6, 6] * 2
+    penalised = SamplingParams(0.8, 20, 0.95, presence_penalty=1.5, logit_bias=few, seed=1)
+    options = {"max_tokens": 10, "reuse": False}
+    return [
+        Request(prompt, penalised, logprobs=3, **options),
+        Request(prompt, SamplingParams(logit_bias=few), constraint=NoRepeats(), **options),
+        Request(TOKENS[:9], SamplingParams(0.8, top_k=3, seed=2), logprobs=0, **options),
+    ]
+
+
+@pytest.mark.parametrize("speculate", ["off", "lookup"])
+def test_a_mixed_batch_draws_what_the_plain_sampler_would(checkpoint, speculate):
+    engine_args = replace(ON_GPU, sequences=3, speculate=speculate, spare_states=8)
+    with load(checkpoint, engine_args) as engine:
+        replies = ask_all(engine, mixed_requests())
+        assert (engine.status().totals.drafted_tokens > 0) == (speculate != "off")
+        # Kept logits rule out planning ahead, so these replies come about in another way.
+        kept = ask_all(engine, [replace(each, keep_logits=True) for each in mixed_requests()])
+    for request, reply, witness in zip(mixed_requests(), replies, kept, strict=True):
+        sampler = Sampler(request, request.prompt)
+        for index, (token, twin) in enumerate(zip(reply.tokens, witness.tokens, strict=True)):
+            logits = adjusted_logits(twin.logits, *sampler.adjustments(0, ()))
+            assert token.id == twin.id == draw_token(logits, sampler.draw(index))
+            if request.logprobs is not None:
+                expected = logprobs_of(twin.logits, token.id, request.logprobs)
+                assert token.logprobs.logprob == pytest.approx(expected.logprob, abs=1e-3)
+                np.testing.assert_allclose(token.logprobs.top, expected.top, atol=1e-3)
+            sampler.advance(token.id)
 
 
 def test_rejected_drafts_leave_no_trace(checkpoint, expected):

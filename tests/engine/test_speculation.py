@@ -1,9 +1,10 @@
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
-from support.engines import ask, ask_all
+from support.engines import NoRepeats, ask, ask_all
 from support.forward import median_error
 from support.scripted import FakeBackend, hollow_model, small_capacity
 from support.tiny_models import quick_model, random_tokens
@@ -29,9 +30,12 @@ def test_lookup_prefers_the_longest_match_and_then_the_latest():
 def drafts_wrong_at(truth, place):
     """A `propose` that knows the future, and spoils one place of each draft."""
 
-    def propose(self, generation, most):
+    def spoiled(generation, most):
         drafts = truth[generation.generated_tokens :][:most]
         return [token ^ (index == place) for index, token in enumerate(drafts)]
+
+    def propose(self, room, sequences):
+        return {generation: spoiled(generation, most) for generation, most in room.items()}
 
     return propose
 
@@ -52,6 +56,34 @@ def test_rejection_at_any_place_leaves_no_trace(tmp_path, monkeypatch, architect
             logits = [np.stack([token.logits for token in each.tokens]) for each in (reply, plain)]
             assert median_error(*logits) < 1e-3
             assert reply.stats.accepted_tokens == 32 - -(-32 // (place + 1))
+
+
+@pytest.mark.parametrize("architecture", ["qwen35moe", "granitemoe"])
+def test_a_batch_of_penalties_masks_logprobs_and_drafts_gives_each_its_own_reply(
+    tmp_path, architecture
+):
+    def requests():
+        few = dict.fromkeys(range(4, 7), 30.0)
+        penalised = SamplingParams(1.0, 20, 0.95, presence_penalty=1.5, logit_bias=few, seed=1)
+        kinds = [
+            {"sampling": penalised},
+            {"sampling": SamplingParams(logit_bias=few), "constraint": NoRepeats()},
+            {"sampling": SamplingParams(0.7, logit_bias=few, seed=2)},
+        ]
+        return [Request([4, 5, 6] * 4, max_tokens=60, logprobs=2, **kind) for kind in kinds]
+
+    checkpoint = open_checkpoint(quick_model(tmp_path, architecture))
+    engine_args = EngineArgs(device="cpu", threads=1, context=512, sequences=3, spare_states=12)
+    with load(checkpoint, engine_args) as engine:
+        alone = [ask(engine, request) for request in requests()]
+    with load(checkpoint, replace(engine_args, speculate="lookup")) as engine:
+        together = ask_all(engine, requests())
+    assert any(each.stats.accepted_tokens < each.stats.drafted_tokens for each in together)
+    for reply, expected in zip(together, alone, strict=True):
+        assert reply.ids == expected.ids
+        assert reply.stats.accepted_tokens > 0
+        logprobs = ([token.logprobs.logprob for token in each.tokens] for each in (reply, expected))
+        np.testing.assert_allclose(*logprobs, atol=0.02)
 
 
 def test_sampling_keeps_its_distribution():
@@ -82,7 +114,7 @@ def simulated_speed_up(text, prompt_tokens, cost_of_draft):
     generation = RequestState(Request([0]), None, None, text[:prompt_tokens], prompt_tokens, 0)
     speculator, elapsed = Speculator("auto", 7), 0.0
     while len(generation.tokens) < len(text):
-        drafts = speculator.propose(generation, 7)
+        drafts = speculator.propose({generation: 7}, 1).get(generation, [])
         for draft in [*drafts, None]:
             generation.tokens += text[len(generation.tokens) :][:1]
             if generation.tokens[-1] != draft:

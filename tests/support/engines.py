@@ -1,7 +1,9 @@
 """Engines over the NumPy backend, and ways to collect what an engine sends."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
+
+import numpy as np
 
 from headrace.backends.placement import Placement
 from headrace.backends.reference.backend import ReferenceBackend
@@ -23,6 +25,23 @@ def reference_runner(model, host_layers=None, **sizes):
     first, rest = whole.blocks[: 2 * host_layers], whole.blocks[2 * host_layers :]
     host, gpu = (ReferenceBackend(replace(whole, blocks=part)) for part in (first, rest))
     return ModelRunner(model, whole.capacity, host, gpu, host_layers=host_layers)
+
+
+@dataclass
+class NoRepeats:
+    """A constraint that allows the tokens below 32, but none twice in a row."""
+
+    last: int = 0
+
+    def allowed(self):
+        return ~np.array([1 << self.last], np.uint32)
+
+    def advance(self, token):
+        assert token != self.last
+        self.last = token
+
+    def fork(self):
+        return replace(self)
 
 
 class Reply:

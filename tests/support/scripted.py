@@ -23,7 +23,7 @@ from headrace.backends.blocks import (
     RoPE,
 )
 from headrace.backends.placement import PAGE_TOKENS, Capacity
-from headrace.backends.sampling import draw_token
+from headrace.backends.sampling import HostSampler, draw_token
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.engine.engine import Engine
 from headrace.engine.model_runner import ModelRunner
@@ -92,16 +92,16 @@ class FakeBatch:
 @dataclass
 class FakeStep:
     backend: "FakeBackend"
-    batch: FakeBatch
-    draws: list
+    all_logits: list
+    sampler: HostSampler
     uses: int
 
     def tokens(self):
-        return [draw_token(self.logits(row), draw) for row, draw in enumerate(self.draws)]
+        return self.sampler.tokens
 
     def logits(self, row):
         assert self.backend.uses == self.uses, "a step was read after the backend was used again"
-        return self.backend.logits_after(self.batch.history(row))
+        return self.all_logits[row]
 
 
 class FakeBackend:
@@ -172,7 +172,8 @@ class FakeBackend:
         self.steps.append(list(spans))
         batch = self.batch(spans, hidden)
         forward(batch)
-        return FakeStep(self, batch, list(draws), self.uses)
+        logits = self.logits(batch, head, range(len(draws)))
+        return FakeStep(self, logits, HostSampler(logits, draws, draw_token), self.uses)
 
     def begin_prompt(self, prompt, longest_piece):
         assert self.prompt is None, "two prompts are open"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from headrace.backends.blocks import Block, MoE
+from headrace.backends.blocks import Block, LMHead, MoE
 
 PAGE_TOKENS = 64
 
@@ -41,6 +41,10 @@ class Placement:
     @property
     def moes(self) -> tuple[MoE, ...]:
         return tuple(block for block in self.blocks if isinstance(block, MoE))
+
+    @property
+    def vocabulary_size(self) -> int:
+        return max((b.matrix.shape[0] for b in self.blocks if isinstance(b, LMHead)), default=1)
 
 
 @dataclass(frozen=True)

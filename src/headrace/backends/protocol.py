@@ -14,7 +14,7 @@ from headrace.backends.blocks import (
     MoE,
     Projection,
 )
-from headrace.backends.sampling import SamplingMetadata
+from headrace.backends.sampling import SamplingMetadata, StepSampler
 from headrace.checkpoint.tensor import Tensor
 
 # A backend's own handle on some spans and their residual stream, one row per token.
@@ -62,6 +62,9 @@ class Operations(Protocol):
 
 class Step(Protocol):
     """A step that may still be running. Its results last until the backend is next used."""
+
+    @property
+    def sampler(self) -> StepSampler: ...
 
     def tokens(self) -> list[int]:
         """Wait, and return each row's drawn token, or NOT_FINITE."""

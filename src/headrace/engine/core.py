@@ -3,8 +3,10 @@
 from functools import partial
 from time import perf_counter
 
-from headrace.backends.protocol import Span
+from headrace.backends.protocol import Span, Step
+from headrace.backends.sampling import Adjustment, LogprobsQuery
 from headrace.engine.model_runner import ModelRunner
+from headrace.engine.output_processor import OutputProcessor
 from headrace.engine.prefill import PrefillJob
 from headrace.engine.queues import Queues, as_user_error
 from headrace.engine.request_state import Moment, RequestState
@@ -12,11 +14,12 @@ from headrace.engine.requests import Failed, Finished, Progress
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.speculative.speculator import Speculator
 from headrace.engine.status import Totals
-from headrace.engine.stepper import Stepper
+from headrace.engine.step_plan import Drafts, NextStep, StepPlan
 from headrace.errors import DeviceError, HeadraceError
 
 _PROGRESS_SECONDS = 0.25
 _FAILURES_UNTIL_UNHEALTHY = 3
+_MOST_STEPS_A_TURN = 64  # so that the status is still taken now and then
 
 
 class EngineCore:
@@ -33,12 +36,15 @@ class EngineCore:
         self.totals = Totals()
         self.queues = Queues()
         self.problem: str | None = None
-        self._stepper = Stepper(runner, self.scheduler, speculator, self.queues, self.totals)
+        self.prefill_tok_s = 0.0  # of the latest prompt
+        self.decode_seconds = 0.0  # spent so far in turns in which some sequence was decoding
+        self._outputs = OutputProcessor(self.scheduler.memory, self.queues, self.totals)
+        self._speculator = speculator
         self._runner = runner
         self._mtp = speculator.mtp if speculator else None
         self._job_turn_seconds = job_turn_seconds
         self._job: PrefillJob | None = None
-        self._tokens_of_jobs = 0.0
+        self._step_seconds = 0.0
         self._failures_in_a_row = 0
         self._progress_due = 0.0
 
@@ -46,12 +52,8 @@ class EngineCore:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self.queues.news)
 
-    @property
-    def prefilled_tokens(self) -> float:
-        return self._tokens_of_jobs + self._stepper.prefilled_tokens
-
     def turn(self) -> None:
-        """One step for the sequences that are ready, then some pieces of the prefill job."""
+        """Steps for the sequences that are ready, then some pieces of the prefill job."""
         if self.queues.news:
             self._read_mail()
         while self._admit():
@@ -59,10 +61,102 @@ class EngineCore:
         generations, spans = self.scheduler.plan_step()
         if self._job and self._job.generation is not self.scheduler.job:
             self._close_job()  # it was preempted
+        began, decoding = perf_counter(), any(each.first_token for each in generations)
         if generations:
-            self._step(generations, spans)
+            try:
+                self._run_steps(generations, spans)
+            except Exception as error:
+                self._fail(generations, error)
+            else:
+                self._failures_in_a_row, self.problem = 0, None
+                self._retire(generations)
         if self._job:
             self._advance_job(self._job)
+        self.decode_seconds += decoding * (perf_counter() - began)
+
+    def _run_steps(self, generations: list[RequestState], spans: list[Span]) -> None:
+        """A GPU idles from a step's end to the next one's start. So each step is planned during
+        the one before, and its tokens are recorded and delivered during the next."""
+        if self._runner.gpu is None:
+            self.queues.deliver()  # a CPU computes inside `start_step`, so listeners go first
+        began = perf_counter()
+        plan = StepPlan.of(generations, spans, self._draft(generations, spans))
+        step = self._runner.start_step(plan.spans, plan.inputs, plan.draws)
+        for steps_left in reversed(range(_MOST_STEPS_A_TURN)):
+            self._feed_sampler(plan, step)
+            self.queues.deliver()
+            ahead = self._plan_ahead(generations) if steps_left else None
+            drawn, now = step.tokens(), perf_counter()
+            following = ahead.complete(drawn) if ahead and not self.queues.news else None
+            if following is None:
+                break
+            started = self._runner.start_step(following.spans, following.inputs, following.draws)
+            self._outputs.record(plan, step, drawn, now)
+            plan, step, began = following, started, now
+        self._outputs.record(plan, step, drawn, now)
+        self._step_seconds = now - began
+        if self._speculator:
+            self._speculator.read_step(generations, plan.spans, step, self._step_seconds)
+        self._note_prompts(generations, now)
+
+    def _draft(self, generations: list[RequestState], spans: list[Span]) -> Drafts:
+        if not self._speculator:
+            return {}
+        room = self.scheduler.room_for_drafts(generations, spans, self._speculator.most_drafts)
+        drafts = self._speculator.propose(room, len(generations))
+        self.scheduler.widen(generations, spans, drafts)
+        return drafts
+
+    def _feed_sampler(self, plan: StepPlan, step: Step) -> None:
+        """Work out masks and penalties while the layers run."""
+        adjustments: list[Adjustment] = []
+        queries: list[LogprobsQuery] = []
+        for generation, row in zip(plan.generations, plan.next_rows, strict=True):
+            if row is None or isinstance(generation.outcome, HeadraceError):
+                continue
+            drafts = plan.drafts.get(generation, ())
+            if generation.sampler.adjusts:
+                try:
+                    adjustments += generation.sampler.adjustments(row, drafts)
+                except Exception as error:
+                    generation.outcome = as_user_error(error)
+            if (alternatives := generation.request.logprobs) is not None:
+                forced = generation.request.forced
+                for at in range(1 + len(drafts)):
+                    index = generation.generated_tokens + at
+                    token = forced[index] if index < len(forced) else -1
+                    queries.append(LogprobsQuery(row + at, alternatives, token))
+        if adjustments:
+            step.sampler.adjust(adjustments)
+        if queries:
+            step.sampler.score(queries)
+
+    def _plan_ahead(self, generations: list[RequestState]) -> NextStep | None:
+        """Drafts and kept logits need the running step's results, and a CPU has no wait to fill."""
+        if self._runner.gpu is None or self._speculator or not self.scheduler.steady:
+            return None
+        for generation in generations:
+            goes_on = (
+                generation.decoding
+                and generation.generated_tokens + 1 < generation.max_tokens
+                and not (generation.outcome or generation.request.keep_logits)
+            )
+            if not (goes_on and self.scheduler.memory.grow(generation, len(generation.tokens) + 1)):
+                return None
+        return NextStep.after(generations)
+
+    def _note_prompts(self, generations: list[RequestState], now: float) -> None:
+        """Snapshots and first tokens need the backends, so they wait until the step is read."""
+        moment = None
+        for generation in generations:
+            if (slot := generation.snapshots.get(generation.computed)) is not None:
+                self._runner.copy_state(generation.state, slot)
+                self.scheduler.publish(generation)
+            if generation.first_token is None and generation.generated_tokens:
+                moment = moment or Moment(now, self._runner.counters())
+                generation.first_token, generation.in_step = moment, False
+                self.prefill_tok_s = generation.stats(moment).prefill_tok_s or 0.0
+                self.scheduler.publish(generation)
 
     def _read_mail(self) -> None:
         self.queues.news = False
@@ -111,23 +205,11 @@ class EngineCore:
             self._job = PrefillJob(self._runner, self._mtp, generation, publish, report)
         return True
 
-    def _step(self, generations: list[RequestState], spans: list[Span]) -> None:
-        try:
-            self._stepper.run(generations, spans)
-        except Exception as error:
-            self._fail(generations, error)
-        else:
-            self._failures_in_a_row, self.problem = 0, None
-            self._retire(generations)
-
     def _advance_job(self, job: PrefillJob) -> None:
         # On a CPU a step can be long, and the job gets as long. A GPU's step also waits for the
         # pieces queued before it, so its duration says nothing.
         on_cpu = self._runner.gpu is None and len(self.scheduler.running) > 1
-        deadline = perf_counter() + max(
-            self._job_turn_seconds, self._stepper.seconds if on_cpu else 0
-        )
-        done_before = job.tokens_done
+        deadline = perf_counter() + max(self._job_turn_seconds, self._step_seconds if on_cpu else 0)
         try:
             self.queues.deliver()
             while (unfinished := job.advance()) and not self.queues.news:
@@ -136,7 +218,8 @@ class EngineCore:
         except Exception as error:
             self._fail([job.generation], error)
             return
-        self._tokens_of_jobs += job.tokens_done - done_before
+        if job.generation.admitted and job.generation.first_token is None:
+            self.prefill_tok_s = job.tokens_done / (perf_counter() - job.generation.admitted.time)
         if not unfinished:
             self._job = None
             self.scheduler.end_job()

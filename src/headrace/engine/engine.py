@@ -15,6 +15,7 @@ from typing import Self
 import numpy as np
 
 from headrace.arrays import Floats
+from headrace.backends.sampling import MOST_LOGPROBS
 from headrace.engine.core import EngineCore
 from headrace.engine.model_runner import ModelRunner
 from headrace.engine.queues import Queues, as_user_error
@@ -211,10 +212,17 @@ class Engine:
             raise RequestError("The prompt is empty; give at least one token.")
         self._token_ids(request.forced, "The forced reply")
         self._token_ids(request.sampling.logit_bias, "logit_bias")
-        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+        if request.min_tokens:
+            self._token_ids(request.stop_ids, "The list of stop tokens")
+        for word in request.bad_words:
+            if not self._token_ids(word, "bad_words"):
+                raise RequestError("bad_words must not hold an empty word.")
+        for name in ("max_tokens", "min_tokens", "logprobs", "prompt_logprobs"):
             value = getattr(request, name)
             if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
                 raise RequestError(f"{name} must be a whole number, 0 or more, not {value!r}.")
+        if (request.logprobs or 0) > MOST_LOGPROBS:
+            raise RequestError(f"logprobs must be at most {MOST_LOGPROBS}, not {request.logprobs}.")
         # The last token drawn is never read back, so even a full context has room for one.
         room = max(1, self.context - len(prompt))
         wanted = room + 1 if request.max_tokens is None else int(request.max_tokens)
@@ -262,15 +270,15 @@ class Engine:
             if perf_counter() - self._measured[0] > _STATUS_SECONDS:
                 self._status = self._take_status()
         # Before the last events go out, so that whoever gets one sees the engine idle.
-        self._status = replace(self._take_status(), prefill_tok_s=0.0, decode_tok_s=0.0)
+        self._status = replace(self._take_status(), decode_tok_s=0.0)
         self._queues.deliver()
         loop.scheduler.memory.audit(running=())
 
     def _take_status(self) -> Status:
         loop, scheduler = self._loop, self._loop.scheduler
-        then, prefilled, generated = self._measured
-        self._measured = perf_counter(), loop.prefilled_tokens, loop.totals.generated_tokens
-        seconds = max(self._measured[0] - then, 1e-9)
+        _, decoded_for, generated = self._measured
+        self._measured = perf_counter(), loop.decode_seconds, loop.totals.generated_tokens
+        seconds = loop.decode_seconds - decoded_for
         return Status(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -279,7 +287,7 @@ class Engine:
             totals=replace(loop.totals, preemptions=scheduler.preemptions),
             counters=self.runner.counters(),
             residency=self.runner.residency(),
-            prefill_tok_s=(loop.prefilled_tokens - prefilled) / seconds,
-            decode_tok_s=(loop.totals.generated_tokens - generated) / seconds,
+            prefill_tok_s=loop.prefill_tok_s,
+            decode_tok_s=(loop.totals.generated_tokens - generated) / seconds if seconds else 0.0,
             problem=loop.problem,
         )

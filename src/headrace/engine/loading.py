@@ -6,7 +6,6 @@ from typing import Any
 
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.cpu.matrix import HostMatrix
-from headrace.backends.cpu.sampler import HostSampler
 from headrace.backends.protocol import HostBackend
 from headrace.checkpoint import Checkpoint
 from headrace.engine.engine import Engine
@@ -63,7 +62,6 @@ def load(
             gpu and wrap(gpu),
             host_layers=plan.host_layers,
             tiers=tiers,
-            draw_on_host=HostSampler(model.vocabulary_size),
         )
         drafter = _open_drafter(runner, plan, opened)
         if gpu:

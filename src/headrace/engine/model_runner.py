@@ -7,7 +7,7 @@ from headrace.arrays import Bytes, Floats
 from headrace.backends.blocks import Attention, GatedDeltaNet, Mixer
 from headrace.backends.placement import Capacity
 from headrace.backends.protocol import Backend, Batch, HostBackend, Span, Step
-from headrace.backends.sampling import DrawToken, SamplingMetadata, draw_token
+from headrace.backends.sampling import SamplingMetadata
 from headrace.experts.counters import TierCounters
 from headrace.models.decoder import Layer, Model
 
@@ -42,10 +42,7 @@ class Stage:
 
 
 class ModelRunner:
-    """With a `gpu`, the host runs the first `host_layers` layers.
-
-    `draw_on_host` draws from logits that a request's penalties or mask have changed.
-    """
+    """With a `gpu`, the host runs the first `host_layers` layers."""
 
     def __init__(
         self,
@@ -56,13 +53,11 @@ class ModelRunner:
         *,
         host_layers: int = 0,
         tiers: Iterable[Tiers] = (),
-        draw_on_host: DrawToken = draw_token,
     ) -> None:
         self.model = model
         self.capacity = capacity
         self.host = host
         self.gpu = gpu
-        self.draw_on_host = draw_on_host
         if gpu is None:
             self.stages: tuple[Stage, ...] = (Stage(host, model.layers),)
         else:

@@ -10,10 +10,11 @@ import numpy as np
 from headrace.arrays import Floats
 from headrace.backends.blocks import GatedDeltaNet
 from headrace.backends.protocol import Batch, Span
+from headrace.backends.sampling import logprobs_of
 from headrace.engine.model_runner import ModelRunner, Stage, remember
 from headrace.engine.request_state import RequestState
 from headrace.engine.requests import PromptScores
-from headrace.engine.sampling.sampler import logprobs_of, not_finite_error
+from headrace.engine.sampling.sampler import not_finite_error
 from headrace.engine.speculative.mtp import MtpDrafter
 
 # Logits of a prompt are taken about this many at a time, to keep them out of the memory plan.

@@ -8,6 +8,7 @@ from headrace.arrays import Floats
 from headrace.engine.cache.radix import Node, Tokens
 from headrace.engine.requests import FinishReason, Listener, Request, Stats
 from headrace.engine.sampling.sampler import Sampler
+from headrace.engine.speculative.lookup import Lookup
 from headrace.errors import HeadraceError
 from headrace.experts.counters import TierCounters
 
@@ -41,6 +42,7 @@ class RequestState:
     nodes: list[Node] = field(default_factory=list)
     state: int = 0
     snapshots: dict[int, int] = field(default_factory=dict)  # position -> slot set aside for it
+    lookup: Lookup = field(default_factory=Lookup)
     trail: tuple[int, ...] = ()  # slots lent for one speculative step
     undrafted: list[Floats] = field(default_factory=list)  # latest rows the MTP block has not read
 

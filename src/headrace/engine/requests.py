@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Floats
+from headrace.backends.sampling import Logprobs as Logprobs
 from headrace.errors import ContextLengthError, HeadraceError, RequestError
 from headrace.experts.counters import TierCounters
 
@@ -35,6 +36,14 @@ _RULES: dict[str, tuple[Any, float, float, str]] = {
     "presence_penalty": (Real, -_LARGEST, _LARGEST, "a finite number"),
     "frequency_penalty": (Real, -_LARGEST, _LARGEST, "a finite number"),
     "repeat_last_n": (Integral, -1, math.inf, "a whole number, -1 or more"),
+    "top_n_sigma": (Real, -_LARGEST, _LARGEST, "a finite number"),
+    "typical_p": (Real, 0, 1, "from 0 to 1"),
+    "xtc_probability": (Real, 0, 1, "from 0 to 1"),
+    "xtc_threshold": (Real, 0, 1, "from 0 to 1"),
+    "dry_multiplier": (Real, 0, _LARGEST, "0 or more"),
+    "dry_base": (Real, 1, _LARGEST, "1 or more"),
+    "dry_allowed_length": (Integral, 0, 2**31, "a whole number, 0 or more"),
+    "dry_penalty_last_n": (Integral, -1, math.inf, "a whole number, -1 or more"),
 }
 
 
@@ -55,6 +64,14 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     repeat_last_n: int = -1
+    top_n_sigma: float = 0.0  # off unless positive
+    typical_p: float = 1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = -1
 
     def __post_init__(self) -> None:
         for name, (kind, least, most, wanted) in _RULES.items():
@@ -90,6 +107,9 @@ class Request:
     max_tokens: int | None = None  # None: until the context is full; 0: only read the prompt
     stop_ids: frozenset[int] = frozenset()  # leave empty to ignore the end of the reply
     constraint: Constraint | None = None
+    min_tokens: int = 0  # no stop token is drawn before the reply has this many
+    bad_words: Sequence[Sequence[int]] = ()  # runs of tokens that the reply may not hold
+    dry_breakers: frozenset[int] = frozenset()  # tokens at which DRY's repeats end
     logprobs: int | None = None  # how many alternatives to report beside each token's own
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     keep_logits: bool = False  # put each step's raw logits on its `Token`
@@ -98,14 +118,6 @@ class Request:
     snapshots: Sequence[int] = ()  # prefix lengths at which later prompts may diverge
     reuse: bool = True  # read and fill the prefix cache
     cache_salt: str = ""  # only requests with the same salt share prefixes
-
-
-@dataclass(frozen=True, slots=True)
-class Logprobs:
-    """From the model's own distribution, before penalties, masks and temperature."""
-
-    logprob: float
-    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """Which sequences run, and which of their tokens go into the next step. No tensors here."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.protocol import Span
@@ -96,6 +97,36 @@ class Scheduler:
                 spare_rows -= length - 1
             spans.append(Span(start, length, generation.pages, generation.state))
         return ready, spans
+
+    def room_for_drafts(
+        self, generations: list[RequestState], spans: list[Span], most: int
+    ) -> dict[RequestState, int]:
+        """Share out a step's spare rows, and the state slots that let drafts be undone."""
+        decoding = [generation for generation in generations if generation.decoding]
+        rows = self._capacity.step_rows - sum(span.length for span in spans)
+        slots = self.memory.spare_trail_slots
+        room = {}
+        for left, generation in zip(range(len(decoding), 0, -1), decoding, strict=True):
+            tokens_left = generation.max_tokens - generation.generated_tokens - 1
+            count = min(most, tokens_left, -(-rows // left), max(1, slots // left - 1), slots - 1)
+            if count > 0 and self.memory.grow(generation, len(generation.tokens) + count):
+                room[generation] = count
+                rows, slots = rows - count, slots - count - 1
+        return room
+
+    def widen(
+        self,
+        generations: list[RequestState],
+        spans: list[Span],
+        drafts: Mapping[RequestState, list[int]],
+    ) -> None:
+        for index, generation in enumerate(generations):
+            if generation in drafts:
+                length = 1 + len(drafts[generation])
+                trail = self.memory.lend_trail(generation, length)
+                spans[index] = replace(
+                    spans[index], length=length, pages=generation.pages, trail=trail
+                )
 
     def _ready_beside(self, job: RequestState) -> list[RequestState]:
         return [

@@ -41,6 +41,6 @@ class Status:
     totals: Totals
     counters: TierCounters
     residency: Mapping[int, Bytes]  # by layer, each expert's Tier
-    prefill_tok_s: float  # since the previous snapshot, over all requests
-    decode_tok_s: float
+    prefill_tok_s: float  # of the latest prompt
+    decode_tok_s: float  # over all requests, while any was decoding since the previous snapshot
     problem: str | None  # why the engine is unhealthy; None when it is well

@@ -24,10 +24,11 @@ from headrace.backends.cpu.footprint import dense_extents, workspace
 from headrace.backends.cpu.memory import allocate, start_runner
 from headrace.backends.cpu.mixers import LoadedMixer, load_mixer
 from headrace.backends.cpu.moe import RoutedExperts
+from headrace.backends.cpu.sampler import draw_token
 from headrace.backends.cpu.weights import Weights, load_norm
 from headrace.backends.placement import Placement
 from headrace.backends.protocol import Span
-from headrace.backends.sampling import SamplingMetadata
+from headrace.backends.sampling import HostSampler, SamplingMetadata
 from headrace.checkpoint.tensor import Tensor
 from headrace.experts.heat import HALF_LIFE
 from headrace.experts.store import ExpertStore
@@ -43,12 +44,12 @@ class CpuBatch:
 
 @dataclass(frozen=True, slots=True)
 class CpuStep:
-    drawn: list[int]
+    sampler: HostSampler
     all_logits: Floats
     residual: Floats
 
     def tokens(self) -> list[int]:
-        return self.drawn
+        return self.sampler.tokens
 
     def logits(self, row: int) -> Floats:
         return np.array(self.all_logits[row])
@@ -165,15 +166,10 @@ class CpuBackend:
         batch = self._batch(spans, hidden, self._prefetch)
         forward(batch)
         logits = self._project(batch.hidden, self._projections[head], self._logits)
-        drawn = [self.draw(row, draw) for row, draw in zip(logits, draws, strict=True)]
-        return CpuStep(drawn, logits, batch.hidden)
+        return CpuStep(HostSampler(logits, draws, self.draw), logits, batch.hidden)
 
     def draw(self, logits: Floats, draw: SamplingMetadata) -> int:
-        """The fast twin of `sampling.draw_token`, for logits of one of the placement's heads."""
-        top_k = min(draw.top_k, len(logits))
-        return self._runner.draw(
-            logits, draw.temperature, top_k, draw.top_p, draw.min_p, draw.uniform
-        )
+        return draw_token(self._runner, logits, draw)
 
     def begin_prompt(self, prompt: Span, longest_piece: int) -> None:
         """Each batch holds its own residual stream, so there is no room to make."""

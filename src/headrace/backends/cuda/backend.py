@@ -24,6 +24,7 @@ from headrace.backends.cuda.offload.host_tier import HostTier
 from headrace.backends.cuda.offload.slot_layout import cut_slots
 from headrace.backends.cuda.offload.streaming import DROP
 from headrace.backends.cuda.operations import CudaOperations
+from headrace.backends.cuda.ops.sampling.launch import DeviceSampler, DeviceStepSampler
 from headrace.backends.cuda.runtime.arena import Arena, aligned
 from headrace.backends.cuda.runtime.graphs import Graphs
 from headrace.backends.cuda.runtime.launcher import Launcher
@@ -59,14 +60,18 @@ class CudaStep:
     rows: int
     bucket: int
 
+    @property
+    def sampler(self) -> DeviceStepSampler:
+        logits = self.backend.buffers.batch(self.bucket).buffers(self.head)["logits"]
+        return DeviceStepSampler(self.backend.sampler, logits)
+
     def tokens(self) -> list[int]:
         self.backend.finish()
-        tokens: list[int] = self.backend.buffers.drawn[: self.rows].tolist()
-        return tokens
+        return self.backend.sampler.tokens(self.rows)
 
     def logits(self, row: int) -> Floats:
         nbytes = 4 * self.head.matrix.shape[0]
-        first = self.backend.buffers.batch(self.bucket).buffers(self.head)["logits"]
+        first = self.sampler.logits
         return self.backend.read_floats(first + row * nbytes, 1, self.head.matrix.shape[0]).ravel()
 
     def hidden(self) -> Floats:
@@ -115,6 +120,7 @@ class CudaBackend(CudaOperations):
             for rows in self._buckets:
                 self._step(forward, head, rows)
             self._stage_guesses()
+            self.sampler.rehearse()
             if self._uncalibrated:
                 self.cpu_share = 1.0
                 self._step(forward, head, 1)
@@ -302,6 +308,9 @@ class CudaBackend(CudaOperations):
             cache = ExpertSlots(launcher, arena, moes, layout, pool, self._host)
         super().__init__(launcher, arena, placement, cache)
         self.buffers = steps.StepBuffers(self._device, arena, placement)
+        self.sampler = DeviceSampler(
+            launcher, arena, placement.vocabulary_size, capacity.step_rows, self.buffers.draws
+        )
         arena.load()
         self._device.synchronize()
 
@@ -334,8 +343,7 @@ class CudaBackend(CudaOperations):
         forward(batch)
         if self.cache and self.cache.prefetch:
             self.cache.prefetch.end_step(batch.clock)
-        self._apply_head(batch, head)
-        self._draw(batch, head, self.buffers.draws, self.buffers.drawn.ctypes.data)
+        self.sampler.draw(self._apply_head(batch, head), rows)
 
     def _capture(self, forward: Forward, head: LMHead, rows: int) -> Hashable:
         """The key of the step's graph."""

@@ -7,6 +7,7 @@ from headrace.backends.cuda.offload import expert_slots as slot_cache
 from headrace.backends.cuda.offload import slot_layout
 from headrace.backends.cuda.ops.attention import launch as attention
 from headrace.backends.cuda.ops.gated_delta import launch as delta_rule
+from headrace.backends.cuda.ops.sampling import launch as sampling
 from headrace.backends.cuda.weights import weight_bytes
 from headrace.backends.placement import Footprint, Placement
 
@@ -26,6 +27,7 @@ def footprint(placement: Placement) -> Footprint:
     tables = sum(map(attention.table_bytes, attentions))
     tables += sum(map(delta_rule.table_bytes, delta_rules))
     workspace = steps.device_bytes(placement) + slot_cache.table_bytes(moes)
+    workspace += sampling.device_bytes(placement.vocabulary_size, capacity.step_rows)
     for_prompts = prompt.borrowed_bytes(placement, capacity.window, capacity.chunk)
     borrowed = for_prompts if moes else 0
     graphs = len(steps.buckets(capacity.step_rows)) + CALIBRATION_GRAPHS

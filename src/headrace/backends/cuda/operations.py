@@ -19,9 +19,7 @@ from headrace.backends.cuda.ops.gated_delta.launch import DeviceGatedDelta
 from headrace.backends.cuda.ops.gemm.launch import Gemm, multiply
 from headrace.backends.cuda.ops.moe.launch import DeviceMoE
 from headrace.backends.cuda.runtime.arena import Arena
-from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
 from headrace.backends.cuda.runtime.launcher import Launcher
-from headrace.backends.cuda.scratch import VOCABULARY_SLICE
 from headrace.backends.cuda.weights import Weights
 from headrace.backends.placement import Placement
 from headrace.checkpoint.tensor import Tensor
@@ -131,16 +129,6 @@ class CudaOperations:
         product = Gemm(matrix, inputs, logits, 4 * matrix.form.rows, scale=head.scale)
         self._multiply("head", batch, [product])
         return logits
-
-    def _draw(self, batch: DeviceBatch, head: LMHead, draws: int, drawn: int) -> None:
-        vocabulary, buffers = head.matrix.shape[0], batch.buffers(head)
-        arguments = buffers["logits"], buffers["peaks"], draws, drawn
-        for struct, grid in (
-            ("FindPeaks", (ceil_div(vocabulary, VOCABULARY_SLICE), batch.tokens, 1)),
-            ("DrawToken", (batch.tokens, 1, 1)),
-        ):
-            kernel = CudaKernel("sampling.cuh", template(struct, vocabulary))
-            self._launcher.launch("sampling", kernel, grid, arguments)
 
     def _add(
         self, label: str, batch: DeviceBatch, matrix: Tensor, inputs: int, scale: float

@@ -2,11 +2,10 @@
 
 from headrace.backends.blocks import MLP, Attention, Block, GatedDeltaNet, LMHead, MoE
 from headrace.backends.cuda.ops.gemm.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
-from headrace.backends.cuda.runtime.kernel import ceil_div, power_of_two_above, round_up
+from headrace.backends.cuda.runtime.kernel import power_of_two_above, round_up
 
 ALIGNMENT = 256
 DELTA_CHUNK = 64
-VOCABULARY_SLICE = 1024
 WORK_ITEM_BYTES = 16
 
 
@@ -74,11 +73,7 @@ def buffer_sizes(block: Block, hidden_size: int, rows: int, is_step: bool) -> di
                 per_row |= {"next_normalised": 2 * hidden_size, "next_logits": per_row["logits"]}
             whole = {"items": WORK_ITEM_BYTES * work_items(block, rows, is_step)}
         case LMHead() if is_step:
-            vocabulary = block.matrix.shape[0]
-            per_row |= {
-                "logits": 4 * vocabulary,
-                "peaks": 8 * ceil_div(vocabulary, VOCABULARY_SLICE),
-            }
+            per_row["logits"] = 4 * block.matrix.shape[0]
     sizes = {name: rows * nbytes for name, nbytes in per_row.items()} | whole
     return {name: round_up(nbytes, ALIGNMENT) for name, nbytes in sizes.items()}
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from headrace.arrays import Floats
 from headrace.backends.cuda.batch import ROW_BYTES, DeviceBatch
+from headrace.backends.cuda.ops.sampling.launch import DRAW
 from headrace.backends.cuda.runtime.arena import Arena, aligned
 from headrace.backends.cuda.runtime.kernel import ceil_div
 from headrace.backends.cuda.scratch import workspace_bytes
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from headrace.backends.cuda.runtime.driver import Device
 
 ROW = struct.Struct("5i")
-DRAW = struct.Struct("5f")
-LARGEST_FLOAT = 3e38
 
 
 def buckets(most_rows: int) -> list[int]:
@@ -71,7 +70,6 @@ class StepBuffers:
         self._known_pages: list[tuple[int, ...]] = [()] * capacity.sequences
         self._workspace = arena.take(_workspace_bytes(placement))
         self.draws = self._inputs + self._draws_at
-        self.drawn = device.allocate_pinned(4 * capacity.step_rows).view(np.int32)
 
     def batch(self, rows: int) -> DeviceBatch:
         return DeviceBatch(
@@ -112,9 +110,7 @@ class StepBuffers:
         for padding in range(at, self._rows_at + rows * ROW_BYTES, ROW_BYTES):
             ROW.pack_into(host, padding, -1, 0, 0, -1, -1)
         for row, draw in enumerate(draws):
-            temperature, top_k = min(draw.temperature, LARGEST_FLOAT), min(draw.top_k, 1 << 24)
-            at = self._draws_at + row * DRAW.size
-            DRAW.pack_into(host, at, temperature, top_k, draw.top_p, draw.min_p, draw.uniform)
+            DRAW.pack_into(host, self._draws_at + row * DRAW.size, *draw)
         self._host_hidden[: len(hidden)] = hidden
 
     def _set_pages(self, index: int, pages: tuple[int, ...]) -> None:

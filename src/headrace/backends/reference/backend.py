@@ -21,7 +21,7 @@ from headrace.backends.blocks import (
 from headrace.backends.placement import PAGE_TOKENS, Placement
 from headrace.backends.protocol import Span
 from headrace.backends.reference import maths
-from headrace.backends.sampling import SamplingMetadata, draw_token
+from headrace.backends.sampling import HostSampler, SamplingMetadata, draw_token
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_floats, read_rows
 
@@ -46,10 +46,10 @@ class ReferenceBatch:
 class ReferenceStep:
     all_logits: Floats
     residual: Floats
-    draws: Sequence[SamplingMetadata]
+    sampler: HostSampler
 
     def tokens(self) -> list[int]:
-        return [draw_token(*row) for row in zip(self.all_logits, self.draws, strict=True)]
+        return self.sampler.tokens
 
     def logits(self, row: int) -> Floats:
         return np.array(self.all_logits[row])
@@ -211,7 +211,8 @@ class ReferenceBackend:
     ) -> ReferenceStep:
         batch = self.batch(spans, hidden)
         forward(batch)
-        return ReferenceStep(self.logits(batch, head, range(len(hidden))), batch.hidden, draws)
+        logits = self.logits(batch, head, range(len(hidden)))
+        return ReferenceStep(logits, batch.hidden, HostSampler(logits, draws, draw_token))
 
     def begin_prompt(self, prompt: Span, longest_piece: int) -> None:
         """Each batch holds its own residual stream, so there is no room to make."""

@@ -129,9 +129,9 @@ class KVCacheManager:
         return True
 
     @property
-    def longest_trail(self) -> int:
-        """How many tokens a span may have if it must be possible to go back to each."""
-        return self._available_slots if self._recurrent else self._capacity.step_rows
+    def spare_trail_slots(self) -> int:
+        """How many of a step's tokens it can be made possible to go back to."""
+        return self._available_slots if self._recurrent else self._capacity.step_rows**2
 
     def lend_trail(self, generation: RequestState, tokens: int) -> tuple[int, ...]:
         if self._recurrent:

@@ -1,15 +1,15 @@
-"""A request's side of sampling: its random numbers, penalties, bias, mask and logprobs."""
+"""A request's side of sampling: what it hands the backend's sampler for each of its tokens."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.arrays import Floats
-from headrace.backends.sampling import GREEDY, NOT_FINITE, DrawToken, SamplingMetadata
-from headrace.engine.requests import Logprobs, Request
-from headrace.errors import InferenceError, RequestError
+from headrace.backends.sampling import Adjustment, SamplingMetadata
+from headrace.engine.requests import Request
+from headrace.engine.sampling.penalties import Penalties
+from headrace.errors import InferenceError
 
 _MASK_64 = 2**64 - 1
 _UNIFORM_BITS = 24  # exact in float32, so that every backend sees the same number
@@ -17,7 +17,6 @@ _UNIFORM_BITS = 24  # exact in float32, so that every backend sees the same numb
 _COLDEST = 1e-5
 _HOTTEST = 1e30
 _WIDEST_TOP_K = 2**31 - 1
-_BLOCK = 256
 
 
 def not_finite_error() -> InferenceError:
@@ -33,104 +32,69 @@ def _mix(value: int) -> int:
     return value ^ value >> 31
 
 
-def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
-    peak = logits.max()
-    if not np.isfinite(peak):
-        raise not_finite_error()
-    normaliser = float(peak + np.log(np.exp(logits - peak).sum(dtype=np.float64)))
-    likeliest = _likeliest(logits, alternatives).tolist() if alternatives else []
-    top = tuple((other, float(logits[other]) - normaliser) for other in likeliest)
-    return Logprobs(float(logits[token]) - normaliser, top)
-
-
-def _likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
-    """Ties go to the lower id. The peaks of `count` blocks bound the rest, so few are sorted."""
-    peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _BLOCK))
-    floor = np.sort(peaks)[-count] if count <= len(peaks) else -np.inf
-    ids = np.flatnonzero(logits >= floor)
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
-
-
 class Sampler:
-    """The random number for a token depends only on the seed and the token's place in the reply,
-    so batching, preemption and speculation cannot change it."""
+    """The random numbers for a token depend only on the seed and the token's place in the reply,
+    so batching, preemption and speculation cannot change them."""
 
     def __init__(self, request: Request, prompt: Sequence[int]) -> None:
         sampling = self._sampling = request.sampling
         self._constraint = request.constraint
+        self._penalties = Penalties(request, prompt)
+        self.adjusts = self._penalties.active or self._constraint is not None
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._stream = _mix(seed & _MASK_64)
         self._temperature = min(sampling.temperature, _HOTTEST)
         self._top_k = min(sampling.top_k, _WIDEST_TOP_K)
-        self._prompt, self._reply = prompt[:], list[int]()
-        self._biased = np.fromiter(sampling.logit_bias, np.intp)
-        self._biases = np.fromiter(sampling.logit_bias.values(), np.float64)
-        self._adjusts = bool(
-            sampling.logit_bias
-            or sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-        )
-        # A plain request's token is whatever the backend drew.
-        self.plain = not (
-            self._adjusts
-            or request.constraint is not None
-            or request.forced
-            or request.keep_logits
-            or request.logprobs is not None
-        )
+        self._top_n_sigma = min(max(sampling.top_n_sigma, 0), _HOTTEST)
+        self._greedy = SamplingMetadata(adjusted=self.adjusts)
 
     def draw(self, index: int) -> SamplingMetadata:
         sampling = self._sampling
         if self._temperature < _COLDEST:
-            return GREEDY
+            return self._greedy
         bits = _mix(self._stream + (index + 1) * 0x9E3779B97F4A7C15 & _MASK_64)
-        uniform = (bits >> 64 - _UNIFORM_BITS) / 2**_UNIFORM_BITS
+        excludes = bits % 2**32 < sampling.xtc_probability * 2**32
         return SamplingMetadata(
-            self._temperature, self._top_k, sampling.top_p, sampling.min_p, uniform
+            self._temperature,
+            self._top_k,
+            sampling.top_p,
+            sampling.min_p,
+            (bits >> 64 - _UNIFORM_BITS) / 2**_UNIFORM_BITS,
+            self._top_n_sigma,
+            sampling.typical_p,
+            sampling.xtc_threshold if excludes else 1.0,
+            self.adjusts,
         )
 
-    def redraw(
-        self, read_logits: Callable[[], Floats], index: int, drawn: int, draw_token: DrawToken
-    ) -> int:
-        """Draw from the adjusted logits, unless the backend's own draw stands."""
-        allowed = None if self._constraint is None else self._constraint.allowed()
-        if allowed is not None:
-            allowed = np.unpackbits(allowed.view(np.uint8), bitorder="little").view(np.bool_)
-        greedy = self._temperature < _COLDEST
-        unmasked = allowed is None or (greedy and drawn < len(allowed) and allowed[drawn])
-        if unmasked and not self._adjusts:
-            return drawn
-        logits = read_logits().copy()
-        if self._adjusts:
-            self._adjust(logits)
-        if allowed is not None:
-            logits[: len(allowed)][~allowed[: len(logits)]] = -np.inf
-            logits[len(allowed) :] = -np.inf
-        token = draw_token(logits, self.draw(index))
-        if token == NOT_FINITE:
-            raise RequestError("The output format and logit_bias leave no token to choose.")
-        return token
-
-    def _adjust(self, logits: Floats) -> None:
-        sampling, tokens = self._sampling, np.array([*self._prompt, *self._reply])
-        first = max(0, len(tokens) - sampling.repeat_last_n) if sampling.repeat_last_n >= 0 else 0
-        seen = np.unique(tokens[first:])
-        counts = np.bincount(tokens[max(first, len(self._prompt)) :], minlength=len(logits))[seen]
-        values = logits[seen].astype(np.float64)
-        if (penalty := sampling.repetition_penalty) != 1:
-            values = _saturate(np.where(values > 0, values / penalty, values * penalty))
-        values -= sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
-        logits[seen] = _saturate(values)
-        logits[self._biased] = _saturate(logits[self._biased] + self._biases)
+    def adjustments(self, row: int, drafts: Sequence[int]) -> list[Adjustment]:
+        """For the next token's row, and for the row after each draft that could be drawn."""
+        adjustments = []
+        for at, mask in enumerate(self._masks(drafts)):
+            if at:
+                self._penalties.push(drafts[at - 1])
+            adjustments.append(Adjustment(row + at, self._penalties.edits(), mask))
+        for _ in adjustments[1:]:
+            self._penalties.pop()
+        return adjustments
 
     def advance(self, token: int) -> None:
-        if self._adjusts:
-            self._reply.append(token)
+        if self._penalties.active:
+            self._penalties.push(token)
         if self._constraint is not None:
             self._constraint.advance(token)
 
+    def _masks(self, drafts: Sequence[int]) -> Iterator[NDArray[np.uint32] | None]:
+        constraint = self._constraint
+        yield (mask := constraint.allowed() if constraint else None)
+        for draft in drafts:
+            if mask is not None and not _has_bit(mask, draft):
+                return
+            if constraint:
+                constraint = constraint.fork() if constraint is self._constraint else constraint
+                constraint.advance(draft)
+                mask = constraint.allowed()
+            yield mask
 
-def _saturate(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Keep extreme settings from overflowing float32, but let minus infinity ban a token."""
-    return np.where(np.isneginf(values), values, values.clip(-1e30, 1e30))
+
+def _has_bit(mask: NDArray[np.uint32], token: int) -> bool:
+    return token // 32 < len(mask) and bool(int(mask[token // 32]) >> token % 32 & 1)

@@ -29,7 +29,7 @@ class Cost:
     def __init__(self) -> None:
         self._per_draft = _ASSUMED_COST
 
-    def record(self, drafts: int, relative_time: float) -> None:
+    def record(self, drafts: float, relative_time: float) -> None:
         # Anything far dearer than separate steps is a one-off, such as capturing a graph.
         per_draft = min(max((relative_time - 1) / drafts, 0.0), 1.5)
         self._per_draft += _COST_RATE * (per_draft - self._per_draft)

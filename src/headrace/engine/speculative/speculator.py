@@ -1,13 +1,14 @@
 """Choosing the drafts for a sequence's next step. The step loop verifies them."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from headrace.backends.protocol import Span, Step
 from headrace.engine.request_state import RequestState
 from headrace.engine.speculative.draft_length import Chances, Cost
-from headrace.engine.speculative.lookup import LONGEST_MATCH, Lookup
+from headrace.engine.speculative.lookup import LONGEST_MATCH
 from headrace.engine.speculative.mtp import MtpDrafter
 
 Mode = Literal["auto", "lookup", "mtp"]
@@ -47,43 +48,48 @@ class Speculator:
         by_match = Chances([length / 10 for length in range(LONGEST_MATCH + 1)])
         self._from_lookup = _Source(by_match, Cost())
         self._from_mtp = _Source(Chances([0.7, 0.6, 0.5]), Cost())
-        self._followed: RequestState | None = None
-        self._lookup = Lookup()
-        self._guess: _Guess | None = None
+        self._guesses: dict[RequestState, _Guess] = {}
+        self._sequences = 0
         self._plain_seconds: float | None = None
         self._steps_since_plain = 0
         self._steps_since_mtp = 0
 
-    def propose(self, generation: RequestState, most: int) -> list[int]:
-        if generation is not self._followed:
-            self._followed, self._lookup = generation, Lookup()
+    def propose(
+        self, room: Mapping[RequestState, int], sequences: int
+    ) -> dict[RequestState, list[int]]:
+        """Drafts for some of a step's `sequences`, each within its room."""
+        if sequences != self._sequences:
+            self._sequences, self._plain_seconds = sequences, None
             self._steps_since_plain = _PLAIN_EVERY
+        self._guesses = {each: self._guess(each, most) for each, most in room.items()}
+        self._steps_since_mtp += 1
+        guesses = self._guesses.items()
+        return {each: guess.tokens[: guess.verified] for each, guess in guesses if guess.verified}
+
+    def _guess(self, generation: RequestState, most: int) -> _Guess:
         position = len(generation.tokens)
         found: list[int] = []
         matched = 0
         if self._mode != "mtp":
-            found, matched = self._lookup.continuation(generation.tokens, most)
+            found, matched = generation.lookup.continuation(generation.tokens, most)
         looked_up, predicted = self._draft_counts(len(found), matched, most)
         if predicted and self.mtp:
             drafts = self.mtp.draft(generation, predicted)
-            self._guess = _Guess(self._from_mtp, drafts, 0, len(drafts), position)
             self._steps_since_mtp = 0
-            return drafts
-        self._guess = _Guess(self._from_lookup, found, matched, looked_up, position)
-        self._steps_since_mtp += 1
-        return found[:looked_up]
+            return _Guess(self._from_mtp, drafts, 0, len(drafts), position)
+        return _Guess(self._from_lookup, found, matched, looked_up, position)
 
     def _draft_counts(self, found: int, matched: int, most: int) -> tuple[int, int]:
         """How many drafts to take from lookup, or else from the MTP block."""
         if self._mode == "lookup":
             return (min(found, matched) if matched >= _FIXED_LEAST_MATCH else 0), 0
         if self._mode == "mtp":
-            return 0, min(most, _FIXED_MTP_DRAFTS)
+            return 0, min(most, _FIXED_MTP_DRAFTS) * (self._sequences == 1)
         if self._steps_since_plain >= _PLAIN_EVERY:
             return 0, 0
         lookup, mtp = self._from_lookup, self._from_mtp
         gain, looked_up = lookup.cost.best([lookup.chances[matched + i] for i in range(found)])
-        if self.mtp:
+        if self.mtp and self._sequences == 1:
             mtp_gain, predicted = mtp.cost.best([mtp.chances[i] for i in range(most)])
             if mtp_gain > gain:
                 return 0, predicted
@@ -95,19 +101,25 @@ class Speculator:
         self, generations: Sequence[RequestState], spans: Sequence[Span], step: Step, seconds: float
     ) -> None:
         """Learn from a step, once its tokens have been added to the generations."""
-        guess, self._guess = self._guess, None
-        if guess and generations[0] is self._followed:
-            self._learn(guess, generations[0].tokens[guess.position :], seconds)
+        if self._guesses:
+            self._learn(seconds)
+        self._guesses = {}
         if self.mtp:
             self.mtp.read_step(generations, spans, step)
 
-    def _learn(self, guess: _Guess, truth: list[int], seconds: float) -> None:
-        for index, (draft, token) in enumerate(zip(guess.tokens, truth, strict=False)):
-            guess.source.chances.record(guess.first_kind + index, draft == token)
-        if guess.verified:
+    def _learn(self, seconds: float) -> None:
+        drafts: Counter[Cost] = Counter()
+        for generation, guess in self._guesses.items():
+            truth = generation.tokens[guess.position :]
+            for index, (draft, token) in enumerate(zip(guess.tokens, truth, strict=False)):
+                guess.source.chances.record(guess.first_kind + index, draft == token)
+            drafts[guess.source.cost] += guess.verified
+        if drafts.total():
             self._steps_since_plain += 1
             if self._plain_seconds:
-                guess.source.cost.record(guess.verified, seconds / self._plain_seconds)
+                # What one sequence's draft costs, every sequence of the step pays.
+                cost = max(drafts, key=drafts.__getitem__)
+                cost.record(drafts.total() / self._sequences, seconds / self._plain_seconds)
             return
         self._steps_since_plain = 0
         before = self._plain_seconds or seconds

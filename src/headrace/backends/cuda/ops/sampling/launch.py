@@ -1,0 +1,148 @@
+"""Sampling on the GPU: inside a step's graph, and queued behind it for rows that need the host.
+
+The host works out masks and penalties while the layers run. The stream's order then makes those
+rows wait for them, so no kernel polls the host and nothing can time out.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.backends.cuda.runtime.arena import Arena, aligned
+from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
+from headrace.backends.cuda.runtime.launcher import Launcher
+from headrace.backends.sampling import (
+    EDIT,
+    MOST_LOGPROBS,
+    Adjustment,
+    Logprobs,
+    LogprobsQuery,
+    SamplingMetadata,
+)
+
+DRAW = struct.Struct(f"{len(SamplingMetadata._fields)}f")
+SLICE = 1024
+
+_ADJUSTMENT = struct.Struct("5i")
+_QUERY = struct.Struct("3i")
+_LOGPROB = np.dtype([("id", np.int32), ("value", np.float32)])
+_PEAK_BYTES = 12
+
+
+def adjustment_bytes(vocabulary: int, rows: int) -> int:
+    """A mask for every row, and as many edits as one row can have."""
+    return rows * (_ADJUSTMENT.size + 4 * ceil_div(vocabulary, 32)) + EDIT.itemsize * vocabulary
+
+
+def device_bytes(vocabulary: int, rows: int) -> int:
+    peaks = _PEAK_BYTES * rows * ceil_div(vocabulary, SLICE)
+    return sum(map(aligned, (peaks, 4 * rows * vocabulary, adjustment_bytes(vocabulary, rows))))
+
+
+class DeviceSampler:
+    """`draws` is the address of each row's DRAW."""
+
+    def __init__(
+        self, launcher: Launcher, arena: Arena, vocabulary: int, rows: int, draws: int
+    ) -> None:
+        device = launcher.device
+        self._launcher = launcher
+        self._vocabulary = vocabulary
+        self._rows = rows
+        self._draws = draws
+        self._slices = ceil_div(vocabulary, SLICE)
+        self._peaks = arena.take(_PEAK_BYTES * rows * self._slices)
+        self._adjusted = arena.take(4 * rows * vocabulary)
+        self._adjustments = arena.take(adjustment_bytes(vocabulary, rows))
+        self._staged = device.allocate_pinned(adjustment_bytes(vocabulary, rows))
+        self._tokens = device.allocate_pinned(4 * rows).view(np.int32)
+        self._queries = device.allocate_pinned(_QUERY.size * rows)
+        results = device.allocate_pinned(_LOGPROB.itemsize * rows * (1 + MOST_LOGPROBS))
+        self._results = results.view(_LOGPROB).reshape(rows, -1)
+        self._alternatives = [0] * rows
+        self._stream, self._uploaded = device.new_stream(), device.new_event()
+
+    def draw(self, logits: int, rows: int) -> None:
+        """The last kernels of a step's graph."""
+        self._draw(logits, rows, adjustments=0)
+
+    def rehearse(self) -> None:
+        """Name the kernels that run outside the graph, so that they are compiled with the rest."""
+        self._draw(0, 1, self._adjustments)
+        self._score(0, 1)
+
+    def tokens(self, rows: int) -> list[int]:
+        """Once the device has finished."""
+        tokens: list[int] = self._tokens[:rows].tolist()
+        return tokens
+
+    def adjust(self, logits: int, adjustments: Sequence[Adjustment]) -> None:
+        staged, words = self._staged.data, ceil_div(self._vocabulary, 32)
+        at = first = _ADJUSTMENT.size * self._rows
+        count = 0
+        for row, edits, mask in adjustments:
+            bits = b"" if mask is None else mask[:words].tobytes()
+            size = edits.nbytes + len(bits)
+            if at + size > len(staged):
+                self._draw_staged(logits, count, at)
+                self._launcher.device.synchronize()
+                at, count = first, 0
+            staged[at : at + size] = edits.tobytes() + bits
+            mask_at, mask_words = (at + edits.nbytes) // 4, -1 if mask is None else len(bits) // 4
+            fields = row, at // 4, len(edits), mask_at, mask_words
+            _ADJUSTMENT.pack_into(staged, count * _ADJUSTMENT.size, *fields)
+            at, count = at + size, count + 1
+        self._draw_staged(logits, count, at)
+
+    def score(self, logits: int, queries: Sequence[LogprobsQuery]) -> None:
+        for index, (row, alternatives, token) in enumerate(queries):
+            count = self._alternatives[row] = min(alternatives, self._vocabulary)
+            _QUERY.pack_into(self._queries.data, index * _QUERY.size, row, count, token)
+        self._score(logits, len(queries))
+
+    def logprobs(self, row: int) -> Logprobs:
+        (_, logprob), *top = self._results[row, : 1 + self._alternatives[row]].tolist()
+        return Logprobs(logprob, tuple(top))
+
+    def _draw_staged(self, logits: int, count: int, nbytes: int) -> None:
+        device = self._launcher.device
+        # On a stream of its own, the copy runs beside the layers.
+        device.upload(self._adjustments, self._staged[:nbytes], self._stream)
+        device.record(self._uploaded, self._stream)
+        device.follow(self._uploaded)
+        self._draw(logits, count, self._adjustments)
+
+    def _draw(self, logits: int, count: int, adjustments: int) -> None:
+        tokens = self._tokens.ctypes.data
+        arguments = logits, self._draws, adjustments, self._adjusted, self._peaks, tokens
+        for name, grid in (
+            (template("FindPeaks", self._vocabulary, bool(adjustments)), (self._slices, count, 1)),
+            (template("DrawToken", self._vocabulary), (count, 1, 1)),
+        ):
+            self._launcher.launch("sampling", CudaKernel("sampling.cuh", name), grid, arguments)
+
+    def _score(self, logits: int, count: int) -> None:
+        kernel = CudaKernel(
+            "logprobs.cuh", template("TopLogprobs", self._vocabulary, MOST_LOGPROBS)
+        )
+        pinned = (array.ctypes.data for array in (self._queries, self._tokens, self._results))
+        self._launcher.launch("logprobs", kernel, (count, 1, 1), (logits, *pinned))
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceStepSampler:
+    """The `StepSampler` of the step whose logits are at this address."""
+
+    sampler: DeviceSampler
+    logits: int
+
+    def adjust(self, adjustments: Sequence[Adjustment]) -> None:
+        self.sampler.adjust(self.logits, adjustments)
+
+    def score(self, queries: Sequence[LogprobsQuery]) -> None:
+        self.sampler.score(self.logits, queries)
+
+    def logprobs(self, row: int) -> Logprobs:
+        return self.sampler.logprobs(row)
