@@ -82,7 +82,8 @@ def measure(engine, text, stream_counts, tokens, rounds):
     """Yields a result for each number of streams."""
     # Imported here so that the client's process stays small.
     from headrace.measure.workload import Workload
-    from headrace.server.http.listening import bind, http_server
+    from headrace.server.app import http_server
+    from headrace.server.http.listening import bind
     from headrace.server.service import Service
     from headrace.server.settings import Settings
 

@@ -17,7 +17,9 @@ from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.engine import load
 from headrace.engine.requests import Request, Token
-from headrace.frontend.prompting import open_stream
+from headrace.frontend.options import chat_job
+from headrace.frontend.processor import Processor
+from headrace.frontend.stream import Stream
 from headrace.measure.compare.worker import kl_divergence
 from headrace.planner import EngineArgs
 from headrace.text import load_text
@@ -46,6 +48,11 @@ TASKS = {
 }
 
 app = typer.Typer(add_completion=False)
+
+
+def answer(engine, text, messages, options):
+    (choice,) = Processor(text, engine.context).choices(chat_job(messages, False, options))
+    return Stream(engine, choice).result()
 
 
 def break_even(width, cost):
@@ -123,13 +130,13 @@ def tasks(
         for task, question in TASKS.items():
             if only not in task:
                 continue
-            prompt = text.chat.prompt([{"role": "user", "content": question}], thinking=False)
+            prompt = [{"role": "user", "content": question}]
             runs = {mode: [] for mode in MODES}
             for engine in engines.values():
-                open_stream(engine, text, prompt, {"max_tokens": 1}).result()
+                answer(engine, text, prompt, {"max_tokens": 1})
             for repeat in range(repeats):
                 for mode in np.roll(MODES, repeat):
-                    runs[mode].append(open_stream(engines[mode], text, prompt, options).result())
+                    runs[mode].append(answer(engines[mode], text, prompt, options))
             for mode, replies in runs.items():
                 pairs = list(zip(replies, runs["off"], strict=True))
                 speed = statistics.median(reply.stats.decode_tok_s for reply in replies)

@@ -22,23 +22,27 @@ __all__ = [
     "DeviceError",
     "HeadraceError",
     "InferenceError",
+    "Logprob",
     "ModelError",
     "RequestError",
     "Stats",
     "Stream",
+    "ToolCall",
 ]
 
 if TYPE_CHECKING:
     from headrace.engine.requests import Stats
-    from headrace.frontend.completion import Chunk, Completion, Stream
+    from headrace.frontend.stream import Chunk, Completion, Logprob, Stream, ToolCall
     from headrace.llm import LLM
 else:
     # Every command imports this package, and most need none of these.
     _HOMES = {
         "LLM": "llm",
-        "Chunk": "frontend.completion",
-        "Completion": "frontend.completion",
-        "Stream": "frontend.completion",
+        "Chunk": "frontend.stream",
+        "Completion": "frontend.stream",
+        "Stream": "frontend.stream",
+        "Logprob": "frontend.stream",
+        "ToolCall": "frontend.stream",
         "Stats": "engine.requests",
     }
 

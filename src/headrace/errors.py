@@ -29,8 +29,14 @@ class PromptTooLongError(ContextLengthError):
     """A text has too many tokens. Counting stops early, so `tokens` may be "over 2100"."""
 
     def __init__(self, tokens: str, limit: int) -> None:
-        super().__init__(f"The prompt has {tokens} tokens, but the context holds {limit}.")
+        super().__init__(
+            f"The prompt has {tokens} tokens, but the context holds {limit}. Shorten it, or raise "
+            "--context, up to the length on which the model was trained."
+        )
         self.tokens, self.limit = tokens, limit
+
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (self.tokens, self.limit)
 
 
 class InferenceError(HeadraceError):

@@ -3,20 +3,24 @@
 import os
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from typing import Literal, Self, Unpack
 
 from headrace.arrays import Floats
 from headrace.engine import load
-from headrace.frontend.completion import Completion, Stream
-from headrace.frontend.prompting import Options, open_stream, raw_prompt
+from headrace.errors import RequestError
+from headrace.frontend.batch import complete_all
+from headrace.frontend.history import Messages
+from headrace.frontend.job import Job
+from headrace.frontend.options import ChatOptions, Options, chat_job, text_job
+from headrace.frontend.processor import Processor
+from headrace.frontend.progress import ProgressLine
+from headrace.frontend.stream import Completion, Stream
 from headrace.planner import EngineArgs
 from headrace.planner.preflight import open_to_run
 from headrace.sizes import parse_size
-from headrace.text import ChatPrompt, load_text
-
-Messages = Sequence[Mapping[str, Any]]
+from headrace.text import load_text
 
 
 class LLM:
@@ -24,7 +28,8 @@ class LLM:
 
     `model` is a GGUF file, a safetensors folder, a hub id, or `hub-id:QUANT`. `ram` and `vram`
     are bytes, or sizes such as "8GiB". What is left as None is chosen to suit the machine, and
-    the choice is reported on standard error unless `quiet`.
+    the choice is reported on standard error unless `quiet`. `chat_template` is a Jinja file to
+    use in place of the model's own.
     """
 
     def __init__(
@@ -42,6 +47,7 @@ class LLM:
         kv_type: Literal["f16", "q8"] = "f16",
         cpu_share: float | None = None,
         speculate: Literal["off", "auto", "lookup", "mtp"] = "off",
+        chat_template: str | os.PathLike[str] | None = None,
         quiet: bool = False,
     ) -> None:
         engine_args = EngineArgs(
@@ -58,11 +64,13 @@ class LLM:
             speculate=speculate,
         )
         checkpoint = open_to_run(model if isinstance(model, str) else Path(model), engine_args)
-        self._text = load_text(checkpoint)
+        self._text = load_text(checkpoint, None if chat_template is None else Path(chat_template))
         self._text.stop_ids  # noqa: B018 - builds the tokenizer, so that the plan counts it
         self._engine = load(
             checkpoint, engine_args, lambda line: None if quiet else print(line, file=sys.stderr)
         )
+        self._processor = Processor(self._text, self._engine.context)
+        self._quiet = quiet
         self._close = weakref.finalize(self, self._engine.close)
 
     @property
@@ -75,21 +83,67 @@ class LLM:
         return self.generate_stream(prompt, **options).result()
 
     def generate_stream(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Stream:
-        return self._stream(raw_prompt(self._text, prompt), options)
+        return self._stream(text_job(prompt, options))
+
+    def generate_batch(
+        self, prompts: Iterable[str | Sequence[int]], **options: Unpack[Options]
+    ) -> list[Completion]:
+        """Continue any number of prompts. The completions come in their order."""
+        if isinstance(prompts, str):
+            raise RequestError("Give a list of prompts, or use generate() for one.")
+        return self._batch([text_job(prompt, options) for prompt in prompts])
+
+    async def generate_async(
+        self, prompt: str | Sequence[int], **options: Unpack[Options]
+    ) -> Completion:
+        return await self._complete(text_job(prompt, options))
 
     def chat(
-        self, messages: Messages, *, thinking: bool | None = None, **options: Unpack[Options]
+        self, messages: Messages, *, thinking: bool | None = None, **options: Unpack[ChatOptions]
     ) -> Completion:
         """Answer a conversation of `{"role": ..., "content": ...}` messages."""
         return self.chat_stream(messages, thinking=thinking, **options).result()
 
     def chat_stream(
-        self, messages: Messages, *, thinking: bool | None = None, **options: Unpack[Options]
+        self, messages: Messages, *, thinking: bool | None = None, **options: Unpack[ChatOptions]
     ) -> Stream:
-        return self._stream(self._text.chat.prompt(messages, thinking=thinking), options)
+        return self._stream(chat_job(messages, thinking, options))
 
-    def _stream(self, prompt: ChatPrompt, options: Options) -> Stream:
-        return open_stream(self._engine, self._text, prompt, options, owner=self)
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        thinking: bool | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]:
+        """Answer any number of conversations. The completions come in their order."""
+        return self._batch([chat_job(messages, thinking, options) for messages in conversations])
+
+    async def chat_async(
+        self, messages: Messages, *, thinking: bool | None = None, **options: Unpack[ChatOptions]
+    ) -> Completion:
+        return await self._complete(chat_job(messages, thinking, options))
+
+    def _stream(self, job: Job) -> Stream:
+        return Stream(self._engine, self._processor.choices(job)[0], owner=self)
+
+    def _batch(self, jobs: list[Job]) -> list[Completion]:
+        with ProgressLine(self._quiet) as line:
+            return complete_all(
+                self._engine,
+                self._processor,
+                jobs,
+                lambda done: line.show(f"{done:,} of {len(jobs):,} replies", done / len(jobs)),
+            )
+
+    async def _complete(self, job: Job) -> Completion:
+        from asyncio import to_thread
+
+        (choice,) = await to_thread(self._processor.choices, job)
+        stream = Stream(self._engine, choice, owner=self)
+        async for _ in stream:
+            pass
+        return stream.result()
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """The model's output after each token, as float32 [tokens, vocabulary]."""
@@ -98,6 +152,10 @@ class LLM:
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would read for this text."""
         return self._text.tokenizer.encode(text)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, with control tokens spelt out."""
+        return self._processor.decode(token_ids, self._engine.model.vocabulary_size)
 
     def close(self) -> None:
         """Cancel running requests and free the model's memory."""

@@ -17,7 +17,7 @@ from headrace.checkpoint.quant_types import QuantType
 from headrace.cli.app import COMMANDS, build_app
 from headrace.cli.main import main
 from headrace.engine import loading
-from headrace.frontend.prompting import Options
+from headrace.frontend.options import ChatOptions
 from headrace.models.architectures import ARCHITECTURES
 from headrace.planner import probe_machine
 
@@ -34,7 +34,7 @@ def examples(page, language):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("documented")
-    return str(quick_model(folder, "granitemoe", max_position_embeddings=256))
+    return str(quick_model(folder, "granitemoe", max_position_embeddings=512))
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,13 @@ def test_the_cli_page_has_every_command_and_option_of_run():
 
 
 def test_the_python_page_has_every_public_name():
-    records = headrace.Completion, headrace.Chunk, headrace.Stats
+    records = (
+        headrace.Completion,
+        headrace.Chunk,
+        headrace.Stats,
+        headrace.ToolCall,
+        headrace.Logprob,
+    )
     names = [
         *headrace.__all__,
         *inspect.signature(headrace.LLM).parameters,
@@ -89,7 +95,7 @@ def test_the_python_page_has_every_public_name():
             if name[0] != "_"
         ),
         *(field.name for record in records for field in fields(record)),
-        *Options.__annotations__,
+        *ChatOptions.__annotations__,
     ]
     assert [name for name in names if not re.search(rf"[`.(]{name}\b", PYTHON_PAGE)] == []
 

@@ -11,6 +11,7 @@ from headrace.cli import run
 from headrace.cli.app import COMMANDS
 from headrace.cli.options import parse_engine_options
 from headrace.engine import loading
+from headrace.engine.requests import SamplingParams
 from headrace.errors import RequestError
 
 END_OF_TURN = 259
@@ -68,7 +69,7 @@ def test_options_reach_the_request(headrace, model, scripted):
     assert headrace("run", model, "Q", "--system", "S", *options.split())[:2] == (0, "Par\n")
     assert prompts(scripted) == ["|system\nS|\n|user\nQ|\n|assistant\n"]
     (request,) = scripted.requests
-    assert list(vars(request.sampling).values()) == [0.5, 3, 0.9, 0.1, 1.1, 0.2, 0.3, {}, 4]
+    assert request.sampling == SamplingParams(0.5, 3, 0.9, 0.1, 1.1, 0.2, 0.3, {}, 4)
     assert request.max_tokens == 9
 
 
@@ -93,7 +94,7 @@ def test_a_chat_remembers_resets_and_survives_a_long_message(
     code, text, notes = headrace("run", model)
     assert (code, text.count("Paris")) == (0, 3)
     assert "the context holds 256" in notes
-    assert prompts(scripted)[2:] == [
+    assert prompts(scripted)[1:] == [
         "|user\nA|\n|assistant\nParis|\n|user\nB|\n|assistant\n",
         "|user\nC|\n|assistant\n",
     ]

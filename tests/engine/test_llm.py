@@ -7,16 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.forward import median_error, reference_logits
-from support.scripted import ScriptedEngine
 from support.tiny_models import load_model, quick_model, random_tokens
 
 import headrace
 from headrace import LLM, ContextLengthError, InferenceError, RequestError
-from headrace.checkpoint import open_checkpoint
-from headrace.frontend.prompting import open_stream, sampling_for
-from headrace.text import ChatPrompt, GenerationConfig, TextKit, load_text
 
-END_OF_TURN, END_OF_THINKING = 259, 261
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -80,34 +75,6 @@ def test_closing_or_dropping_a_model_ends_its_thread(path):
     assert threading.active_count() == threads
     with pytest.raises(InferenceError, match="closed"):
         closed.generate("Hi")
-
-
-def test_defaults_come_from_the_models_files():
-    text = TextKit(None, generation=GenerationConfig({"top_k": 20, "top_p": 0.9}))
-    sampling = sampling_for(text, {"top_p": 0.5, "seed": None})
-    assert (sampling.temperature, sampling.top_k, sampling.top_p) == (1, 20, 0.5)
-    assert sampling_for(TextKit(None), {}).temperature == 0
-
-
-def test_reasoning_stop_strings_and_split_characters(path):
-    text = load_text(open_checkpoint(path))
-    script = [*b"END?", END_OF_THINKING, *"né END x".encode(), END_OF_TURN]
-    prompt = ChatPrompt([1], opens_thinking=True)
-    with ScriptedEngine(lambda prompt: script, 320) as engine:
-        whole = open_stream(engine, text, prompt, {}).result()
-        stopped = open_stream(engine, text, prompt, {"stop": "END"}).result()
-    assert (whole.reasoning, whole.text, whole.token_ids) == ("END?", "né END x", script)
-    assert (stopped.reasoning, stopped.text, stopped.finish_reason) == ("END?", "né ", "stop")
-    assert stopped.stats.generated_tokens == len(stopped.token_ids) == len(script) - 3
-
-
-def test_leaving_a_stream_cancels_it(path):
-    text = load_text(open_checkpoint(path))
-    with ScriptedEngine(lambda prompt: b"a", 320, sequences=1, delay=0.002) as engine:
-        for _ in open_stream(engine, text, ChatPrompt([1]), {}):
-            break
-        open_stream(engine, text, ChatPrompt([2]), {"max_tokens": 1}).result()
-        assert engine.status().totals.generated_tokens < engine.context / 2
 
 
 def test_the_cpu_path_imports_nothing_heavy(path):

@@ -86,7 +86,9 @@ def metric_names(server):
 
 def answer(server, route):
     body = REQUESTS[route]
-    response = server.post(route, model="local", **body) if body else server.http.get(route)
+    # Random weights may end at once or draw tokens with no text, and an empty reply has fewer keys.
+    said = {"model": "local", "logit_bias": {65: 100}}
+    response = server.post(route, **said, **body) if body else server.http.get(route)
     assert response.status_code == 200, response.text
     return response.json()
 

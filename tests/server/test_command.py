@@ -18,6 +18,7 @@ CPU = ["--device", "cpu", "--threads", 1]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     lean = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 32}
+    lean["max_position_embeddings"] = 8192
     return quick_model(tmp_path_factory.mktemp("hybrid"), chat_template=TEMPLATES["xml"], **lean)
 
 

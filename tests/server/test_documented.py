@@ -7,6 +7,7 @@ import typer
 from support.serving import SERVER_PAGE, documented, scripted_server
 
 from headrace.cli.app import build_app
+from headrace.frontend import processor
 from headrace.server import settings
 
 
@@ -19,7 +20,7 @@ def test_the_sdk_example_runs(capsys):
 def test_every_option_of_serve_is_in_the_table():
     serve = typer.main.get_command(build_app(("serve",))).commands["serve"]
     own = [one for one in serve.params if one.rich_help_panel != "Engine"]
-    flags = {flag for one in own for flag in one.opts if flag.startswith("--")}
+    flags = {flag for one in own for flag in (*one.opts, *one.secondary_opts) if flag.startswith("--")}
     assert flags == set(re.findall(r"(?:^\| |`, )`(--[a-z-]+)", SERVER_PAGE, re.MULTILINE))
 
 
@@ -28,8 +29,8 @@ def test_every_option_of_serve_is_in_the_table():
     [
         f"{settings.MAX_BODY_BYTES // 2**20} MiB, uncompressed",
         f"{settings.MAX_JSON_DEPTH} levels",
-        f"prompts | {settings.MAX_CHOICES} |",
-        f"Tools | {settings.MAX_TOOLS:,} |",
+        f"prompts | {processor.MAX_CHOICES} |",
+        f"Tools | {processor.MAX_TOOLS:,} |",
         f"{settings.MAX_STOP_STRINGS}, of {settings.MAX_STOP_LENGTH:,} characters",
         f"`logprobs` | {settings.MAX_TOP_LOGPROBS} |",
     ],

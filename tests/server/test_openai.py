@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from support.chat_models import xml_call
 from support.serving import events, scripted_server
 
+from headrace.engine.requests import SamplingParams
 from headrace.errors import InferenceError
 
 ASK = [{"role": "user", "content": "Go"}]
@@ -56,7 +57,7 @@ def test_every_sampling_parameter_reaches_the_engine_over_the_models_defaults():
         given |= {"presence_penalty": 1, "frequency_penalty": -1}
         server.chat(**given, top_k=-1, logit_bias={"5": -100}, seed=7, n=2, cache_prompt=False)
         first, second = server.engine.requests[-2:]
-        assert vars(first.sampling) == given | {"top_k": 0, "logit_bias": {5: -100}, "seed": 7}
+        assert first.sampling == SamplingParams(**given, top_k=0, logit_bias={5: -100}, seed=7)
         assert second.sampling.seed == 8 and not first.reuse
 
 

@@ -195,7 +195,7 @@ def test_the_live_view_follows_the_memory_in_use(browser, server):
 
 
 def test_the_live_view_asks_until_the_key_is_right_and_maps_each_expert(browser):
-    with scripted_server(settings={"api_key": "k"}) as server, opened(browser, server) as page:
+    with scripted_server(settings={"api_keys": {"k"}}) as server, opened(browser, server) as page:
         tiers = {0: np.array([0, 1, 2, 2], np.uint8), 1: np.array([2, 1, 0, 2], np.uint8)}
         server.engine.runner.residency = lambda: tiers
         server.http.post("/v1/completions", json={"prompt": "a"}, headers={"x-api-key": "k"})

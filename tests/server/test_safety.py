@@ -15,7 +15,7 @@ ROUTES += ["/v1/messages/count_tokens", "/tokenize", "/detokenize"]
 
 
 def test_the_key_guards_everything_but_health_and_the_page():
-    with scripted_server(settings={"api_key": "sésame"}) as server:
+    with scripted_server(settings={"api_keys": {"sésame"}}) as server:
 
         def status(path, **headers):
             sent = {name.replace("_", "-"): value.encode() for name, value in headers.items()}
@@ -49,7 +49,7 @@ def test_foreign_host_and_origin_headers_are_refused(server, headers, status):
 
 def test_hosts_and_origins_can_be_allowed():
     origin = "https://chat.example"
-    allowed = {"allowed_hosts": {"box.example"}, "allowed_origins": {origin}, "api_key": "k"}
+    allowed = {"allowed_hosts": {"box.example"}, "allowed_origins": {origin}, "api_keys": {"k"}}
     with scripted_server(settings=allowed) as server:
         assert server.http.get("/health", headers={"Host": "Box.example:80"}).status_code == 200
         preflight = {"Origin": origin, "Access-Control-Request-Method": "POST"}

@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 from support.chat_models import small_kit, xml_call
 
-from headrace.server.job import Chat, Job
-from headrace.server.preparation import Preparer
+from headrace.frontend.job import Chat, Job
+from headrace.frontend.processor import Processor
 from headrace.text import Tool
 from headrace.text.formats.dialects import Dialect
 from headrace.text.formats.reply import TextParser
@@ -24,12 +24,12 @@ PARAMETERS = {"properties": {"path": {"type": "string"}, "lines": {"type": "inte
 
 
 def many_turns(count):
-    Preparer(small_kit(), 2**20).choices(Job(Chat([*EXCHANGE * count, ASK])))
+    Processor(small_kit(), 2**20).choices(Job(Chat([*EXCHANGE * count, ASK])))
 
 
 def many_tools(count):
     tools = [Tool(f"tool{index}", "Reads. " * 20, PARAMETERS) for index in range(count)]
-    Preparer(small_kit(), 2**20).choices(Job(Chat([ASK], tools, tool_choice="required")))
+    Processor(small_kit(), 2**20).choices(Job(Chat([ASK], tools, tool_choice="required")))
 
 
 def long_reply(count):

@@ -47,7 +47,7 @@ def main(agent, program, folder):
     home = Path(folder)
     (home / "note.txt").write_text(SECRET)
     options = {"context": 131_072, "chunk": 65_536, "window": 131_072}
-    with scripted_server(settings={"api_key": KEY}, **options) as server:
+    with scripted_server(settings={"api_keys": {KEY}}, **options) as server:
         arguments, environment, call = AGENTS[agent](server.url, home)
         server.say(lambda prompt: reply(prompt, call))
         client = subprocess.run(

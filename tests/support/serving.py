@@ -12,7 +12,8 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace.server.http.listening import bind, http_server, url_of
+from headrace.server.app import http_server
+from headrace.server.http.listening import bind, url_of
 from headrace.server.service import Service
 from headrace.server.settings import Settings
 from headrace.text import GenerationConfig

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chat_models import xml_call
 
-from headrace.server.job import Answer
+from headrace.frontend.events import Answer
 from headrace.text.formats.dialects import Dialect
 from headrace.text.formats.reply import TextParser
 
@@ -25,8 +25,8 @@ def run(pieces, cut_short=False, **options):
 
 
 def summary(parts):
-    answer = Answer.collect(parts)
-    calls = [(name, json.loads(arguments)) for name, arguments in answer.calls]
+    answer = Answer(parts)
+    calls = [(call.name, json.loads(call.arguments)) for call in answer.calls]
     return answer.reasoning, answer.content, calls
 
 

@@ -80,6 +80,8 @@ def dispatch(arguments: list[str]) -> int:
     arguments = arguments or ["--help"]
     # Importing only the command that was asked for keeps start-up short.
     asked = (arguments[0],) if arguments[0] in COMMANDS else ()
+    if sys.stderr is None:  # closed; `print` would use standard output in its place
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

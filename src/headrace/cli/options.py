@@ -25,6 +25,10 @@ ModelArgument = Annotated[
     ),
 ]
 
+ChatTemplateOption = Annotated[
+    Path | None, typer.Option(help="A Jinja file to use in place of the model's chat template.")
+]
+
 
 def _option(text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **settings)

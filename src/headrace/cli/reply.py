@@ -3,21 +3,29 @@
 import json
 import re
 import sys
-from typing import Any, TextIO
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, Protocol, TextIO
 
 from headrace.cli.options import tell
 from headrace.engine import Engine
 from headrace.engine.requests import Progress, Stats
-from headrace.frontend.completion import Completion, Stream
+from headrace.frontend.choice import Choice
+from headrace.frontend.progress import ProgressLine
+from headrace.frontend.stream import Completion, Stream
 from headrace.platform.memory import peak_resident_bytes
 from headrace.sizes import format_size
 
 # A model can be made to repeat anything, and these would be commands to a terminal.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_CLEAR_LINE = "\r\x1b[K"
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class _Channel:
+class Channel(Protocol):
+    def write(self, text: str) -> None: ...
+    def close(self) -> None: ...
+
+
+class _PlainChannel:
     def __init__(self, file: TextIO) -> None:
         self._file = file
         self._is_terminal = file.isatty()
@@ -25,57 +33,56 @@ class _Channel:
 
     def write(self, text: str) -> None:
         if text:
-            self._file.write(_CONTROLS.sub("", text) if self._is_terminal else text)
+            self._file.write(CONTROLS.sub("", text) if self._is_terminal else text)
             self._file.flush()
             self._line_open = not text.endswith("\n")
 
-    def end_line(self) -> None:
+    def close(self) -> None:
         if self._line_open:
             self.write("\n")
 
 
 class ReplyPrinter:
-    def __init__(self, engine: Engine, as_json: bool) -> None:
-        self._engine = engine
+    """Made before the model loads, so that the memory plan counts what it imports."""
+
+    def __init__(self, as_json: bool, quiet: bool) -> None:
+        self.open_channel: Callable[[], Channel] = lambda: _PlainChannel(sys.stdout)
         self._as_json = as_json
-        self._progress_shown = False
+        self._quiet = quiet
+        self._progress = ProgressLine(quiet)
 
-    def show_progress(self, progress: Progress) -> None:
-        if progress.fraction and sys.stderr.isatty():
-            line = f"Reading {progress.prompt_tokens:,} tokens: {progress.fraction:.0%}"
-            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
-            self._progress_shown = True
+    def note(self, line: str) -> None:
+        if not self._quiet:
+            tell(line)
 
-    def show(self, stream: Stream) -> Completion:
-        reasoning, content = _Channel(sys.stderr), _Channel(sys.stdout)
-        with stream:
-            try:
-                for chunk in stream:
-                    self._clear_progress()
-                    if not self._as_json:
-                        reasoning.write(chunk.reasoning)
-                        if chunk.text:
-                            reasoning.end_line()
-                            content.write(chunk.text)
-            finally:
-                self._clear_progress()
-                reasoning.end_line()
-                content.end_line()
+    def show(self, engine: Engine, choice: Choice) -> Completion:
+        if dropped := choice.usage.dropped_messages:
+            self.note(f"The oldest {dropped} messages are left out, to fit the context.")
+        with (
+            Stream(engine, choice, on_progress=self._show_progress) as stream,
+            closing(self.open_channel()) as content,
+            closing(_PlainChannel(sys.stderr)) as reasoning,
+            self._progress,
+        ):
+            for chunk in stream:
+                self._progress.clear()
+                if not self._as_json:
+                    reasoning.write("" if self._quiet else chunk.reasoning)
+                    if chunk.text:
+                        reasoning.close()
+                        content.write(chunk.text)
         completion = stream.result()
-        stats = completion.stats
-        peaks = peak_resident_bytes(), self._engine.peak_gpu_bytes()
+        peaks = peak_resident_bytes(), engine.peak_gpu_bytes()
         if self._as_json:
             print(json.dumps(_as_json(completion, *peaks)), flush=True)
-        full = stats.prompt_tokens + stats.generated_tokens >= self._engine.context
-        if full and completion.finish_reason == "length":
-            tell(f"The reply filled the context of {self._engine.context:,} tokens; see --context.")
-        tell(stats_line(stats, *peaks))
+        if choice.end and choice.end.context_full:
+            self.note(f"The reply filled the context of {engine.context:,} tokens; see --context.")
+        self.note(stats_line(completion.stats, *peaks))
         return completion
 
-    def _clear_progress(self) -> None:
-        if self._progress_shown:
-            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
-            self._progress_shown = False
+    def _show_progress(self, progress: Progress) -> None:
+        if progress.fraction:
+            self._progress.show(f"Reading {progress.prompt_tokens:,} tokens", progress.fraction)
 
 
 def _hit_rates(stats: Stats) -> dict[str, float] | None:

@@ -1,29 +1,28 @@
 """`headrace run`: answer one prompt, or chat."""
 
 import sys
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
-from headrace.checkpoint.textfiles import MAX_BYTES, decode_text, read_text
-from headrace.cli.options import ModelArgument, tell, with_engine_options
+from headrace.cli.inputs import read_grammar, read_question, read_schema
+from headrace.cli.options import ChatTemplateOption, ModelArgument, with_engine_options
 from headrace.cli.reply import ReplyPrinter
 from headrace.engine import load
-from headrace.errors import RequestError
-from headrace.frontend.completion import Completion
-from headrace.frontend.prompting import Options, open_stream, raw_prompt, sampling_for
+from headrace.errors import InferenceError, RequestError
+from headrace.frontend.history import Messages
+from headrace.frontend.job import Job
+from headrace.frontend.options import ChatOptions, Options, chat_job, text_job
+from headrace.frontend.processor import Processor
 from headrace.planner import EngineArgs
 from headrace.planner.preflight import open_to_run
-from headrace.text import ChatPrompt, load_text
-
-Messages = list[dict[str, str]]
+from headrace.planner.search import DEFAULT_CONTEXT
+from headrace.text import load_text
 
 
 def _sampling(text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="SamplingParams", **settings)
+    return typer.Option(*names, help=text, rich_help_panel="Sampling", **settings)
 
 
 @with_engine_options
@@ -34,21 +33,30 @@ def command(
         str | None,
         typer.Argument(
             metavar="PROMPT",
-            help="In quotes. Without one: standard input if it is piped, else a chat.",
+            help="In quotes. Piped text goes before it. With no text at all: a chat.",
         ),
     ] = None,
     file: Annotated[
-        Path | None,
-        typer.Option(help="Read text from this file, or - for standard input. PROMPT follows it."),
+        list[Path] | None,
+        typer.Option(help="Put this file's text before PROMPT; repeatable. - is standard input."),
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
     thinking: Annotated[
         bool | None, typer.Option(help="Whether the model reasons first. Default: its own.")
     ] = None,
+    chat_template: ChatTemplateOption = None,
+    json_schema: Annotated[
+        str | None,
+        typer.Option(help="Reply in JSON that fits this schema, or the one in this file."),
+    ] = None,
+    grammar: Annotated[
+        str | None, typer.Option(help="Follow this GBNF or Lark grammar, or the one in this file.")
+    ] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only the reply.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     max_tokens: Annotated[
-        int | None, _sampling("Longest reply. Default: what the context holds.", min=1)
+        int | None, _sampling("Longest reply. Default: the model's, else the context.", min=1)
     ] = None,
     temperature: Annotated[
         float | None, _sampling("0 is greedy. Default: the model's, else 0.")
@@ -67,6 +75,9 @@ def command(
     frequency_penalty: Annotated[
         float | None, _sampling("The same, once for each time it occurs.")
     ] = None,
+    repeat_last_n: Annotated[
+        int | None, _sampling("Penalties look back this many tokens; -1 is all.")
+    ] = None,
     seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, _sampling("End the reply at this text; repeatable.")] = None,
     ignore_eos: Annotated[
@@ -83,91 +94,50 @@ def command(
         repetition_penalty=repetition_penalty,
         presence_penalty=presence_penalty,
         frequency_penalty=frequency_penalty,
+        repeat_last_n=repeat_last_n,
         seed=seed,
         stop=stop,
         ignore_eos=ignore_eos,
+        response_format=None if json_schema is None else read_schema(json_schema),
+        grammar=None if grammar is None else read_grammar(grammar),
     )
-    if raw and (system is not None or thinking is not None):
-        raise RequestError("--system and --thinking need the chat template; drop them or --raw.")
-    question = _question(prompt, file, raw)
+    if sys.stdout is None:
+        raise RequestError("Standard output is closed, so the reply has nowhere to go.")
+    if raw and (system is not None or thinking is not None or chat_template):
+        raise RequestError("--system, --thinking and --chat-template have no meaning with --raw.")
+    printer = ReplyPrinter(as_json, quiet)
+    question = read_question(prompt, file or [], raw, printer.note)
 
     checkpoint = open_to_run(model, engine_args)
-    text = load_text(checkpoint)
+    text = load_text(checkpoint, chat_template)
     if not raw and text.has_tokenizer and not text.has_chat:
-        raise RequestError(f"{checkpoint.name} has no chat template; add --raw to continue a text.")
+        raise RequestError(
+            f"{checkpoint.name} has no chat template; give one with --chat-template FILE, "
+            "or add --raw to continue a text."
+        )
     opening = [] if system is None else [{"role": "system", "content": system}]
 
-    def render(messages: Messages) -> ChatPrompt:
+    def job_for(messages: Messages) -> Job:
         if raw:
-            return raw_prompt(text, "".join(message["content"] for message in messages))
-        return text.chat.prompt([*opening, *messages], thinking=thinking)
+            return text_job("".join(message["content"] for message in messages), options)
+        chat_options = cast(ChatOptions, {**options, "truncate": question is None})
+        return chat_job([*opening, *messages], thinking, chat_options)
 
     # Whatever can be refused is refused before the weights load.
-    sampling_for(text, options)
-    first = render([{"role": "user", "content": question or "?"}])
+    roomiest = Processor(text, engine_args.context or DEFAULT_CONTEXT)
+    (first,) = roomiest.choices(job_for([{"role": "user", "content": question or "?"}]))
+    if question is None:
+        from headrace.cli.chat import TerminalChat  # its libraries count against --ram
 
-    with load(checkpoint, engine_args, tell, prompt_tokens=len(first.token_ids)) as engine:
+        chat = TerminalChat(printer, markdown=not (raw or as_json or json_schema or grammar))
 
-        def answer(prompt: ChatPrompt) -> Completion:
-            printer = ReplyPrinter(engine, as_json)
-            return printer.show(open_stream(engine, text, prompt, options, printer.show_progress))
-
+    length = len(first.request.prompt)
+    with load(checkpoint, engine_args, printer.note, prompt_tokens=length) as engine:
         if question is None:
-            _chat(lambda messages: answer(render(messages)))
-        else:
-            answer(first)
-
-
-def _question(prompt: str | None, file: Path | None, raw: bool) -> str | None:
-    """None starts a chat."""
-    parts = []
-    if file is not None or (prompt is None and not (sys.stdin and sys.stdin.isatty())):
-        document = _read_document(file)
-        # A raw prompt loses only the line ending that editors add.
-        parts.append(document.removesuffix("\n") if raw else document.lstrip("\n").rstrip())
-    if prompt is not None:
-        if not prompt or not (raw or prompt.strip()):
-            raise RequestError("The prompt is empty; type one, or leave it out to chat.")
-        parts.append(prompt)
-    return "\n\n".join(parts) or None
-
-
-def _read_document(file: Path | None) -> str:
-    if file is None or file == Path("-"):
-        source = "Standard input"
-        data = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
-        document = decode_text(data, source, RequestError)
-    else:
-        source, document = str(file), read_text(file.expanduser(), RequestError)
-    if "\0" in document:
-        raise RequestError(f"{source} holds binary data; give plain text.")
-    if not document.strip():
-        raise RequestError(f"{source} is empty; give some text as the prompt.")
-    return document
-
-
-def _chat(answer: Callable[[Messages], Completion]) -> None:
-    with suppress(ImportError):
-        import readline  # gives input() history and line editing
-
-        # Otherwise each line of a pasted text would be sent as a message of its own.
-        readline.parse_and_bind("set enable-bracketed-paste on")
-
-    tell("Type a message. /reset forgets the conversation, Ctrl-C stops a reply, Ctrl-D quits.")
-    messages: Messages = []
-    while True:
-        try:
-            line = input("> ")
-        except EOFError:
-            tell("")
-            return
-        if line.strip() == "/reset":
-            messages = []
-        elif line.strip():
-            asked = [*messages, {"role": "user", "content": line}]
-            try:
-                messages = [*asked, {"role": "assistant", "content": answer(asked).text}]
-            except KeyboardInterrupt:
-                tell("Stopped. That exchange is forgotten.")
-            except RequestError as error:
-                tell(f"headrace: {error} /reset starts afresh.")
+            processor = Processor(text, engine.context)
+            chat.run(lambda said: printer.show(engine, processor.choices(job_for(said))[0]))
+        elif printer.show(engine, first).finish_reason == "length" and (json_schema or grammar):
+            raise InferenceError(
+                "The reply was cut short, so it may not fit its format. "
+                "Raise --max-tokens or --context."
+            )

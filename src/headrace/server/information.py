@@ -1,29 +1,24 @@
-"""The routes that generate nothing: models, tokens, health and the engine's state."""
+"""The routes that generate nothing: models and tokens."""
 
 from datetime import UTC, datetime
-from typing import Any
 
-from pydantic import AliasChoices, Field, StrictInt
+from pydantic import StrictInt
 
-from headrace.errors import RequestError
 from headrace.server.anthropic import messages
-from headrace.server.fields import Shape
+from headrace.server.endpoints import Json
+from headrace.server.fields import Items, Shape, aliased
 from headrace.server.http.errors import ApiError
 from headrace.server.openai import chat_completions
 from headrace.server.service import Service
 
-Json = dict[str, Any]
-
 
 class _Text(Shape):
-    prompt: str = Field(validation_alias=AliasChoices("prompt", "content"))
-    add_special: bool = Field(
-        False, validation_alias=AliasChoices("add_special_tokens", "add_special")
-    )
+    prompt: str = aliased("prompt", "content", default=...)
+    add_special: bool = aliased("add_special_tokens", "add_special", default=False)
 
 
 class _Tokens(Shape):
-    tokens: list[StrictInt]
+    tokens: Items[StrictInt]
 
 
 def model(service: Service) -> Json:
@@ -47,33 +42,26 @@ def models(service: Service) -> Json:
     return {"object": "list", "data": [model(service)], **page}
 
 
-def health(service: Service) -> Json:
-    if problem := service.engine.status().problem:
-        raise ApiError(503, problem)
-    return {"status": "ok"}
-
-
 def tokenize(service: Service, body: Json) -> Json:
     if "messages" in body:
         chat = chat_completions.read_chat(chat_completions.Body.model_validate(body), service)
-        tokens = service.preparer.chat_prompt(chat).token_ids
+        tokens = service.processor.chat_prompt(chat, service.most_counted).token_ids
     else:
         text = _Text.model_validate(body)
-        service.preparer.check_length(len(text.prompt))
-        tokens = service.text.tokenizer.encode(text.prompt, text.add_special)
+        tokens = service.processor.encode(text.prompt, text.add_special, service.most_counted)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.engine.context}
 
 
 def detokenize(service: Service, body: Json) -> Json:
-    tokens, tokenizer = _Tokens.model_validate(body).tokens, service.text.tokenizer
-    service.preparer.check_length(len(tokens))
-    size = max(tokenizer.size, service.engine.model.vocabulary_size)
-    if any(not 0 <= token < size for token in tokens):
-        raise RequestError(f"token ids run from 0 to {size - 1}")
-    text = tokenizer.decode(tokens, keep_special=True)
+    tokens = _Tokens.model_validate(body).tokens
+    if len(tokens) > service.most_counted:
+        raise ApiError(400, f"send at most {service.most_counted} tokens", param="tokens")
+    text = service.processor.decode(tokens, service.engine.model.vocabulary_size)
     return {"prompt": text, "content": text}  # vLLM's name, and llama.cpp's
 
 
 def count_tokens(service: Service, body: Json) -> Json:
     chat = messages.read_chat(messages.Body.model_validate(body), service)
-    return {"input_tokens": len(service.preparer.chat_prompt(chat).token_ids)}
+    return {
+        "input_tokens": len(service.processor.chat_prompt(chat, service.most_counted).token_ids)
+    }

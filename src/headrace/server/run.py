@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain, repeat
 from time import perf_counter
 
 from headrace.engine import Engine, requests
-from headrace.server.choice import Choice
-from headrace.server.http.errors import ApiError, as_api_error
-from headrace.server.job import Event, Usage
+from headrace.frontend.choice import Choice
+from headrace.frontend.events import Event, Usage
+from headrace.server.http.errors import ApiError, as_api_error, shutting_down
 
 _REST_PER_RUN = 0.001  # seconds; over ten times what writing to one client takes
 _REST_WITHOUT_A_CORE = 0.05
@@ -52,83 +53,107 @@ class Pump:
 class Run:
     """A job in the engine. Creating it raises if the engine refuses."""
 
-    def __init__(self, engine: Engine, pump: Pump, choices: Sequence[Choice], n: int) -> None:
-        """Each group of `n` choices shares a prompt, which the usage counts once."""
+    def __init__(self, engine: Engine, pump: Pump, choices: Sequence[Choice]) -> None:
         self.choices = choices
-        self.usage = Usage(prompt_tokens=sum(len(choice.request.prompt) for choice in choices[::n]))
         self.started = perf_counter()
         self.first_token_at: float | None = None
-        self.abandoned = False
-        self._n = n
+        self.progress: requests.Progress | None = None
+        self.failure: ApiError | None = None
         self._pump = pump
-        self._open = len(choices)
-        self._cached: dict[int, int] = {}
+        self._admitted_at = self._last_token_at = 0.0
         self._inbox: deque[tuple[int, requests.Event]] = deque()
         self._arrived = asyncio.Event()
-        self._events = [(i, event) for i, choice in enumerate(choices) for event in choice.begin()]
-        self._failure: ApiError | None = None
-        self._tickets = engine.submit_all(
+        self._unechoed = {index: one.echo for index, one in enumerate(choices) if one.echo}
+        self._early: list[tuple[int, requests.Event]] = []  # came before their prompt's scores
+        tickets = engine.submit_all(
             [(choice.request, partial(self._post, index)) for index, choice in enumerate(choices)],
             shed_load=True,
         )
+        self._tickets = dict(enumerate(tickets))  # of the choices that have not ended
 
     @property
     def finished(self) -> bool:
-        return self.abandoned or not self._open
+        return not self._tickets and not self.failure
 
-    def abandon(self) -> None:
-        """The client has gone."""
-        self.abandoned = self.abandoned or bool(self._open)
-        self.close()
-        self._arrived.set()
+    @property
+    def usage(self) -> Usage:
+        parts = [choice.usage for choice in self.choices]
+        first = self.first_token_at
+        return Usage(
+            prompt_tokens=sum(part.prompt_tokens for part in parts),
+            cached_tokens=sum(part.cached_tokens for part in parts),
+            output_tokens=sum(part.output_tokens for part in parts),
+            reasoning_tokens=sum(part.reasoning_tokens for part in parts),
+            dropped_messages=parts[0].dropped_messages,
+            prefill_seconds=max(0.0, first - self._admitted_at) if first else 0.0,
+            decode_seconds=self._last_token_at - first if first else 0.0,
+        )
 
-    def close(self) -> None:
+    def fail(self, error: ApiError) -> None:
+        """End it early, unless it has ended."""
+        if self._tickets:
+            self.failure = error
         # Tickets lead back here, and the cycle would keep the prompt until a full collection.
         while self._tickets:
-            self._tickets.pop().cancel()
+            self._tickets.popitem()[1].cancel()
+        self._arrived.set()
+
+    def pause(self) -> None:
+        for ticket in self._tickets.values():
+            ticket.pause()
+
+    def resume(self) -> None:
+        for ticket in self._tickets.values():
+            ticket.resume()
 
     def interrupt(self) -> None:
         """Make `next_events` return, perhaps with nothing."""
         self._arrived.set()
 
-    async def next_events(self) -> list[tuple[int, Event]]:
+    async def next_events(self) -> Iterator[tuple[int, Event]]:
         """Whatever has arrived, each with its choice's index. Raises the job's failure."""
-        if self._failure:
-            raise self._failure
-        await self._arrived.wait()
+        if not self.failure:
+            await self._arrived.wait()
+        if self.failure:
+            raise self.failure
         self._arrived.clear()
-        events, self._events = self._events, []
-        for _ in range(0 if self.abandoned else len(self._inbox)):
-            index, event = self._inbox.popleft()
-            choice = self.choices[index]
-            if not choice.ended and not self._failure:
-                events += [(index, part) for part in self._read(index, choice, event)]
-                if choice.ended:
-                    self._open -= 1
-                    self._tickets[index].cancel()
-        return events
+        arrived = [*self._early, *(self._inbox.popleft() for _ in range(len(self._inbox)))]
+        unscored = {index for index, echo in self._unechoed.items() if not echo.complete}
+        self._early = []
+        return self._read(arrived, unscored)
 
-    def _read(self, index: int, choice: Choice, event: requests.Event) -> Sequence[Event]:
-        match event:
-            case requests.Token():
-                return choice.read(event, self.usage)
-            case requests.PromptScores():
-                return choice.read_prompt(event)
-            case requests.Progress() if index % self._n == 0 and index not in self._cached:
-                self._cached[index] = event.cached_tokens
-                self.usage.cached_tokens += event.cached_tokens
-            case requests.Finished(reason="cancelled"):
-                self._failure = ApiError(503, "the server is shutting down")
-            case requests.Finished():
-                return choice.end(cut_short=event.reason == "length")
-            case requests.Failed():
-                self._failure = as_api_error(event.error)
-        return ()
+    def _read(
+        self, arrived: list[tuple[int, requests.Event]], unscored: set[int]
+    ) -> Iterator[tuple[int, Event]]:
+        for index, event in arrived:
+            match event:
+                case _ if index not in self._tickets:
+                    pass
+                case requests.Failed():
+                    self.fail(as_api_error(event.error))
+                case requests.Finished(reason="cancelled"):
+                    self.fail(shutting_down())
+                case _ if index in unscored:
+                    self._early.append((index, event))
+                case _:
+                    choice = self.choices[index]
+                    events = chain(self._unechoed.pop(index, ()), choice.read(event))
+                    if choice.end:
+                        self._tickets.pop(index).cancel()
+                    yield from zip(repeat(index), events)
 
     def _post(self, index: int, event: requests.Event) -> None:
         """On the engine's thread."""
-        self._inbox.append((index, event))
         urgent = isinstance(event, requests.Finished | requests.Failed)
-        if self.first_token_at is None and isinstance(event, requests.Token):
-            self.first_token_at, urgent = event.time, True
+        match event:
+            case requests.Token():
+                self._last_token_at = event.time
+                if self.first_token_at is None:
+                    self.first_token_at, urgent = event.time, True
+            case requests.Progress():
+                self.progress, self._admitted_at = event, self._admitted_at or perf_counter()
+            case requests.PromptScores() if echo := self.choices[index].echo:
+                echo.add(event)  # packed at once: no pause stops a prompt's scores
+                return
+        self._inbox.append((index, event))
         self._pump.wake(self._arrived, urgent)

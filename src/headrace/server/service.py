@@ -3,25 +3,25 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import TypeVar
 
 from headrace.engine import Engine
+from headrace.frontend.choice import Choice
+from headrace.frontend.processor import Processor
 from headrace.platform.processors import usable_processors
-from headrace.server.job import Job
+from headrace.server.allowance import Allowance
+from headrace.server.http.errors import ApiError, shutting_down
 from headrace.server.metrics import Metrics
-from headrace.server.preparation import Preparer
 from headrace.server.run import Pump, Run
 from headrace.server.settings import Settings
+from headrace.server.store import Store
 from headrace.text import TextKit
-
-T = TypeVar("T")
 
 logger = logging.getLogger("headrace.server")
 
-_PREPARING_THREADS = 2  # each may hold a long prompt's worth of memory
+PREPARING_THREADS = 2  # so that one slow grammar holds up nobody else
 _REMEMBERED_NOTES = 256
 
 
@@ -32,30 +32,30 @@ class Service:
         self.name = name
         self.settings = settings
         self.created = int(time.time())
-        self.preparer = Preparer(text, engine.context)
+        self.processor = Processor(
+            text,
+            engine.context,
+            greedy=False,
+            defaults=settings.sampling,
+            thinking=settings.thinking,
+        )
+        self.allowance = Allowance(settings.request_ram)
+        # Counting tokens may go past the context, as far as memory allows.
+        self.most_counted = max(engine.context, self.allowance.preparing.nbytes // 256)
+        self.conversations = Store(self.allowance.stored_bytes)
         self.metrics = Metrics(engine)
-        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "headrace-prepare")
+        self.threads = ThreadPoolExecutor(PREPARING_THREADS, "headrace-prepare")
+        # One for each request in hand. Its result is why the request cannot go on.
+        self.interruptions: set[asyncio.Future[ApiError]] = set()
         self._noted: set[str] = set()
 
-    async def off_loop(self, work: Callable[[], T]) -> T:
-        """Run something slow without holding up other clients' streams."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    def start(self, choices: Sequence[Choice]) -> Run:
+        return Run(self.engine, self._pump, choices)
 
-    async def start(self, job: Job) -> Run:
-        choices = await self.off_loop(lambda: self.preparer.choices(job))
-        return Run(self.engine, self._pump, choices, job.n)
-
-    def record(self, path: str, run: Run) -> None:
-        self.metrics.observe(run)
-        logger.info(
-            "%s: %d prompt tokens (%d cached), %d generated, %.1f s%s",
-            path,
-            run.usage.prompt_tokens,
-            run.usage.cached_tokens,
-            run.usage.output_tokens,
-            time.perf_counter() - run.started,
-            "; the client left" if run.abandoned else "",
-        )
+    def interrupt_all(self) -> None:
+        for interruption in self.interruptions:
+            if not interruption.done():
+                interruption.set_result(shutting_down())
 
     def note_skipped(self, what: str, name: object) -> None:
         """Log that part of a request was left out, once, since agents repeat it every turn."""
@@ -65,7 +65,7 @@ class Service:
             logger.warning(line)
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self.threads.shutdown(cancel_futures=True)
 
     @cached_property
     def _pump(self) -> Pump:

@@ -1,22 +1,36 @@
 """What the operator chooses, and the fixed limits on what a client may send."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-MAX_BODY_BYTES = 32 * 2**20
+from headrace.sizes import MIB
+
+MAX_BODY_BYTES = 32 * MIB
 MAX_JSON_DEPTH = 128
-MAX_CHOICES = 128  # `n`, times the number of prompts
-MAX_TOOLS = 2048
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_CONNECTIONS = 1024
+
+LEAST_REQUEST_RAM, AMPLE_REQUEST_RAM = 48 * MIB, 256 * MIB
 
 AGENT_CONTEXT = 32_768  # coding agents' first requests nearly fill this
 
 
 @dataclass(frozen=True)
 class Settings:
-    api_key: str | None = None
+    api_keys: frozenset[str] = frozenset()  # each has a prompt cache of its own
     allowed_hosts: frozenset[str] = frozenset()  # besides localhost and IP addresses
     allowed_origins: frozenset[str] = frozenset()
+    request_ram: int = AMPLE_REQUEST_RAM
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # in place of the model's defaults
+    thinking: bool | None = None
     keep_alive_seconds: float = 5.0
-    drain_seconds: int = 30
+    drain_seconds: float = 30
+    upload_seconds: float = 60  # the longest silence in the middle of a body
+
+
+def request_ram_for(ram: int, context: int) -> int:
+    """The default: a small share of the budget, but room for several prompts of full length."""
+    return max(LEAST_REQUEST_RAM, min(max(ram // 32, context * 1024), AMPLE_REQUEST_RAM))

@@ -1,24 +1,18 @@
 """Anthropic's /v1/messages."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
-from headrace.server.fields import (
-    Effort,
-    Format,
-    Generation,
-    Shape,
-    TextPart,
-    ToolName,
-    joined_text,
-    thinking_for,
-)
+from headrace.frontend.events import Answer, Ended, Event, Usage
+from headrace.frontend.job import Chat, Job, ToolChoice
+from headrace.server.content import MessageContent, newest_question, read_content, read_text
+from headrace.server.fields import ChatFields, Effort, Format, Items, Shape, ToolName
 from headrace.server.http.errors import ApiError, unsupported
-from headrace.server.http.replies import Writer, dumps, named_event, new_id, quote
-from headrace.server.job import Answer, Chat, Ended, Event, Job, Usage
+from headrace.server.http.replies import Writer, dropped, dumps, named_event, new_id, quote
 from headrace.server.service import Service
 from headrace.text import Content, Reasoning, Tool, ToolCall
 
@@ -26,22 +20,15 @@ from headrace.text import Content, Reasoning, Tool, ToolCall
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _SIGNATURE = "headrace"  # clients must send one back; there is nothing to verify
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_CHOICES: dict[str, Literal["auto", "none", "required"]] = {"auto": "auto", "none": "none"}
-
-
-class _Block(TextPart):
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: str | list[TextPart] = ""
-    is_error: bool = False
+_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none"}
+# Tools that Anthropic's servers run, and the traces of them in an assistant's turn.
+_HOSTED_TOOL = re.compile("web_search|web_fetch|code_execution|advisor|tool_search_tool")
+_HOSTED_BLOCK = re.compile(r"\w+_tool_(use|result)|redacted_thinking|mcp_tool_listing|fallback")
 
 
 class _Message(Shape):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: MessageContent
 
 
 class _Tool(Shape):
@@ -50,6 +37,7 @@ class _Tool(Shape):
     description: str = ""
     input_schema: dict[str, Any] | None = None
     strict: bool = False
+    defer_loading: bool = False
 
 
 class _ToolChoice(Shape):
@@ -58,22 +46,16 @@ class _ToolChoice(Shape):
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Shape):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
-    budget_tokens: int | None = Field(None, ge=0)
-
-
 class _OutputConfig(Shape):
     effort: Effort | None = None
     format: Format | None = None
 
 
-class Body(Generation):
-    messages: list[_Message]
-    system: str | list[TextPart] = ""
-    tools: list[_Tool] = Field(default_factory=list)
+class Body(ChatFields):
+    messages: Items[_Message]
+    system: MessageContent = ""
+    tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: _Thinking = _Thinking(budget_tokens=None)
     output_config: _OutputConfig = _OutputConfig()
     output_format: Format | None = None
 
@@ -81,61 +63,70 @@ class Body(Generation):
 def translate(body: Body, service: Service) -> tuple[Job, "MessageWriter"]:
     if body.n != 1:
         raise unsupported("n")
-    wanted = body.output_config.format or body.output_format
-    job = body.job(read_chat(body, service), wanted.output() if wanted else None)
+    job = body.job(read_chat(body, service), body.output_config.format or body.output_format)
     return job, MessageWriter(service.name)
 
 
 def read_chat(body: Body, service: Service) -> Chat:
-    system = [TextPart(text=body.system)] if isinstance(body.system, str) else body.system
-    system = [part for part in system if not (part.text or "").startswith(_BILLING_HEADER)]
-    messages = [{"role": "system", "content": text}] if (text := joined_text(system)) else []
-    messages += [turn for message in body.messages for turn in _turns(message, service)]
-    tools = []
-    for tool in body.tools:
-        if tool.name and tool.input_schema is not None:
-            tools.append(Tool(tool.name, tool.description, tool.input_schema, tool.strict))
-        elif tool.type == "custom":
-            raise ApiError(400, "a tool needs a name and an input_schema", param="tools")
-        else:
-            service.note_skipped("tool of type", tool.type)
+    blocks = [body.system] if isinstance(body.system, str) else body.system
+    system = "\n".join(t for t in map(read_text, blocks) if not t.startswith(_BILLING_HEADER))
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    newest = newest_question([message.role for message in body.messages])
+    for index, message in enumerate(body.messages):
+        messages += _turns(message, index == newest, service)
     choice = body.tool_choice
-    return Chat(
+    return body.chat(
         messages if body.messages else [],
-        tools,
+        tools=list(_tools(body.tools, service)),
         tool_choice=_CHOICES.get(choice.type, "required"),
         callable_tools=frozenset({choice.name}) if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
-        thinking=body.thinking.type != "disabled",
-        thinking_budget=body.thinking.budget_tokens,
-        effort=thinking_for(body.output_config.effort)[1],
+        thinking=bool(service.settings.thinking),
+        effort=body.output_config.effort,
         continues=True,
     )
 
 
-def _turns(message: _Message, service: Service) -> Iterator[dict[str, Any]]:
-    """Tool results come as blocks of a user's message, and become messages of their own."""
-    blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
-    texts: list[TextPart] = []
-    thoughts, calls, has_results = [], [], False
-    for block in blocks:
-        if block.type == "tool_result":
-            has_results = True
-            result = joined_text(block.content, from_tool=True)
-            content = f"Error: {result}" if block.is_error else result
-            yield {"role": "tool", "content": content, "tool_call_id": block.tool_use_id}
-        elif block.type == "tool_use":
-            calls.append({"id": block.id, "name": block.name, "arguments": block.input})
-        elif block.type == "thinking":
-            thoughts.append(block.thinking)
-        elif block.text is None and message.role != "user":
-            service.note_skipped("block of type", block.type)
+def _tools(offered: list[_Tool], service: Service) -> Iterator[Tool]:
+    # Without the hosted search, nothing would ever bring a deferred tool into the prompt.
+    may_defer = not any(tool.type.startswith("tool_search_tool") for tool in offered)
+    for tool in offered:
+        if tool.name and tool.input_schema is not None:
+            deferred = tool.defer_loading and may_defer
+            yield Tool(tool.name, tool.description, tool.input_schema, tool.strict, deferred)
+        elif _HOSTED_TOOL.match(tool.type):
+            service.note_skipped("tool of type", tool.type)
+        elif tool.type == "custom":
+            raise ApiError(400, "a tool needs a name and an input_schema", param="tools")
         else:
-            texts.append(block)
-    if texts or not has_results:
+            raise unsupported(f"a tool of type {tool.type[:40]!r}", "give it an input_schema")
+
+
+def _turns(message: _Message, newest: bool, service: Service) -> Iterator[dict[str, Any]]:
+    """Tool results come as blocks of a user's message, and become messages of their own."""
+    said, thoughts, calls, has_results = [], [], [], False
+    for block in [message.content] if isinstance(message.content, str) else message.content:
+        match block:
+            case {"type": "tool_result", **result}:
+                has_results = True
+                content = read_content(result.get("content"))
+                if result.get("is_error"):
+                    content = f"Error: {read_text(content)}"
+                call_id = read_text(result.get("tool_use_id"))
+                yield {"role": "tool", "content": content, "tool_call_id": call_id}
+            case {"type": "tool_use", **call}:
+                named = {key: read_text(call.get(key)) for key in ("id", "name")}
+                calls.append(named | {"arguments": call.get("input")})
+            case {"type": "thinking", **thought}:
+                thoughts.append(read_text(thought.get("thinking")))
+            case {"type": str(kind)} if _HOSTED_BLOCK.fullmatch(kind[:80]):
+                service.note_skipped("block of type", kind)
+            case _:
+                said.append(block)
+    if said or not has_results:
         yield {
             "role": message.role,
-            "content": joined_text(texts, from_tool=has_results),
+            "content": read_content(said, newest and not has_results),
             "reasoning_content": "\n".join(thoughts),
             "tool_calls": calls,
         }
@@ -153,7 +144,7 @@ class MessageWriter(Writer):
         (answer,) = answers
         blocks = [_thinking(answer.reasoning, _SIGNATURE)] if answer.reasoning else []
         blocks += [{"type": "text", "text": answer.content}] if answer.content else []
-        blocks += [_tool_use(name, json.loads(arguments)) for name, arguments in answer.calls]
+        blocks += [_tool_use(call.name, json.loads(call.arguments)) for call in answer.calls]
         return self._envelope | {"content": blocks, **_stop(answer.end), "usage": _usage(usage)}
 
     def begin(self, usage: Usage) -> str:
@@ -217,7 +208,8 @@ def _tool_use(name: str, arguments: Any) -> dict[str, Any]:
 def _stop(end: Ended) -> dict[str, Any]:
     if end.reason == "stop" and end.stop_string is not None:
         return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
-    return {"stop_reason": _STOP_REASONS[end.reason], "stop_sequence": None}
+    reason = "model_context_window_exceeded" if end.context_full else _STOP_REASONS[end.reason]
+    return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _usage(usage: Usage) -> dict[str, int]:
@@ -227,4 +219,5 @@ def _usage(usage: Usage) -> dict[str, int]:
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.output_tokens,
+        **dropped(usage),
     }

@@ -1,19 +1,32 @@
 """Errors as HTTP sees them, in each protocol's shape."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
 from headrace.engine.requests import QueueFullError
-from headrace.errors import ContextLengthError, HeadraceError, ModelError, RequestError
+from headrace.errors import (
+    ContextLengthError,
+    HeadraceError,
+    ModelError,
+    PromptTooLongError,
+    RequestError,
+)
 
+_BRANCH = re.compile(r"\[|^(constrained-\w+|str|int|float|bool)$")  # pydantic's names for them
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
 }
 
 
@@ -26,7 +39,7 @@ class ApiError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+        return _HEADERS.get(self.status, {})
 
     def for_openai(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -44,14 +57,12 @@ def unsupported(param: str, remedy: str = "leave it out") -> ApiError:
     return ApiError(400, f"{param} is not supported; {remedy}", "unsupported_parameter", param)
 
 
-def too_long(length: str, context: int) -> ApiError:
-    # Claude Code looks for this wording, and then compacts the conversation.
-    return ApiError(
-        400,
-        f"prompt is too long: {length} tokens > {context} maximum. Shorten it, or start the "
-        "server with a larger --context.",
-        "context_length_exceeded",
-    )
+def client_left() -> ApiError:
+    return ApiError(499, "the client left")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
 
 
 def as_api_error(error: ApiError | HeadraceError | ValidationError) -> ApiError:
@@ -59,11 +70,13 @@ def as_api_error(error: ApiError | HeadraceError | ValidationError) -> ApiError:
         case ApiError():
             return error
         case ValidationError():
-            # Of a union's branches, the one that got furthest is the one the client meant.
-            worst = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
-            steps = (str(step) for step in worst["loc"])
-            param = ".".join(step for step in steps if "[" not in step and step != "str")
-            return ApiError(400, f"{param or 'the body'}: {worst['msg']}"[:500], param=param[:200])
+            return _invalid(error)
+        case PromptTooLongError():
+            # Claude Code looks for this wording, and then compacts the conversation.
+            message = (
+                f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. Shorten it."
+            )
+            return ApiError(400, message, "context_length_exceeded")
         case ContextLengthError():
             return ApiError(400, str(error), "context_length_exceeded")
         case QueueFullError():
@@ -71,3 +84,13 @@ def as_api_error(error: ApiError | HeadraceError | ValidationError) -> ApiError:
         case RequestError() | ModelError():
             return ApiError(400, str(error))
     return ApiError(500, str(error))
+
+
+def _invalid(error: ValidationError) -> ApiError:
+    # Of a union's branches, the client meant the one that got furthest, and had the right type.
+    meant = max(
+        error.errors(include_input=False, include_url=False),
+        key=lambda one: (len(one["loc"]), not one["type"].endswith("_type")),
+    )
+    param = ".".join(step for step in map(str, meant["loc"]) if not _BRANCH.search(step))
+    return ApiError(400, f"{param or 'the body'}: {meant['msg']}"[:500], param=param[:200])

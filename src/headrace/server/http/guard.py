@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 from collections.abc import Collection
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -13,6 +14,8 @@ from headrace.server.http.errors import ApiError
 from headrace.server.http.replies import error_response
 from headrace.server.settings import Settings
 
+_CALLER = "headrace.caller"
+
 
 class Guard:
     def __init__(self, app: ASGIApp, settings: Settings, open_paths: Collection[str]) -> None:
@@ -20,7 +23,7 @@ class Guard:
         self._app = app
         self._settings = settings
         self._open_paths = open_paths
-        self._key = _digest(settings.api_key.encode()) if settings.api_key else None
+        self._keys = [_digest(key.encode()) for key in settings.api_keys]
         # Preflight requests carry no key, so they are answered before it is checked.
         self._after_origin: ASGIApp = self._check_key
         if settings.allowed_origins:
@@ -42,7 +45,10 @@ class Guard:
 
     def _foreign(self, headers: Headers) -> str | None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            name = host
         # A hostile page can point a name of its own at this machine, but not an address.
         known = {name, "*"} & {"localhost", *self._settings.allowed_hosts}
         if not known and not _is_address(name):
@@ -54,15 +60,25 @@ class Guard:
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if self._key and scope["path"] not in self._open_paths:
-            headers = Headers(scope=scope)
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-            digests = [_digest(key.strip().encode("latin-1")) for key in offered]
-            if not any(hmac.compare_digest(digest, self._key) for digest in digests):
-                error = ApiError(401, "the API key is missing or wrong", "invalid_api_key")
-                app = error_response(error, scope["path"])
+        scope[_CALLER] = self._identify(Headers(scope=scope)) if self._keys else ""
+        if caller_of(scope) is None and scope["path"] not in self._open_paths:
+            error = ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+            app = error_response(error, scope["path"])
         await app(scope, receive, send)
+
+    def _identify(self, headers: Headers) -> str | None:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for offered in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = _digest(offered.encode("latin-1").strip())
+            if any(hmac.compare_digest(digest, key) for key in self._keys):
+                return digest.hex()
+        return None
+
+
+def caller_of(scope: Scope) -> str | None:
+    """Tells one key from another. Empty where none is needed, and None without a right one."""
+    caller: str | None = scope[_CALLER]
+    return caller
 
 
 def _digest(key: bytes) -> bytes:

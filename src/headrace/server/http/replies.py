@@ -1,39 +1,42 @@
-"""Sending a run's events to a client, streamed or whole, until either ends."""
+"""Sending a run's events to a client, streamed or whole."""
 
 import asyncio
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
 from time import monotonic
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
+from headrace.frontend.events import Answer, Event, Scored, Usage
+from headrace.server.allowance import Lease
 from headrace.server.http.errors import ApiError
-from headrace.server.job import Answer, Event, Usage
 from headrace.server.run import Run
-from headrace.server.service import Service
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-_CLIENT_LEFT = 499
+WRITE_BYTES = 16_384  # about the most that is written at once, or waits for a slow reader
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_KEPT_EVENT_BYTES = 16
 
 # Tokens are written with this and f-strings, several times faster than building dictionaries.
 quote = encode_basestring_ascii
-
-
-def dumps(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
+dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, _LEAST_LOGPROB)
+
+
+def dropped(usage: Usage) -> dict[str, int]:
+    """Our addition to each protocol's usage."""
+    return {"dropped_messages": usage.dropped_messages} if usage.dropped_messages else {}
 
 
 def named_event(name: str, /, **fields: Any) -> str:
@@ -52,10 +55,13 @@ def error_response(error: ApiError, path: str) -> Response:
 
 
 class Writer(ABC):
-    """One reply in one protocol. The methods that return text return server-sent events."""
+    """One reply in one protocol. The methods that return text return a part of the stream."""
+
+    stream_type = "text/event-stream; charset=utf-8"
 
     @abstractmethod
-    def whole(self, answers: Sequence[Answer], usage: Usage) -> dict[str, Any]: ...
+    def whole(self, answers: Sequence[Answer], usage: Usage) -> dict[str, Any]:
+        """A long list may be given as an iterator, and is then never in memory at once."""
 
     @abstractmethod
     def begin(self, usage: Usage) -> str: ...
@@ -73,67 +79,96 @@ class Writer(ABC):
         return ": keep-alive\n\n"
 
 
-class Reply(Response):
-    def __init__(self, service: Service, run: Run, writer: Writer, stream: bool) -> None:
-        super().__init__()
-        self._service, self._run, self._writer, self._stream = service, run, writer, stream
-        self._sent_at = monotonic()
+async def send_whole(send: Send, run: Run, writer: Writer, lease: Lease) -> None:
+    """Raises the run's failure, before anything is sent."""
+    answers = [Answer() for _ in run.choices]
+    scores = run.choices[0].request.logprobs
+    token_bytes = _KEPT_EVENT_BYTES + (0 if scores is None else Scored.nbytes(scores))
+    while not run.finished:
+        for choice, event in await run.next_events():
+            answers[choice].add(event)
+        lease.resize(token_bytes * sum(choice.usage.output_tokens for choice in run.choices))
+    await send_json(send, writer.whole(answers, run.usage))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
-        try:
-            if self._stream:
-                await self._send_stream(send)
-            else:
-                await (await self._collect(scope["path"]))(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._run.close()
-            self._service.record(scope["path"], self._run)
 
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._run.abandon()
+async def send_json(send: Send, value: Any) -> None:
+    writes = _batched(_json_texts(value))
+    first, second = next(writes), next(writes, None)
+    headers = [(b"content-type", b"application/json")]
+    headers += [] if second else [(b"content-length", b"%d" % len(first))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    while second:
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        await asyncio.sleep(0)  # `send` itself lets others run only when the client is slow
+        first, second = second, next(writes, None)
+    await send({"type": "http.response.body", "body": first})
 
-    async def _collect(self, path: str) -> Response:
-        run = self._run
-        events: list[list[Event]] = [[] for _ in run.choices]
-        try:
-            while not run.finished:
-                for choice, event in await run.next_events():
-                    events[choice].append(event)
-        except ApiError as error:
-            return error_response(error, path)
-        if run.abandoned:
-            return Response(status_code=_CLIENT_LEFT)
-        return json_response(self._writer.whole(list(map(Answer.collect, events)), run.usage))
 
-    async def _send_stream(self, send: Send) -> None:
-        run, writer = self._run, self._writer
-        interval = self._service.settings.keep_alive_seconds
+async def send_stream(send: Send, run: Run, writer: Writer, keep_alive_seconds: float) -> None:
+    loop, sent_at = asyncio.get_running_loop(), monotonic()
 
-        async def put(text: str, more: bool = True) -> None:
-            self._sent_at = monotonic()
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+    async def put(texts: Iterable[str]) -> None:
+        nonlocal sent_at
+        for count, data in enumerate(_batched(texts)):
+            if count:
+                await asyncio.sleep(0)
+            # This is called only if `send` has to wait, which is when the client is not reading.
+            pausing = loop.call_soon(run.pause)
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            pausing.cancel()
+            run.resume()
+            sent_at = monotonic()
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await put(writer.begin(run.usage))
-        ticker = asyncio.create_task(self._interrupt_every(interval / 2))
-        try:
-            while not run.finished:
-                events = await run.next_events()
-                if text := "".join([writer.write(choice, event) for choice, event in events]):
-                    await put(text)
-                elif monotonic() - self._sent_at >= interval / 2:
-                    await put(writer.keep_alive())
-            await put("" if run.abandoned else writer.end(run.usage), more=False)
-        except ApiError as error:
-            await put(writer.fail(error), more=False)
-        finally:
-            ticker.cancel()
-
-    async def _interrupt_every(self, seconds: float) -> None:
+    async def interrupt_regularly() -> None:
         while True:
-            await asyncio.sleep(seconds)
-            self._run.interrupt()
+            await asyncio.sleep(keep_alive_seconds / 2)
+            run.interrupt()
+
+    headers = [
+        (b"content-type", writer.stream_type.encode()),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+    ]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    ticker = asyncio.create_task(interrupt_regularly())
+    try:
+        await put([writer.begin(run.usage)])
+        while not run.finished:
+            await put(writer.write(*pair) for pair in await run.next_events())
+            if monotonic() - sent_at >= keep_alive_seconds / 2 and not run.finished:
+                await put([writer.keep_alive()])
+        last = writer.end(run.usage)
+    except ApiError as error:
+        last = writer.fail(error.with_traceback(None))  # which would keep the run in a cycle
+    finally:
+        ticker.cancel()
+    await send({"type": "http.response.body", "body": last.encode()})
+
+
+def _batched(texts: Iterable[str]) -> Iterator[bytes]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if size >= WRITE_BYTES:
+            yield "".join(batch).encode()
+            batch, size = [], 0
+    if size:
+        yield "".join(batch).encode()
+
+
+def _json_texts(value: Any) -> Iterator[str]:
+    try:
+        yield dumps(value)
+    except TypeError:  # it is or holds an iterator
+        if isinstance(value, dict):
+            for index, (key, item) in enumerate(value.items()):
+                yield f"{',' if index else '{'}{quote(key)}:"
+                yield from _json_texts(item)
+            yield "}"
+        else:
+            yield "["
+            for index, item in enumerate(value):
+                yield "," if index else ""
+                yield from _json_texts(item)
+            yield "]"

@@ -6,45 +6,41 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from headrace.server.fields import (
-    NO_PARAMETERS,
-    Effort,
-    Shape,
-    TextPart,
-    ToolName,
-    joined_text,
-    thinking_for,
-)
-from headrace.server.http.errors import ApiError
-from headrace.server.http.replies import dumps, new_id, quote
-from headrace.server.job import Answer, Chat, Ended, Event, Job, Scored, Usage
+from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
+from headrace.frontend.job import NO_PARAMETERS, Chat, Job, ToolChoice
+from headrace.server.content import MessageContent, newest_question, read_content, read_text
+from headrace.server.fields import ChatFields, Items, Shape, ToolName, aliased
+from headrace.server.http.errors import ApiError, unsupported
+from headrace.server.http.replies import dumps, finite, new_id, quote
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
+from headrace.server.openai.tools import is_hosted
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
 from headrace.text import Content, Reasoning, Tool, ToolCall
-
-_Mode = Literal["auto", "none", "required"]
 
 
 class _Named(Shape):
     name: str
     arguments: str | dict[str, Any] = ""
+    input: str | None = None  # of a custom tool
 
 
 class _Call(Shape):
     """A call in the history, or a reference to a tool."""
 
     id: str = ""
-    function: _Named
+    function: _Named = aliased("function", "custom", default=...)
 
 
 class _Message(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] = ""
+    content: MessageContent = ""
+    refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[_Call] = Field(default_factory=list)
+    tool_calls: Items[_Call] = Field(default_factory=list)
+    function_call: _Named | None = None
     tool_call_id: str | None = None
 
 
@@ -62,43 +58,26 @@ class _Tool(Shape):
 
 class _AllowedTools(Shape):
     mode: Literal["auto", "required"]
-    tools: list[_Call]
+    tools: Items[_Call]
 
 
 class _Allowed(Shape):
     allowed_tools: _AllowedTools
 
 
-class _Reasoning(Shape):
-    effort: Effort | None = None
-    enabled: bool | None = None
-    max_tokens: int | None = Field(None, ge=0)
-
-
-class _Thinking(Shape):
-    type: Literal["enabled", "disabled"]
-
-
-class Body(CompletionFields):
-    messages: list[_Message]
-    tools: list[_Tool] = Field(default_factory=list)
-    tool_choice: _Mode | _Call | _Allowed = "auto"
+class Body(ChatFields, CompletionFields):
+    messages: Items[_Message]
+    system: MessageContent = ""
+    tools: Items[_Tool] = Field(default_factory=list)
+    tool_choice: ToolChoice | _Call | _Allowed = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    # Front ends have five ways to switch thinking.
-    reasoning_effort: Effort | None = None
-    reasoning: _Reasoning = _Reasoning(max_tokens=None)
-    thinking: _Thinking | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    continue_final_message: bool = False
 
 
 def translate(body: Body, service: Service) -> tuple[Job, "ChatWriter"]:
     logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-    job = body.job(read_chat(body, service), body.response_format.output(), logprobs=logprobs)
-    return job, ChatWriter(body, service.name)
+    return body.job(read_chat(body, service), logprobs=logprobs), ChatWriter(body, service)
 
 
 def read_chat(body: Body, service: Service) -> Chat:
@@ -110,27 +89,25 @@ def read_chat(body: Body, service: Service) -> Chat:
             )
         elif tool.type == "function":
             raise ApiError(400, "a function tool needs a 'function' object", param="tools")
-        else:
+        elif is_hosted(tool.type):
             service.note_skipped("tool of type", tool.type)
+        else:
+            raise unsupported(f"a tool of type {tool.type[:40]!r}", "declare it as a function")
     choice, names = _mode_and_tools(body.tool_choice)
-    implied, effort = thinking_for(body.reasoning_effort or body.reasoning.effort)
-    typed = body.thinking.type == "enabled" if body.thinking else None
-    switches = (body.enable_thinking, body.reasoning.enabled, typed, implied)
-    return Chat(
-        [_message(message) for message in body.messages],
-        tools,
+    newest = newest_question([message.role for message in body.messages])
+    messages = [_message(one, index == newest) for index, one in enumerate(body.messages)]
+    if messages and body.system:
+        messages.insert(0, {"role": "system", "content": read_text(body.system)})
+    return body.chat(
+        messages,
+        tools=tools,
         tool_choice=choice,
         callable_tools=None if names is None else frozenset(one.function.name for one in names),
         parallel_calls=body.parallel_tool_calls and not isinstance(body.tool_choice, _Call),
-        thinking=next((switch for switch in switches if switch is not None), None),
-        thinking_budget=body.reasoning.max_tokens,
-        effort=effort,
-        continues=body.continue_final_message,
-        template_options=body.chat_template_kwargs,
     )
 
 
-def _mode_and_tools(choice: _Mode | _Call | _Allowed) -> tuple[_Mode, list[_Call] | None]:
+def _mode_and_tools(choice: ToolChoice | _Call | _Allowed) -> tuple[ToolChoice, list[_Call] | None]:
     if isinstance(choice, _Call):
         return "required", [choice]
     if isinstance(choice, _Allowed):
@@ -138,39 +115,36 @@ def _mode_and_tools(choice: _Mode | _Call | _Allowed) -> tuple[_Mode, list[_Call
     return choice, None
 
 
-def _message(message: _Message) -> dict[str, Any]:
+def _message(message: _Message, newest: bool) -> dict[str, Any]:
+    calls = [(call.id, call.function) for call in message.tool_calls]
+    if message.function_call and not calls:
+        calls = [("", message.function_call)]
     return {
         "role": message.role,
-        "content": joined_text(message.content, from_tool=message.role == "tool"),
+        "content": read_content(message.content or message.refusal, newest),
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_calls": [
-            {"id": call.id, "name": call.function.name, "arguments": call.function.arguments}
-            for call in message.tool_calls
+            {
+                "id": call_id,
+                "name": call.name,
+                "arguments": call.arguments if call.input is None else {"input": call.input},
+            }
+            for call_id, call in calls
         ],
         "tool_call_id": message.tool_call_id,
     }
 
 
 class ChatWriter(ChunkWriter):
-    def __init__(self, body: Body, model: str) -> None:
-        super().__init__(body, model, "chatcmpl-", "chat.completion.chunk")
+    def __init__(self, body: Body, service: Service) -> None:
+        super().__init__(body, service, "chatcmpl-", "chat.completion.chunk")
         self._n = body.n
         self._scores = body.logprobs or body.top_logprobs > 0
         self._calls: Counter[int] = Counter()
 
     def whole(self, answers: Sequence[Answer], usage: Usage) -> dict[str, Any]:
-        choices = []
-        for index, answer in enumerate(answers):
-            content = answer.content or (None if answer.calls else "")
-            message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
-            if answer.reasoning:
-                message["reasoning_content"] = answer.reasoning
-            if answer.calls:
-                message["tool_calls"] = [_call(*call) for call in answer.calls]
-            logprobs = _logprobs(answer.scores) if self._scores else None
-            fields = {"message": message, "logprobs": logprobs, "finish_reason": answer.end.reason}
-            choices.append({"index": index, **fields})
+        choices = (self._choice(index, answer) for index, answer in enumerate(answers))
         return self.response("chat.completion", choices, usage)
 
     def begin(self, usage: Usage) -> str:
@@ -184,30 +158,40 @@ class ChatWriter(ChunkWriter):
             case Reasoning():
                 return self.chunk(choice, f'"delta":{{"reasoning_content":{quote(event.text)}}}')
             case ToolCall():
-                chunk = self._call_chunk(choice, _call(event.name, event.arguments))
+                delta = {"tool_calls": [{"index": self._calls[choice], **_call(event)}]}
                 self._calls[choice] += 1
-                return chunk
+                return self.chunk(choice, f'"delta":{dumps(delta)}')
             case Scored():
-                return self.chunk(choice, f'"delta":{{}},"logprobs":{dumps(_logprobs([event]))}')
+                logprobs = {"content": [self._score(event)], "refusal": None}
+                return self.chunk(choice, f'"delta":{{}},"logprobs":{dumps(logprobs)}')
             case Ended():
                 return self.chunk(choice, '"delta":{}', quote(event.reason))
 
-    def _call_chunk(self, choice: int, fields: dict[str, Any]) -> str:
-        delta = {"tool_calls": [{"index": self._calls[choice], **fields}]}
-        return self.chunk(choice, f'"delta":{dumps(delta)}')
+    def _choice(self, index: int, answer: Answer) -> dict[str, Any]:
+        content = answer.content or (None if answer.calls else "")
+        message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning := answer.reasoning:
+            message["reasoning_content"] = reasoning
+        if answer.calls:
+            message["tool_calls"] = list(map(_call, answer.calls))
+        logprobs = {"content": map(self._score, answer.scores), "refusal": None}
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": logprobs if self._scores else None,
+            "finish_reason": answer.end.reason,
+        }
+
+    def _score(self, score: Scored) -> dict[str, Any]:
+        def entry(token: int, logprob: float | None) -> dict[str, Any]:
+            data = self.bytes_of(token)
+            text = data.decode(errors="replace")
+            return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
+
+        others = [entry(*top) for top in score.top]
+        return entry(score.token, score.logprob) | {"top_logprobs": others}
 
 
-def _call(name: str, arguments: str) -> dict[str, Any]:
-    function = {"name": name, "arguments": arguments}
+def _call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
     return {"id": new_id("call_"), "type": "function", "function": function}
-
-
-def _logprobs(scores: Sequence[Scored]) -> dict[str, Any]:
-    def entry(token: bytes, logprob: float | None) -> dict[str, Any]:
-        return {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
-
-    content = [
-        entry(score.token, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
-        for score in scores
-    ]
-    return {"content": content, "refusal": None}

@@ -1,13 +1,15 @@
 """OpenAI's /v1/completions."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 from pydantic import Field, StrictInt, StrictStr
 
-from headrace.server.http.replies import dumps, quote
-from headrace.server.job import Answer, Ended, Event, Job, Scored, Usage
+from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
+from headrace.frontend.job import Job
+from headrace.server.fields import Items
+from headrace.server.http.replies import dumps, finite, quote
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
@@ -17,33 +19,29 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 class Body(CompletionFields):
-    prompt: StrictStr | list[StrictInt] | list[StrictStr] | list[list[StrictInt]]
+    prompt: StrictStr | Items[StrictInt] | Items[StrictStr] | Items[Items[StrictInt]]
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    add_special_tokens: Literal[True] = True
 
 
 def translate(body: Body, service: Service) -> tuple[Job, "CompletionWriter"]:
     prompt = body.prompt
     several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     if body.max_tokens is None:
-        body.max_tokens = _DEFAULT_MAX_TOKENS
-    job = body.job(
-        prompt if several else [prompt],
-        body.response_format.output(),
-        echo=body.echo,
-        logprobs=body.logprobs,
-    )
-    return job, CompletionWriter(body, service.name)
+        body.max_tokens = service.processor.max_tokens or _DEFAULT_MAX_TOKENS
+    job = body.job(prompt if several else [prompt], echo=body.echo, logprobs=body.logprobs)
+    return job, CompletionWriter(body, service)
 
 
 class CompletionWriter(ChunkWriter):
-    def __init__(self, body: Body, model: str) -> None:
-        super().__init__(body, model, "cmpl-", "text_completion")
+    def __init__(self, body: Body, service: Service) -> None:
+        super().__init__(body, service, "cmpl-", "text_completion")
         self._scores = body.logprobs is not None
         self._offsets: Counter[int] = Counter()
 
     def whole(self, answers: Sequence[Answer], usage: Usage) -> dict[str, Any]:
-        choices = [
+        choices = (
             {
                 "index": index,
                 "text": answer.content,
@@ -51,7 +49,7 @@ class CompletionWriter(ChunkWriter):
                 "finish_reason": answer.end.reason,
             }
             for index, answer in enumerate(answers)
-        ]
+        )
         return self.response("text_completion", choices, usage)
 
     def begin(self, usage: Usage) -> str:
@@ -62,33 +60,35 @@ class CompletionWriter(ChunkWriter):
             case Content():
                 return self.chunk(choice, f'"text":{quote(event.text)},"logprobs":null')
             case Scored():
-                logprobs = dumps(self._logprobs(choice, [event]))
+                columns = self._logprobs(choice, [event]).items()
+                logprobs = dumps({name: list(column) for name, column in columns})
                 return self.chunk(choice, f'"text":"","logprobs":{logprobs}')
             case Ended():
                 return self.chunk(choice, '"text":"","logprobs":null', quote(event.reason))
         return ""
 
-    def _logprobs(self, choice: int, scores: Sequence[Scored]) -> dict[str, list[Any]]:
-        offsets = []
-        for score in scores:
-            offsets.append(self._offsets[choice])
-            self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in score.token)
+    def _logprobs(self, choice: int, scores: Sequence[Scored]) -> dict[str, Iterator[Any]]:
         return {
-            "tokens": [_spell(score.token) for score in scores],
-            "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [_top(score) for score in scores],
-            "text_offset": offsets,
+            "tokens": (self._spell(score.token) for score in scores),
+            "token_logprobs": (finite(score.logprob) for score in scores),
+            "top_logprobs": map(self._top, scores),
+            "text_offset": (self._advance(choice, score.token) for score in scores),
         }
 
+    def _advance(self, choice: int, token: int) -> int:
+        offset = self._offsets[choice]
+        self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in self.bytes_of(token))
+        return offset
 
-def _top(score: Scored) -> dict[str, float] | None:
-    if score.logprob is None:
-        return None
-    return {_spell(token): value for token, value in (*score.top, (score.token, score.logprob))}
+    def _top(self, score: Scored) -> dict[str, float | None] | None:
+        if score.logprob is None:
+            return None
+        pairs = (*score.top, (score.token, score.logprob))
+        return {self._spell(token): finite(value) for token, value in pairs}
 
-
-def _spell(token: bytes) -> str:
-    try:
-        return token.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+    def _spell(self, token: int) -> str:
+        data = self.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

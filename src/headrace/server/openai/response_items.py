@@ -2,14 +2,14 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
+from headrace.frontend.events import Answer, Ended, Event, Usage
 from headrace.server.http.errors import ApiError
-from headrace.server.http.replies import Writer, named_event, new_id, quote
-from headrace.server.job import Answer, Ended, Event, Usage
+from headrace.server.http.replies import Writer, dropped, named_event, new_id, quote
+from headrace.server.openai.tools import SEARCH, Declared
 from headrace.text import Content, Reasoning, ToolCall
 
 Item = dict[str, Any]
@@ -23,24 +23,23 @@ _STREAMS = {
 }
 
 
-@dataclass(frozen=True)
-class Declared:
-    """A tool as the client knows it."""
-
-    name: str
-    namespace: str | None = None
-    custom: bool = False
-
-
 class ResponseWriter(Writer):
-    def __init__(self, model: str, tools: Mapping[str, Declared], echoed: Item) -> None:
+    def __init__(
+        self,
+        model: str,
+        tools: Mapping[str, Declared],
+        echoed: Item,
+        keep: Callable[[str, list[Item], int], bool] | None,
+    ) -> None:
+        """`keep` takes the id, the output and the count of dropped messages, and may store them."""
+        self._keep = keep
         self._tools = tools
-        self._envelope = echoed | {
+        self._envelope: Item = echoed | {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            "store": False,
+            "store": keep is not None,
         }
         self._numbers = count()
         self._output: list[Item] = []
@@ -57,7 +56,7 @@ class ResponseWriter(Writer):
         if self._output and answer.end.reason == "length":
             self._output[-1]["status"] = "incomplete"
         self._output += [
-            _filled(self._call(name), text, "completed") for name, text in answer.calls
+            _filled(self._call(c.name), c.arguments, "completed") for c in answer.calls
         ]
         return self._finished(usage)
 
@@ -76,7 +75,7 @@ class ResponseWriter(Writer):
             case ToolCall():
                 item = self._call(event.name)
                 events = self._open(item)
-                if item["type"] == "custom_tool_call":
+                if item["type"] != "function_call":
                     self._pieces.append(event.arguments)  # unwrapped when the item closes
                 else:
                     events += self._add(event.arguments)
@@ -116,7 +115,11 @@ class ResponseWriter(Writer):
             "output_tokens": usage.output_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            **dropped(usage),
         }
+        if self._keep:
+            name = self._envelope["id"]
+            self._envelope["store"] = self._keep(name, self._output, usage.dropped_messages)
         if self._ended.reason == "length":
             why = {"reason": "max_output_tokens"}
             return self._response("incomplete", usage=counts, incomplete_details=why)
@@ -124,9 +127,13 @@ class ResponseWriter(Writer):
 
     def _call(self, name: str) -> Item:
         tool = self._tools.get(name, Declared(name))
-        item = {"call_id": new_id("call_"), "name": tool.name, "status": "in_progress"}
+        item: Item = {"call_id": new_id("call_"), "status": "in_progress"}
+        if tool.type == SEARCH:
+            search = {"type": f"{SEARCH}_call", "execution": "client", "arguments": {}}
+            return {"id": new_id("tsc_"), **search, **item}
+        item["name"] = tool.name
         item |= {"namespace": tool.namespace} if tool.namespace else {}
-        if tool.custom:
+        if tool.type == "custom":
             return {"type": "custom_tool_call", "id": new_id("ctc_"), "input": "", **item}
         return {"type": "function_call", "id": new_id("fc_"), "arguments": "", **item}
 
@@ -143,8 +150,9 @@ class ResponseWriter(Writer):
         )
         if "content" in item:
             events += self._event("response.content_part.added", **place, part=_part(item, ""))
-        template = named_event(f"{_STREAMS[item['type']][0]}.delta", **place, **_logprobs(item))
-        self._delta_head = template.removesuffix("}\n\n")
+        if item["type"] in _STREAMS:
+            template = named_event(f"{_STREAMS[item['type']][0]}.delta", **place, **_logprobs(item))
+            self._delta_head = template.removesuffix("}\n\n")
         return events
 
     def _add(self, text: str) -> str:
@@ -161,11 +169,13 @@ class ResponseWriter(Writer):
             return ""
         text, place = "".join(self._pieces), self._place(item)
         done = _filled(item, text, "completed" if complete else "incomplete")
-        stem, field = _STREAMS[item["type"]]
-        events = self._delta(done["input"]) if field == "input" else ""
-        named = {"name": item["name"]} if "name" in item else {}
-        final = {field: done.get(field, text), **named, **_logprobs(item)}
-        events += self._event(f"{stem}.done", **place, **final)
+        events = ""
+        if item["type"] in _STREAMS:
+            stem, field = _STREAMS[item["type"]]
+            events = self._delta(done["input"]) if field == "input" else ""
+            named = {"name": item["name"]} if "name" in item else {}
+            final = {field: done.get(field, text), **named, **_logprobs(item)}
+            events += self._event(f"{stem}.done", **place, **final)
         if "content" in item:
             events += self._event("response.content_part.done", **place, part=done["content"][0])
         self._output.append(done)
@@ -199,5 +209,6 @@ def _filled(item: Item, text: str, status: str) -> Item:
         return item | {"status": status, "content": [_part(item, text)]}
     if item["type"] == "function_call":
         return item | {"status": status, "arguments": text}
-    free_text = json.loads(text).get("input", "") if status == "completed" else ""
-    return item | {"status": status, "input": str(free_text)}
+    if item["type"] == "custom_tool_call":
+        return item | {"status": status, "input": str(json.loads(text).get("input", ""))}
+    return item | {"status": status, "arguments": json.loads(text)}
