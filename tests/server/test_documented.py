@@ -20,7 +20,9 @@ def test_the_sdk_example_runs(capsys):
 def test_every_option_of_serve_is_in_the_table():
     serve = typer.main.get_command(build_app(("serve",))).commands["serve"]
     own = [one for one in serve.params if one.rich_help_panel != "Engine"]
-    flags = {flag for one in own for flag in (*one.opts, *one.secondary_opts) if flag.startswith("--")}
+    flags = {
+        flag for one in own for flag in (*one.opts, *one.secondary_opts) if flag.startswith("--")
+    }
     assert flags == set(re.findall(r"(?:^\| |`, )`(--[a-z-]+)", SERVER_PAGE, re.MULTILINE))
 
 
