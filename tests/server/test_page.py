@@ -170,6 +170,13 @@ def test_a_stopped_reply_is_cancelled_and_stays_in_the_history(browser, opening)
         assert "Talk" in server.prompt and "word word" in server.prompt
 
 
+def test_a_long_chat_goes_on_without_its_oldest_turns_and_says_so(browser):
+    with scripted_server(context=512) as server, opened(browser, server) as page:
+        answered(page, server, "Oldest " + "x" * 250, "One")
+        assert answered(page, server, "Newest " + "y" * 250, "Two")[1::2] == ["One", "Two"]
+        assert "Oldest" not in server.prompt and page.get_by_text("oldest 2 messages").is_visible()
+
+
 def test_a_server_that_is_down_is_named_and_the_question_can_be_retried(browser, server):
     with opened(browser, server) as page:
         answered(page, server, "Hello", "Hi")

@@ -98,6 +98,7 @@ def serve_model(
     from headrace.engine import load
     from headrace.planner.preflight import open_to_run
     from headrace.server.app import http_server
+    from headrace.server.card import Weights
     from headrace.server.http.listening import url_of
     from headrace.server.service import Service
     from headrace.text import load_text
@@ -108,7 +109,9 @@ def serve_model(
     text.prepare()
     with (
         load(checkpoint, engine_args, tell) as engine,
-        closing(Service(engine, text, checkpoint.name, settings)) as service,
+        closing(
+            Service(engine, text, checkpoint.name, settings, Weights.of(checkpoint))
+        ) as service,
     ):
         if engine.context < AGENT_CONTEXT:
             remedy = "Raise --context, and the budgets if needed."

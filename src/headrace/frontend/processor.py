@@ -67,7 +67,7 @@ class Processor:
         if len(chat.tools) > MAX_TOOLS:
             raise RequestError(f"there are {len(chat.tools)} tools; send at most {MAX_TOOLS}")
         tools = [[tool.description, tool.parameters] for tool in chat.tools if not tool.deferred]
-        self._check_length(sum(map(len, _strings([chat.messages, tools, chat.template_options]))))
+        self.check_length(sum(map(len, _strings([chat.messages, tools, chat.template_options]))))
         return self.text.chat.prompt(
             chat.messages,
             chat.tools,
@@ -79,7 +79,7 @@ class Processor:
         )
 
     def encode(self, text: str, add_special: bool = True, limit: int | None = None) -> list[int]:
-        self._check_length(len(text))
+        self.check_length(len(text))
         return self.text.tokenizer.encode(text, add_special, limit=limit or self.context)
 
     def decode(self, token_ids: Sequence[int], vocabulary_size: int) -> str:
@@ -89,7 +89,7 @@ class Processor:
             raise RequestError(f"Token ids are whole numbers from 0 to {size - 1}.")
         return self.text.tokenizer.decode(list(map(int, token_ids)), keep_special=True)
 
-    def _check_length(self, characters: int) -> None:
+    def check_length(self, characters: int) -> None:
         if characters > self.most_characters:
             least = characters // _MOST_CHARACTERS_PER_TOKEN
             raise PromptTooLongError(f"over {least}", self.context)

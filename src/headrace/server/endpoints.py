@@ -174,7 +174,7 @@ class Generating(_Endpoint, Generic[Body]):
             for name in (body.model_extra or {}).keys() - BOOKKEEPING:
                 service.note_skipped("parameter", name)
             job, writer = self._translate(body, service)
-            return service.processor.choices(job), writer, body.stream
+            return writer.adapt(service.processor.choices(job)), writer, body.stream
 
         choices, writer, stream = await exchange.prepare(prepare, service.engine.context)
         exchange.lease.resize(_REQUEST_BYTES + exchange.kept_bytes + _queued_bytes(choices))

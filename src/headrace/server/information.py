@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from pydantic import StrictInt
 
 from headrace.server.anthropic import messages
+from headrace.server.card import ModelCard
+from headrace.server.catalog import Catalog
 from headrace.server.endpoints import Json
 from headrace.server.fields import Items, Shape, aliased
 from headrace.server.http.errors import ApiError
@@ -21,25 +23,26 @@ class _Tokens(Shape):
     tokens: Items[StrictInt]
 
 
-def model(service: Service) -> Json:
+def model(card: ModelCard) -> Json:
     """OpenAI's fields and Anthropic's, and the context under each name that clients look for."""
     limits = ("max_model_len", "context_length", "max_input_tokens")
     return {
-        "id": service.name,
+        "id": card.name,
         "object": "model",
-        "created": service.created,
+        "created": card.created,
         "owned_by": "headrace",
         "type": "model",
-        "display_name": service.name,
-        "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
+        "display_name": card.name,
+        "created_at": datetime.fromtimestamp(card.created, UTC).isoformat(),
         "lifecycle": "active",
-        **dict.fromkeys(limits, service.engine.context),
+        **dict.fromkeys(limits, card.context),
     }
 
 
-def models(service: Service) -> Json:
-    page = {"has_more": False, "first_id": service.name, "last_id": service.name}
-    return {"object": "list", "data": [model(service)], **page}
+def models(catalog: Catalog) -> Json:
+    cards = catalog.cards
+    page = {"has_more": False, "first_id": cards[0].name, "last_id": cards[-1].name}
+    return {"object": "list", "data": list(map(model, cards)), **page}
 
 
 def tokenize(service: Service, body: Json) -> Json:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -12,6 +11,7 @@ from headrace.frontend.choice import Choice
 from headrace.frontend.processor import Processor
 from headrace.platform.processors import usable_processors
 from headrace.server.allowance import Allowance
+from headrace.server.card import ModelCard, Weights
 from headrace.server.http.errors import ApiError, shutting_down
 from headrace.server.metrics import Metrics
 from headrace.server.run import Pump, Run
@@ -26,18 +26,27 @@ _REMEMBERED_NOTES = 256
 
 
 class Service:
-    def __init__(self, engine: Engine, text: TextKit, name: str, settings: Settings) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        text: TextKit,
+        name: str,
+        settings: Settings,
+        weights: Weights | None = None,
+    ) -> None:
         self.engine = engine
         self.text = text
         self.name = name
         self.settings = settings
-        self.created = int(time.time())
         self.processor = Processor(
             text,
             engine.context,
             greedy=False,
             defaults=settings.sampling,
             thinking=settings.thinking,
+        )
+        self.card = ModelCard.of(
+            name, weights or Weights(), engine.model, engine.plan, self.processor
         )
         self.allowance = Allowance(settings.request_ram)
         # Counting tokens may go past the context, as far as memory allows.

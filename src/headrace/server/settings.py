@@ -26,6 +26,7 @@ class Settings:
     request_ram: int = AMPLE_REQUEST_RAM
     sampling: Mapping[str, Any] = field(default_factory=dict)  # in place of the model's defaults
     thinking: bool | None = None
+    unloads: bool = False  # a supervisor ends this server when it is not wanted
     keep_alive_seconds: float = 5.0
     drain_seconds: float = 30
     upload_seconds: float = 60  # the longest silence in the middle of a body

@@ -41,7 +41,7 @@ class TextKit:
         """`named` gives the spelling or the id of `bos_token` and `eos_token`."""
         self.generation = generation or GenerationConfig()
         self._build = build
-        self._template = template
+        self.template = template
         self._named = named or {}
         self._declared_stops = declared_stops
         self._tokenizer: Tokenizer | None = None
@@ -53,7 +53,7 @@ class TextKit:
 
     @property
     def has_chat(self) -> bool:
-        return self.has_tokenizer and self._template is not None
+        return self.has_tokenizer and self.template is not None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -74,9 +74,9 @@ class TextKit:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        if self._template is None:
+        if self.template is None:
             raise RequestError("the model has no chat template; send a raw prompt instead")
-        return ChatFormat(self._template, self.tokenizer, self._spellings)
+        return ChatFormat(self.template, self.tokenizer, self._spellings)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

@@ -52,6 +52,9 @@ class ApiError(Exception):
         details = {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": self.message}
         return {"type": "error", "error": details}
 
+    def for_ollama(self) -> dict[str, Any]:
+        return {"error": self.message}
+
 
 def unsupported(param: str, remedy: str = "leave it out") -> ApiError:
     return ApiError(400, f"{param} is not supported; {remedy}", "unsupported_parameter", param)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
 from time import monotonic
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Send
 
+from headrace.frontend.choice import Choice
 from headrace.frontend.events import Answer, Event, Scored, Usage
 from headrace.server.allowance import Lease
 from headrace.server.http.errors import ApiError
@@ -34,6 +35,18 @@ def finite(logprob: float | None) -> float | None:
     return None if logprob is None else max(logprob, _LEAST_LOGPROB)
 
 
+def scored_entry(score: Scored, bytes_of: Callable[[int], bytes]) -> dict[str, Any]:
+    """A token and its alternatives, as OpenAI's chat, Ollama and llama.cpp all list them."""
+
+    def entry(token: int, logprob: float | None) -> dict[str, Any]:
+        data = bytes_of(token)
+        text = data.decode(errors="replace")
+        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
+
+    others = [entry(*top) for top in score.top]
+    return entry(score.token, score.logprob) | {"top_logprobs": others}
+
+
 def dropped(usage: Usage) -> dict[str, int]:
     """Our addition to each protocol's usage."""
     return {"dropped_messages": usage.dropped_messages} if usage.dropped_messages else {}
@@ -51,6 +64,7 @@ def json_response(
 
 def error_response(error: ApiError, path: str) -> Response:
     body = error.for_anthropic() if path.startswith("/v1/messages") else error.for_openai()
+    body = error.for_ollama() if path.startswith("/api/") else body
     return json_response(body, error.status, error.headers)
 
 
@@ -77,6 +91,10 @@ class Writer(ABC):
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
+
+    def adapt(self, choices: list[Choice]) -> list[Choice]:
+        """For a protocol that has ways of its own to end a reply."""
+        return choices
 
 
 async def send_whole(send: Send, run: Run, writer: Writer, lease: Lease) -> None:

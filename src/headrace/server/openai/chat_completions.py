@@ -11,7 +11,7 @@ from headrace.frontend.job import NO_PARAMETERS, Chat, Job, ToolChoice
 from headrace.server.content import MessageContent, newest_question, read_content, read_text
 from headrace.server.fields import ChatFields, Items, Shape, ToolName, aliased
 from headrace.server.http.errors import ApiError, unsupported
-from headrace.server.http.replies import dumps, finite, new_id, quote
+from headrace.server.http.replies import dumps, new_id, quote, scored_entry
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
 from headrace.server.openai.tools import is_hosted
 from headrace.server.service import Service
@@ -183,13 +183,7 @@ class ChatWriter(ChunkWriter):
         }
 
     def _score(self, score: Scored) -> dict[str, Any]:
-        def entry(token: int, logprob: float | None) -> dict[str, Any]:
-            data = self.bytes_of(token)
-            text = data.decode(errors="replace")
-            return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
-
-        others = [entry(*top) for top in score.top]
-        return entry(score.token, score.logprob) | {"top_logprobs": others}
+        return scored_entry(score, self.bytes_of)
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

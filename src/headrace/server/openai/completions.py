@@ -9,7 +9,9 @@ from pydantic import Field, StrictInt, StrictStr
 from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
 from headrace.frontend.job import Job
 from headrace.server.fields import Items
+from headrace.server.http.errors import unsupported
 from headrace.server.http.replies import dumps, finite, quote
+from headrace.server.llamacpp.fim import infilling
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
@@ -20,6 +22,7 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 class Body(CompletionFields):
     prompt: StrictStr | Items[StrictInt] | Items[StrictStr] | Items[Items[StrictInt]]
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: Literal[True] = True
@@ -31,6 +34,10 @@ def translate(body: Body, service: Service) -> tuple[Job, "CompletionWriter"]:
     if body.max_tokens is None:
         body.max_tokens = service.processor.max_tokens or _DEFAULT_MAX_TOKENS
     job = body.job(prompt if several else [prompt], echo=body.echo, logprobs=body.logprobs)
+    if body.suffix:
+        if not isinstance(prompt, str) or body.echo:
+            raise unsupported("suffix", "it needs one prompt of text, and no echo")
+        job = infilling(job, service.processor, prompt, body.suffix)
     return job, CompletionWriter(body, service)
 
 

@@ -16,7 +16,7 @@ function requestFor({ model, settings: { system, ...sampling }, turns }) {
     ...turns.slice(0, -1).filter((turn) => !isUnanswered(turn)).flatMap(asMessages),
     { role: "user", content: turns.at(-1).question },
   ];
-  return { model, messages, ...sampling };
+  return { model, messages, truncation: "auto", ...sampling };
 }
 
 function describe(usage, reason, limit) {

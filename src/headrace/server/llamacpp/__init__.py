@@ -1,0 +1,1 @@
+"""llama.cpp's own routes, and fill-in-the-middle."""
