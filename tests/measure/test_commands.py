@@ -87,6 +87,17 @@ def test_bench_prints_one_json_object(headrace, model):
     assert result["achieved_gb_s"]["weights"] > 0 and result["achieved_gb_s"]["link"] is None
 
 
+def test_bench_samples_as_asked_and_times_an_append(headrace, model):
+    def bench(*options):
+        work = "--prompt", 200, "--decode", 8, "--repeats", 2, *CPU.split(), "--json"
+        return json.loads(headrace("bench", model, *work, *options)[1])
+
+    greedy, sampled = bench(), bench("--sampling", "temperature=5", "--logprobs", 2, "--append", 3)
+    assert sampled["generated_ids"] != greedy["generated_ids"]
+    assert greedy["append_s"] == [] and len(sampled["append_s"]) == 2
+    assert min(sampled["append_s"]) < 200 / max(sampled["prefill_tok_s"])
+
+
 def test_the_bench_table_says_what_was_not_measured(headrace, model):
     _, output, _ = headrace("bench", model, "--prompt", 8, "--decode", 2, *CPU.split())
     assert "not measured" in next(line for line in output.splitlines() if "Peak GPU" in line)

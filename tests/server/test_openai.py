@@ -80,8 +80,8 @@ def test_each_way_to_switch_thinking_off(server, switch):
 @pytest.mark.parametrize(
     ("field", "named"),
     [
-        ({"typical_p": 0.9}, "typical_p"),
-        ({"min_tokens": 5}, "min_tokens"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"min_tokens": 5, "stop": "x"}, "min_tokens"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"temperature": -1}, "temperature"),
         ({"n": 1000}, "n"),

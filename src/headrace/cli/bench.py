@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli.options import ModelArgument, tell, with_engine_options
+from headrace.cli.options import ModelArgument, parse_sampling, tell, with_engine_options
 from headrace.engine import load
+from headrace.errors import RequestError
+from headrace.frontend.sampling import sampling_for
 from headrace.measure.bench import Bench, bench, warm
 from headrace.measure.tables import figure, shares, table
 from headrace.measure.timing import seconds_to_first_token
@@ -28,18 +30,33 @@ def command(
     sequences: Annotated[int, typer.Option(help="Sequences decoded together.", min=1)] = 1,
     repeats: Annotated[int, typer.Option(help="Passes, each from another id.", min=1)] = 3,
     first_id: Annotated[int, typer.Option(help="The first prompt's first id.", min=0)] = FIRST_ID,
+    sampling: Annotated[
+        list[str] | None,
+        typer.Option(help="Such as top_k=20; repeatable. Default: greedy.", metavar="NAME=VALUE"),
+    ] = None,
+    logprobs: Annotated[int | None, typer.Option(help="Alternatives to score.", min=0)] = None,
+    append: Annotated[
+        int, typer.Option(help="Also time adding this many tokens to the cached prompt.", min=0)
+    ] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Time prefill and greedy decoding on prompts of consecutive token ids."""
+    """Time prefill and decoding on prompts of consecutive token ids."""
     workload = Workload(prompt, decode, sequences)
-    engine_args = with_room(engine_args, [workload])
+    given = parse_sampling(sampling or [])
+    if "max_tokens" in given:
+        raise RequestError("The number of tokens is set by --decode, and not by max_tokens.")
+    params = sampling_for(given, {"seed": 0}, greedy=True)
+    engine_args = with_room(engine_args, [workload, Workload(prompt, append)])
     checkpoint = open_to_run(model, engine_args)
     with load(checkpoint, engine_args, tell) as engine:
         startup_s = seconds_to_first_token(engine)
-        result = bench(engine, workload, repeats, first_id)
+        result = bench(
+            engine, workload, repeats, first_id, sampling=params, logprobs=logprobs, append=append
+        )
         plan = engine.plan.as_dict() if engine.plan else None
     if as_json:
         settings = {"version": VERSION, "model": checkpoint.name, "first_id": first_id}
+        settings |= {"sampling": given, "logprobs": logprobs, "append": append}
         results = {"startup_s": startup_s, **asdict(result), "plan": plan}
         print(json.dumps(settings | asdict(workload) | results))
     else:
@@ -52,6 +69,11 @@ def _table(result: Bench, startup_s: float | None) -> str:
         (phase, figure(median(warm(repeats)), "tok/s"), "  ".join(map(figure, repeats)))
         for phase, repeats in speeds.items()
     ]
+    if milliseconds := [1000 * seconds for seconds in result.append_s]:
+        each = "  ".join(map(figure, milliseconds))
+        rows.append(
+            ("First token after the append", figure(median(warm(milliseconds)), "ms"), each)
+        )
     totals = {
         "Experts served from": shares(result.hit_rate),
         **{f"Decode traffic, {k}": figure(v, "GB/s") for k, v in result.achieved_gb_s.items()},

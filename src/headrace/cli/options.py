@@ -3,9 +3,11 @@
 import copy
 import functools
 import inspect
+import json
 import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -152,6 +154,27 @@ def parse_engine_options(line: str) -> EngineArgs:
         reason = error.format_message() if isinstance(error, typer.TyperException) else error
         raise RequestError(f"Cannot read the engine options {line!r}: {reason}") from error
     return engine_args
+
+
+def parse_sampling(given: list[str]) -> dict[str, Any]:
+    """Read the NAME=VALUE settings of `--sampling`."""
+    from headrace.engine.requests import SamplingParams
+    from headrace.frontend.sampling import sampling_for
+
+    names = sorted({"max_tokens", *(one.name for one in fields(SamplingParams))} - {"logit_bias"})
+    defaults = {}
+    for setting in given:
+        name, _, value = setting.partition("=")
+        if (name := name.strip().replace("-", "_")) not in names:
+            raise RequestError(f"--sampling has no {name!r}; use one of {', '.join(names)}.")
+        try:
+            defaults[name] = json.loads(value)
+        except ValueError:
+            raise RequestError(f"--sampling needs a number, as in {name}=1.") from None
+    if not (isinstance(limit := defaults.get("max_tokens", 1), int) and limit > 0):
+        raise RequestError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
+    sampling_for(defaults | {"max_tokens": None}, {}, greedy=False)
+    return defaults
 
 
 def tell(line: str) -> None:

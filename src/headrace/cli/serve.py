@@ -1,18 +1,23 @@
 """`headrace serve`: the OpenAI and Anthropic APIs, and a page to chat and watch the engine."""
 
-import json
 import os
 import signal
 import socket
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from headrace.checkpoint.textfiles import read_text
-from headrace.cli.options import ChatTemplateOption, ModelArgument, tell, with_engine_options
+from headrace.cli.options import (
+    ChatTemplateOption,
+    ModelArgument,
+    parse_sampling,
+    tell,
+    with_engine_options,
+)
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
 from headrace.planner.search import DEFAULT_CONTEXT
@@ -79,7 +84,7 @@ def command(
         allowed_hosts=frozenset(name.lower() for name in (host, *(allow_host or ()))),
         allowed_origins=frozenset(origin.rstrip("/") for origin in allow_origin or ()),
         request_ram=_request_ram(request_ram, engine_args),
-        sampling=_sampling(sampling or []),
+        sampling=parse_sampling(sampling or []),
         thinking=thinking,
     )
     with logging_to_stderr(log_level), bind(host, port) as listener:
@@ -154,23 +159,3 @@ def _request_ram(given: str | None, engine_args: EngineArgs) -> int:
     if (nbytes := parse_size(given)) < MIB:
         raise RequestError(f"--request-ram {given} holds no request. Give a size such as 64MiB.")
     return nbytes
-
-
-def _sampling(given: list[str]) -> dict[str, Any]:
-    from headrace.engine.requests import SamplingParams
-    from headrace.frontend.sampling import sampling_for
-
-    names = sorted({"max_tokens", *(one.name for one in fields(SamplingParams))} - {"logit_bias"})
-    defaults = {}
-    for setting in given:
-        name, _, value = setting.partition("=")
-        if (name := name.strip().replace("-", "_")) not in names:
-            raise RequestError(f"--sampling has no {name!r}; use one of {', '.join(names)}.")
-        try:
-            defaults[name] = json.loads(value)
-        except ValueError:
-            raise RequestError(f"--sampling needs a number, as in {name}=1.") from None
-    if not (isinstance(limit := defaults.get("max_tokens", 1), int) and limit > 0):
-        raise RequestError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
-    sampling_for(defaults | {"max_tokens": None}, {}, greedy=False)
-    return defaults

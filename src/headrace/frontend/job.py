@@ -36,6 +36,9 @@ class Job:
     stop: Sequence[str] = ()
     stop_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    min_tokens: int = 0
+    bad_words: Sequence[str] = ()
+    dry_sequence_breakers: Sequence[str] | None = None
     output: OutputFormat | None = None
     logprobs: int | None = None
     echo: bool = False

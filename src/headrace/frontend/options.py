@@ -24,6 +24,17 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     repeat_last_n: int | None
+    top_n_sigma: float | None
+    typical_p: float | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_penalty_last_n: int | None
+    dry_sequence_breakers: Sequence[str] | None
+    min_tokens: int | None
+    bad_words: Sequence[str] | None
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
@@ -92,6 +103,9 @@ def _job(prompt: Chat | list[str | Sequence[int]], options: Options) -> Job:
         max_tokens=options.get("max_tokens"),
         stop=stop,
         ignore_eos=options.get("ignore_eos", False),
+        min_tokens=options.get("min_tokens") or 0,
+        bad_words=options.get("bad_words") or (),
+        dry_sequence_breakers=options.get("dry_sequence_breakers"),
         output=_output(options.get("response_format"), options.get("grammar")),
         logprobs=options.get("logprobs"),
     )

@@ -14,6 +14,7 @@ from headrace.frontend.choice import Choice, Echo
 from headrace.frontend.events import Usage
 from headrace.frontend.job import NO_LIMIT, Chat, Job
 from headrace.frontend.sampling import sampling_for
+from headrace.frontend.words import Words
 from headrace.text import ChatPrompt, ReplyOptions, TextKit
 
 MAX_CHOICES = 128  # `n`, times the number of prompts
@@ -45,6 +46,7 @@ class Processor:
         self.thinking = thinking
         self.most_characters = max(_ALWAYS_COUNTED, _MOST_CHARACTERS_PER_TOKEN * context)
         self._greedy = greedy
+        self._words = Words(text)
         self._sampling = {**generation.sampling, **(defaults or {})}
         self.max_tokens: int | None = self._sampling.pop("max_tokens", generation.max_tokens)
 
@@ -137,6 +139,13 @@ class Processor:
         banned = dict.fromkeys(reply.banned, -math.inf)
         sampling = replace(sampling, logit_bias={**suppressed, **sampling.logit_bias, **banned})
         stop_ids = job.stop_ids | (frozenset() if job.ignore_eos else text.stop_ids)
+        if job.min_tokens and job.stop:
+            raise RequestError(
+                "min_tokens holds back stop tokens only; leave out the stop strings."
+            )
+        bad_words = self._words.bad_words(job.bad_words)
+        breakers = job.dry_sequence_breakers if sampling.dry_multiplier else ()
+        dry_breakers = self._words.dry_breakers(breakers)
         for index in range(job.n):
             seed = sampling.seed
             request = Request(
@@ -145,6 +154,9 @@ class Processor:
                 max_tokens=job.max_tokens,
                 stop_ids=stop_ids,
                 constraint=reply.constraint(),
+                min_tokens=job.min_tokens,
+                bad_words=bad_words,
+                dry_breakers=dry_breakers,
                 logprobs=job.logprobs,
                 prompt_logprobs=job.logprobs if echo and not index else None,
                 snapshots=prompt.snapshots,

@@ -22,7 +22,8 @@ def sampling_for(
         if isinstance(settings.get(name), Integral) and settings[name] == theirs:
             settings[name] = ours
     truncates = bool(settings.keys() & TRUNCATION)
-    settings.setdefault("temperature", 0.0 if greedy and not truncates else 1.0)
+    filters = truncates or settings.keys() & {"top_n_sigma", "typical_p", "xtc_probability"}
+    settings.setdefault("temperature", 0.0 if greedy and not filters else 1.0)
     if settings["temperature"] and not (greedy or truncates):
         settings |= TRUNCATION
     return SamplingParams(**settings)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from headrace.engine import Engine
+from headrace.engine.requests import SamplingParams
 from headrace.experts.counters import TierCounters
-from headrace.measure.timing import run_pass
+from headrace.measure.timing import run_pass, seconds_to_append
 from headrace.measure.traffic import GB, hit_rates, weight_bytes
 from headrace.measure.workload import FIRST_ID, Workload
 from headrace.platform.memory import peak_resident_bytes
@@ -20,6 +21,7 @@ class Bench:
 
     prefill_tok_s: list[float]
     decode_tok_s: list[float]
+    append_s: list[float]
     peak_ram_bytes: int
     peak_vram_bytes: int | None
     hit_rate: dict[str, float] | None
@@ -32,13 +34,30 @@ def warm(repeats: Sequence[T]) -> Sequence[T]:
     return repeats[1:] or repeats
 
 
-def bench(engine: Engine, workload: Workload, repeats: int, first_id: int = FIRST_ID) -> Bench:
-    workload.require_room(engine.context)
+def bench(
+    engine: Engine,
+    workload: Workload,
+    repeats: int,
+    first_id: int = FIRST_ID,
+    *,
+    sampling: SamplingParams | None = None,
+    logprobs: int | None = None,
+    append: int = 0,
+) -> Bench:
     vocabulary = engine.model.vocabulary_size
     passes = [
-        run_pass(engine, workload, workload.ids(repeat, vocabulary, first_id))
+        run_pass(
+            engine,
+            workload,
+            workload.ids(repeat, vocabulary, first_id),
+            sampling=sampling,
+            logprobs=logprobs,
+        )
         for repeat in range(repeats)
     ]
+    longer = Workload(workload.prompt, append)
+    chats = [longer.ids(repeat, vocabulary, first_id)[0] for repeat in range(repeats) if append]
+    append_s = [seconds_to_append(engine, ids[:-append], ids[-append:]) for ids in chats]
     timings = [one.timing for one in passes]
     counters = sum((timing.decode_counters for timing in warm(timings)), TierCounters())
     seconds = sum(timing.decode_s for timing in warm(timings))
@@ -52,6 +71,7 @@ def bench(engine: Engine, workload: Workload, repeats: int, first_id: int = FIRS
     return Bench(
         prefill_tok_s=[round(prompt_tokens / timing.prefill_s, 2) for timing in timings],
         decode_tok_s=[round(decoded_tokens / timing.decode_s, 2) for timing in timings],
+        append_s=append_s,
         peak_ram_bytes=peak_resident_bytes(),
         peak_vram_bytes=engine.peak_gpu_bytes(),
         hit_rate=hit_rates(counters),

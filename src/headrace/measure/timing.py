@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from headrace.arrays import Floats
 from headrace.engine import Engine
-from headrace.engine.requests import Event, Failed, Finished, Request, Token
+from headrace.engine.requests import Event, Failed, Finished, Request, SamplingParams, Token
 from headrace.errors import InferenceError, RequestError
 from headrace.experts.counters import TierCounters
 from headrace.measure.records import Record
@@ -81,16 +81,21 @@ def run_pass(
     workload: Workload,
     ids: Sequence[Sequence[int]],
     *,
+    sampling: SamplingParams | None = None,
+    logprobs: int | None = None,
     forced: bool = False,
     read_logits: LogitsReader | None = None,
 ) -> Pass:
-    """Decode greedily after each row's prompt; if `forced`, feed the rest of the row instead."""
-    workload.require_room(engine.context)
+    """Decode after each row's prompt; if `forced`, feed the rest of the row instead."""
+    workload.require_room(engine.capacity.context)
+    engine.require_room(workload.prompt + workload.decode)
     replies = [_Reply(sequence, read_logits) for sequence in range(len(ids))]
     requests = [
         Request(
             row[: workload.prompt],
+            sampling or SamplingParams(),
             max_tokens=workload.decode + 1,
+            logprobs=logprobs,
             forced=row[workload.prompt :] if forced else (),
             keep_logits=read_logits is not None,
             reuse=False,
@@ -111,6 +116,15 @@ def run_pass(
     decode = min(stats, key=lambda one: one.decode_seconds).decode_counters
     drawn = [[token.drawn for token in reply.tokens] for reply in replies]
     return Pass(started, Timing(step_ends, whole - decode, whole), drawn)
+
+
+def seconds_to_append(engine: Engine, cached: Sequence[int], appended: Sequence[int]) -> float:
+    """From sending a cached prompt with more tokens after it, to the reply's first token."""
+    for prompt in (cached, [*cached, *appended]):
+        reply, started = _Reply(0, None), time.perf_counter()
+        engine.submit(Request(prompt, max_tokens=1), reply.listen)
+        reply.wait(1)
+    return round(reply.tokens[0].time - started, 7)
 
 
 def seconds_to_first_token(engine: Engine) -> float:

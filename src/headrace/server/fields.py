@@ -34,26 +34,26 @@ _QWEN_EFFORTS = {"none": None, "minimal": "low", "high": "xhigh", "max": "xhigh"
 # Parameters of OpenAI, Anthropic, vLLM, SGLang and llama.cpp that would change the output, each
 # with the values that change nothing. A route refuses those for which it has no field.
 _REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("typical_p", "tfs_z", "tfs", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("tfs_z", "tfs", "length_penalty", "best_of"), (1,)),
     **dict.fromkeys(
         (
-            *("mirostat", "mirostat_mode", "top_a", "xtc_probability", "dry_multiplier"),
-            *("dynatemp_range", "min_tokens", "no_repeat_ngram_size", "use_beam_search"),
+            *("mirostat", "mirostat_mode", "top_a"),
+            *("dynatemp_range", "no_repeat_ngram_size", "use_beam_search"),
             *("include_stop_str_in_output", "background", "audio", "web_search_options"),
-            *("bad_words", "allowed_token_ids", "logits_processors", "truncate_prompt_tokens"),
+            *("allowed_token_ids", "logits_processors", "truncate_prompt_tokens"),
             *("suffix", "functions", "function_call", "chat_template", "documents", "lora"),
             *("prompt_logprobs", "mcp_servers", "container", "structural_tag", "moderation"),
             *("samplers", "n_probs", "post_sampling_probs", "n_indent", "generation_prompt"),
             *("grammar_lazy", "grammar_triggers", "prompt_embeds", "return_token_ids", "lora_path"),
             *("return_tokens_as_token_ids", "stop_regex", "no_stop_trim", "custom_logit_processor"),
-            *("min_new_tokens", "guided_whitespace_pattern", "reasoning_budget_message"),
+            *("guided_whitespace_pattern", "reasoning_budget_message"),
             *("system", "instructions", "tools", "echo", "logprobs", "top_logprobs", "text"),
             *("output_config", "output_format", "previous_response_id", "conversation", "prompt"),
             *("continue_final_message", "chat_template_kwargs", "enable_thinking"),
         ),
         (False, "", [], {}),
     ),
-    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
+    "t_max_predict_ms": (0, -1),
     **dict.fromkeys(
         (
             *("skip_special_tokens", "spaces_between_special_tokens", "include_reasoning"),
@@ -142,6 +142,17 @@ class Generation(Shape):
     repeat_last_n: int | None = Field(None, ge=-1, lt=2**31)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    top_n_sigma: float | None = None
+    typical_p: float | None = aliased("typical_p", "typ_p", ge=0, le=1)
+    xtc_probability: float | None = Field(None, ge=0, le=1)
+    xtc_threshold: float | None = Field(None, ge=0, le=1)
+    dry_multiplier: float | None = Field(None, ge=0)
+    dry_base: float | None = Field(None, ge=1)
+    dry_allowed_length: int | None = Field(None, ge=0, lt=2**31)
+    dry_penalty_last_n: int | None = Field(None, ge=-1, lt=2**31)
+    dry_sequence_breakers: Items[str] | None = None
+    min_tokens: int = aliased("min_tokens", "min_new_tokens", default=0, ge=0)
+    bad_words: Items[str] = Field(default_factory=list)
     logit_bias: Any = None
     seed: int | None = None
     n: int = aliased("n", "n_cmpl", default=1, ge=1)
@@ -213,6 +224,9 @@ class Generation(Shape):
             stop=[self.stop] if isinstance(self.stop, str) else self.stop or (),
             stop_ids=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
+            min_tokens=self.min_tokens,
+            bad_words=self.bad_words,
+            dry_sequence_breakers=self.dry_sequence_breakers,
             output=outputs[0] if outputs else None,
             use_cache=self.cache_prompt,
             cache_salt=self._caller + self.cache_salt,
