@@ -128,6 +128,42 @@ def test_other_streams_go_on_during_a_long_prefill():
     assert len(fractions) > 1 and fractions == sorted(fractions)
 
 
+def test_a_short_prompt_overtakes_long_ones(engine):
+    long, longer, short = Reply(), Reply(), Reply()
+    gate = Gate(engine.backend, "piece", nth=2)
+    engine.submit(Request(prompt_of(3000), max_tokens=1), long)
+    with gate:
+        engine.submit(Request(prompt_of(900, 1), max_tokens=1), longer)
+        engine.submit(Request(prompt_of(37, 500), max_tokens=1), short)
+    assert short.ids == [537]
+    assert short.tokens[0].time < long.tokens[0].time < longer.tokens[0].time
+    assert [spans[0].length for spans in engine.backend.steps[:4]] == [8] * 4
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("longest_pass", [128, 4096])
+def test_a_client_that_keeps_giving_up_still_gets_its_answer(hybrid, longest_pass):
+    """Each try has time for a third of the prompt."""
+    with ScriptedEngine(counting, VOCABULARY, hybrid=hybrid, window=longest_pass) as engine:
+        tickets, pieces, cached = [], count(1), []
+
+        def time_out(kind):
+            if kind == "piece" and next(pieces) % 16 == 0:
+                tickets[-1].cancel()
+
+        engine.backend.before = time_out
+        for _ in range(8):
+            with engine._queues.lock:
+                tickets.append(
+                    engine.submit(Request(prompt_of(3000), max_tokens=1), reply := Reply())
+                )
+            cached.append(reply.stats.cached_tokens)
+            if reply.ids:
+                break
+    assert reply.ids == [0]
+    assert cached[1:] == sorted(set(cached[1:])) and (cached[1] > 0) == (longest_pass == 128)
+
+
 def test_requests_in_step_get_their_first_tokens_together(engine):
     requests = [Request(prompt_of(n, n), max_tokens=5, reuse=False) for n in (3, 300, 1, 200)]
     replies = ask_all(engine, requests, in_step=True)

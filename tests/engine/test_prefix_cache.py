@@ -1,4 +1,6 @@
 import sys
+from dataclasses import replace
+from itertools import accumulate, product
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from support.tiny_models import quick_model, random_tokens
 
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import load
-from headrace.engine.requests import Request
+from headrace.engine.requests import PromptScores, Request
 from headrace.planner import EngineArgs
 from headrace.text import ChatPrompt, load_text
 
@@ -135,6 +137,61 @@ def test_a_shared_system_prompt_outlives_each_turns_snapshots():
             assert reused == (len(conversation) - 40 if turn else 0)
             conversation = asked + random_tokens(40, turn + 100)
         assert cached(engine, system + random_tokens(50, 99)) == len(system)
+
+
+@pytest.mark.parametrize("keeps_reply", [False, True])
+@pytest.mark.parametrize(("slots", "ram_slots"), [(65, 0), (5, 60), (5, 16)])
+def test_sixteen_chats_that_take_turns_stay_cached(slots, ram_slots, keeps_reply):
+    """A template that drops the reasoning does not keep the reply as it was generated."""
+    system = random_tokens(100)
+    chats, asked = [system] * 16, [[]] * 16
+    sizes = {"context": 16384, "state_slots": slots, "ram_state_slots": ram_slots}
+    with scripted(hybrid=True, sequences=1, **sizes) as engine:
+        for turn, chat in product(range(5), range(16)):
+            before = asked[chat]
+            asked[chat] = chats[chat] + [chat] + random_tokens(60, 100 * turn + chat)
+            hints = [len(system), len(chats[chat]), len(asked[chat])]
+            reused = cached(engine, [*asked[chat], 9, 9], snapshots=hints)
+            assert reused >= (len(before) if turn else len(system) * (chat > 0))
+            chats[chat] = asked[chat] + ([9, 9, 1, 2, 3] if keeps_reply else [5] * 20)
+
+
+def test_one_chat_moves_no_snapshot_to_ram(monkeypatch):
+    with scripted(hybrid=True, sequences=1, state_slots=5, ram_state_slots=8) as engine:
+        targets, copy = [], engine.runner.copy_state
+        monkeypatch.setattr(
+            engine.runner, "copy_state", lambda a, b: (targets.append(b), copy(a, b))
+        )
+        chat = random_tokens(100)
+        for turn in range(10):
+            asked = chat + random_tokens(60, turn)
+            cached(engine, [*asked, 9, 9], snapshots=[100, len(chat), len(asked)])
+            chat = asked + [5] * 20
+    assert max(targets) < 5
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_the_choices_of_a_question_score_their_context_once(hybrid):
+    def scores(reply):
+        events = [event for event in reply.events if isinstance(event, PromptScores)]
+        assert [event.start for event in events] == [
+            *accumulate([1, *(len(event.logprobs) for event in events[:-1])])
+        ]
+        return [logprobs for event in events for logprobs in event.logprobs]
+
+    def logits_after(history):
+        return np.random.default_rng(history[-9:]).standard_normal(256, np.float32)
+
+    context = random_tokens(300)
+    prompts = [context + [choice] * 3 for choice in (1, 2, 3, 3, 4)]
+    with scripted(hybrid=hybrid) as engine:
+        engine.backend.logits_after, reused = logits_after, []
+        for prompt, alternatives in zip(prompts, (2, 2, 2, 0, 3), strict=True):
+            request = Request(prompt, max_tokens=0, prompt_logprobs=alternatives)
+            reply = ask(engine, request)
+            assert scores(reply) == scores(ask(engine, replace(request, reuse=False)))
+            reused.append(reply.stats.cached_tokens)
+    assert reused == ([0, 0, 299, 299, 0] if hybrid else [0, 299, 299, 302, 0])
 
 
 def python_calls(conversations, length):

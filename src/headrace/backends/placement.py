@@ -27,6 +27,7 @@ class Capacity:
     chunk: int  # most tokens in one piece of a prompt
     window: int  # most tokens of a prompt that go through the layers together
     kv_type: KvType = "f16"
+    ram_state_slots: int = 0  # beside a GPU, for more snapshots; the backends never see them
 
 
 @dataclass(frozen=True)

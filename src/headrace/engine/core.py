@@ -5,12 +5,16 @@ from time import perf_counter
 
 from headrace.backends.protocol import Span, Step
 from headrace.backends.sampling import Adjustment, LogprobsQuery
+from headrace.engine.cache import scores
+from headrace.engine.cache.disk import DiskCache
+from headrace.engine.cache.manager import KVCacheManager, Restore
 from headrace.engine.model_runner import ModelRunner
 from headrace.engine.output_processor import OutputProcessor
+from headrace.engine.pass_limits import PassLimits
 from headrace.engine.prefill import PrefillJob
 from headrace.engine.queues import Queues, as_user_error
 from headrace.engine.request_state import Moment, RequestState
-from headrace.engine.requests import Failed, Finished, Progress
+from headrace.engine.requests import Failed, Finished, Progress, PromptScores
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.speculative.speculator import Speculator
 from headrace.engine.status import Totals
@@ -19,6 +23,7 @@ from headrace.errors import DeviceError, HeadraceError
 
 _PROGRESS_SECONDS = 0.25
 _FAILURES_UNTIL_UNHEALTHY = 3
+_JOB_YIELDS_FOR = 8  # times its last turn, to short prompts that are being read in steps
 _MOST_STEPS_A_TURN = 64  # so that the status is still taken now and then
 
 
@@ -29,21 +34,26 @@ class EngineCore:
         self,
         runner: ModelRunner,
         speculator: Speculator | None = None,
+        disk: DiskCache | None = None,
         job_turn_seconds: float = 0.025,
     ) -> None:
         """Between two steps, a job runs pieces for at least `job_turn_seconds`."""
-        self.scheduler = Scheduler(runner.capacity, runner.recurrent, self._complete_pages)
+        memory = KVCacheManager(runner.capacity, runner.recurrent, self._try_copy_state, disk)
+        self.scheduler = Scheduler(runner.capacity, memory, self._complete_pages)
         self.totals = Totals()
         self.queues = Queues()
         self.problem: str | None = None
         self.prefill_tok_s = 0.0  # of the latest prompt
         self.decode_seconds = 0.0  # spent so far in turns in which some sequence was decoding
-        self._outputs = OutputProcessor(self.scheduler.memory, self.queues, self.totals)
+        self._outputs = OutputProcessor(memory, self.queues, self.totals)
         self._speculator = speculator
+        self._disk = disk
         self._runner = runner
         self._mtp = speculator.mtp if speculator else None
         self._job_turn_seconds = job_turn_seconds
         self._job: PrefillJob | None = None
+        self._job_due = 0.0
+        self._pass_limits = PassLimits(runner.capacity.chunk, runner.capacity.window)
         self._step_seconds = 0.0
         self._failures_in_a_row = 0
         self._progress_due = 0.0
@@ -70,9 +80,22 @@ class EngineCore:
             else:
                 self._failures_in_a_row, self.problem = 0, None
                 self._retire(generations)
-        if self._job:
+        if self._job and not (self._short_prompt_is_read() and perf_counter() < self._job_due):
             self._advance_job(self._job)
+        self.save_some(patient=False)
         self.decode_seconds += decoding * (perf_counter() - began)
+
+    def save_some(self, *, patient: bool) -> bool:
+        """Write a little of the prompt cache to disk. False if nothing is left."""
+        try:
+            return self._disk is not None and self._disk.save_some(patient=patient)
+        except Exception as error:  # only the cache is the worse for it
+            self._note_failure(as_user_error(error))
+            return False
+
+    def _short_prompt_is_read(self) -> bool:
+        others = (each for each in self.scheduler.running if each is not self.scheduler.job)
+        return any(not (each.first_token or each.in_step) for each in others)
 
     def _run_steps(self, generations: list[RequestState], spans: list[Span]) -> None:
         """A GPU idles from a step's end to the next one's start. So each step is planned during
@@ -187,29 +210,42 @@ class EngineCore:
             return False
         generation, restore = admission
         try:
-            if generation.admitted is None:
-                generation.admitted = Moment(perf_counter(), self._runner.counters())
-                generation.cached_tokens = generation.computed
-                self.totals.prompt_tokens += generation.prompt_tokens
-                self.totals.cached_tokens += generation.cached_tokens
-                self._report_progress(generation, 0.0)
-            if restore.page:
-                self._runner.copy_page(*restore.page)
-            if restore.state:
-                self._runner.copy_state(*restore.state)
+            moment = generation.admitted or Moment(perf_counter(), self._runner.counters())
+            if not self._restore(generation, restore):
+                self.scheduler.start_over(generation)
+                return True
         except Exception as error:
             self._fail([generation], error)
+            return True
+        if generation.admitted is None:
+            generation.admitted, generation.cached_tokens = moment, generation.computed
+            self.totals.prompt_tokens += generation.prompt_tokens
+            self.totals.cached_tokens += generation.cached_tokens
+            self._report_progress(generation, 0.0)
         if generation is self.scheduler.job:
-            report = partial(self.queues.post, generation)
-            publish = self.scheduler.publish
-            self._job = PrefillJob(self._runner, self._mtp, generation, publish, report)
+            report = partial(self._report_scores, generation)
+            longest_pass = self._pass_limits.of(generation)
+            self._job = PrefillJob(
+                self._runner, self._mtp, generation, longest_pass, self._end_pass, report
+            )
         return True
+
+    def _restore(self, generation: RequestState, restore: Restore) -> bool:
+        """False if a file of the prompt cache was damaged."""
+        if restore.scores:
+            self.queues.post(generation, restore.scores)
+        if restore.page:
+            self._runner.copy_page(*restore.page)
+        if restore.state:
+            self._runner.copy_state(*restore.state)
+        return not (restore.stored and self._disk) or self._disk.load(restore.stored, generation)
 
     def _advance_job(self, job: PrefillJob) -> None:
         # On a CPU a step can be long, and the job gets as long. A GPU's step also waits for the
         # pieces queued before it, so its duration says nothing.
         on_cpu = self._runner.gpu is None and len(self.scheduler.running) > 1
-        deadline = perf_counter() + max(self._job_turn_seconds, self._step_seconds if on_cpu else 0)
+        began = perf_counter()
+        deadline = began + max(self._job_turn_seconds, self._step_seconds if on_cpu else 0)
         try:
             self.queues.deliver()
             while (unfinished := job.advance()) and not self.queues.news:
@@ -218,13 +254,31 @@ class EngineCore:
         except Exception as error:
             self._fail([job.generation], error)
             return
+        self._job_due = (now := perf_counter()) + _JOB_YIELDS_FOR * (now - began)
         if job.generation.admitted and job.generation.first_token is None:
-            self.prefill_tok_s = job.tokens_done / (perf_counter() - job.generation.admitted.time)
+            self.prefill_tok_s = job.tokens_done / (now - job.generation.admitted.time)
         if not unfinished:
             self._job = None
             self.scheduler.end_job()
         elif perf_counter() >= self._progress_due and job.generation.first_token is None:
             self._report_progress(job.generation, job.fraction)
+
+    def _end_pass(self, generation: RequestState) -> None:
+        self.scheduler.publish(generation)
+        self.scheduler.memory.keep_progress(generation, self._try_copy_state)
+
+    def _report_scores(self, generation: RequestState, event: PromptScores) -> None:
+        if generation.scores is not None:
+            scores.write(generation.scores, event)
+        self.queues.post(generation, event)
+
+    def _try_copy_state(self, source: int, target: int) -> bool:
+        try:
+            self._runner.copy_state(source, target)
+        except Exception as error:  # only a snapshot is lost
+            self._note_failure(as_user_error(error))
+            return False
+        return True
 
     def _complete_pages(self, generation: RequestState) -> None:
         """The MTP block lags behind the model, and must not in pages that others will read."""
@@ -276,7 +330,9 @@ class EngineCore:
                     self._end(generation, Finished(outcome, generation.stats(moment), full))
 
     def _end(self, generation: RequestState, event: Finished | Failed) -> None:
-        if generation is self.scheduler.job:
+        if self._job and generation is self._job.generation:
+            if generation.outcome == "cancelled":
+                self._pass_limits.note_cancelled(generation, self._job.tokens_done)
             self._close_job()
         failed = isinstance(event, Failed)
         self.scheduler.remove(generation, failed=failed)

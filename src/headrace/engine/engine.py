@@ -16,6 +16,8 @@ import numpy as np
 
 from headrace.arrays import Floats
 from headrace.backends.sampling import MOST_LOGPROBS
+from headrace.engine.cache import scores
+from headrace.engine.cache.disk import DiskCache
 from headrace.engine.core import EngineCore
 from headrace.engine.model_runner import ModelRunner
 from headrace.engine.queues import Queues, as_user_error
@@ -73,6 +75,7 @@ class Engine:
         runner: ModelRunner,
         *,
         speculator: Speculator | None = None,
+        disk: DiskCache | None = None,
         plan: Plan | None = None,
         resources: ExitStack | None = None,
         check_files: Callable[[], None] = lambda: None,
@@ -85,7 +88,7 @@ class Engine:
         self.plan = plan
         self.speculator = speculator
         self.max_waiting = 256
-        self._loop = EngineCore(runner, speculator)
+        self._loop = EngineCore(runner, speculator, disk)
         self._process = os.getpid()
         self._queues = self._loop.queues
         self._refusal: str | None = None  # why no more requests are taken
@@ -235,7 +238,8 @@ class Engine:
             len(prompt),
             min(room, wanted),
             in_step,
-            wanted > room,
+            context_bound=wanted > room,
+            scores=scores.new_table(request, self.model.vocabulary_size),
         )
 
     def _token_ids(self, values: Iterable[int], what: str) -> list[int]:
@@ -273,6 +277,8 @@ class Engine:
         self._status = replace(self._take_status(), decode_tok_s=0.0)
         self._queues.deliver()
         loop.scheduler.memory.audit(running=())
+        while not self._queues.news and loop.save_some(patient=True):
+            pass
 
     def _take_status(self) -> Status:
         loop, scheduler = self._loop, self._loop.scheduler

@@ -34,6 +34,7 @@ class PrefillJob:
         runner: ModelRunner,
         mtp: MtpDrafter | None,
         generation: RequestState,
+        longest_pass: int,
         publish: Callable[[RequestState], None],
         report: Callable[[PromptScores], None],
     ) -> None:
@@ -42,6 +43,7 @@ class PrefillJob:
         self._mtp = mtp
         output_is_read = generation.owes_scores or mtp is not None
         self._unread_layer = None if output_is_read else runner.model.layers[-1]
+        self._longest_pass = longest_pass
         self._publish = publish
         self._report = report
         self._tokens = len(generation.tokens) - 1 - generation.computed
@@ -60,7 +62,7 @@ class PrefillJob:
         self._pieces.close()
 
     def _run(self) -> Generator[None, None, None]:
-        generation, window = self.generation, self._runner.capacity.window
+        generation, window = self.generation, self._longest_pass
         for start, end in cut(generation.computed, len(generation.tokens) - 1, window):
             yield from self._run_window(start, end)
             generation.computed = end

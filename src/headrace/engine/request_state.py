@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from headrace.arrays import Floats
 from headrace.engine.cache.radix import Node, Tokens
+from headrace.engine.cache.scores import Table
+from headrace.engine.cache.snapshots import Snapshot
 from headrace.engine.requests import FinishReason, Listener, Request, Stats
 from headrace.engine.sampling.sampler import Sampler
 from headrace.engine.speculative.lookup import Lookup
@@ -42,11 +44,14 @@ class RequestState:
     nodes: list[Node] = field(default_factory=list)
     state: int = 0
     snapshots: dict[int, int] = field(default_factory=dict)  # position -> slot set aside for it
+    turn: list[Snapshot] = field(default_factory=list)  # those taken, while they last
+    outgrown: Snapshot | None = None  # to be retired once it has a successor
     lookup: Lookup = field(default_factory=Lookup)
     trail: tuple[int, ...] = ()  # slots lent for one speculative step
     undrafted: list[Floats] = field(default_factory=list)  # latest rows the MTP block has not read
 
     scored: int = 0  # prompt positions whose logits have been reported
+    scores: Table | None = None  # their logprobs, if the prefix cache is to keep them
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

@@ -3,25 +3,33 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import islice
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.protocol import Span
 from headrace.engine.cache.manager import KVCacheManager, Restore
 from headrace.engine.request_state import RequestState
 
+_LOOK_PAST = 16  # waiting requests, for a short one, while a long prompt is being read
+_SHORTER_BY = 8  # than what is left of that prompt: steps read a prompt several times more slowly
+
 
 class Scheduler:
     """First come, first served. When pages run out, the latest arrival goes back to the queue.
 
     A sequence with much to catch up on becomes the `job`, which is prefilled layer by layer up
-    to its last token. All others advance together in steps.
+    to its last token. All others advance together in steps, and so do much shorter prompts that
+    arrive meanwhile.
     """
 
     def __init__(
-        self, capacity: Capacity, recurrent: bool, before_sharing: Callable[[RequestState], None]
+        self,
+        capacity: Capacity,
+        memory: KVCacheManager,
+        before_sharing: Callable[[RequestState], None],
     ) -> None:
         self._before_sharing = before_sharing
-        self.memory = KVCacheManager(capacity, recurrent)
+        self.memory = memory
         self.waiting: deque[RequestState] = deque()
         self.running: list[RequestState] = []
         self.paused: list[RequestState] = []
@@ -29,7 +37,7 @@ class Scheduler:
         self.preemptions = 0
         self._capacity = capacity
         # Matching a long prompt is not free, so a refusal stands until something changes.
-        self._refused: RequestState | None = None
+        self._refused: set[RequestState] = set()
 
     def __contains__(self, generation: RequestState) -> bool:
         return any(generation in group for group in (self.running, self.paused, self.waiting))
@@ -37,39 +45,52 @@ class Scheduler:
     @property
     def steady(self) -> bool:
         """Whether the same sequences will make up each step, until one ends or another arrives."""
-        return self.job is None and not self._may_admit
-
-    @property
-    def _may_admit(self) -> bool:
-        has_room = len(self.running) < self._capacity.sequences
-        return has_room and bool(self.waiting) and self.waiting[0] is not self._refused
+        return self.job is None and self._candidate() is None
 
     def admit_next(self) -> tuple[RequestState, Restore] | None:
-        if not self._may_admit:
-            return None
-        generation = self.waiting[0]
-        prefix = self.memory.find(generation)
-        behind = len(generation.tokens) - prefix.length
-        needs_job = behind > 1 and (
-            behind > self._capacity.step_rows or generation.owes_scores or generation.in_step
-        )
-        # A spare page for each running sequence keeps a newcomer from being preempted at once.
-        fits = self.memory.fits(generation, prefix, spare_pages=len(self.running))
-        if not fits or (needs_job and self.job):
-            self._refused = generation
-            return None
-        self.running.append(self.waiting.popleft())
-        if needs_job:
-            self.job = generation
-        return generation, self.memory.admit(generation, prefix)
+        while generation := self._candidate():
+            prefix = self.memory.find(generation)
+            behind = len(generation.tokens) - prefix.length
+            needs_job = behind > 1 and (
+                generation.owes_scores or generation.in_step or behind > self._longest_ride()
+            )
+            # A spare page for each running sequence keeps a newcomer from being preempted at once.
+            fits = self.memory.fits(generation, prefix, spare_pages=len(self.running))
+            if not fits or (needs_job and self.job):
+                self._refused.add(generation)
+                continue
+            self.waiting.remove(generation)
+            self.running.append(generation)
+            if needs_job:
+                self.job = generation
+            return generation, self.memory.admit(generation, prefix)
+        return None
+
+    def _candidate(self) -> RequestState | None:
+        if self.waiting and len(self.running) < self._capacity.sequences:
+            for generation in islice(self.waiting, _LOOK_PAST if self.job else 1):
+                if generation not in self._refused:
+                    return generation
+        return None
+
+    def _longest_ride(self) -> int:
+        """The most tokens that a sequence catches up on in steps."""
+        left = len(self.job.tokens) - self.job.computed if self.job else 0
+        return max(self._capacity.step_rows, left // _SHORTER_BY)
+
+    def start_over(self, generation: RequestState) -> None:
+        """Undo an admission."""
+        self.remove(generation, failed=True)
+        self.waiting.appendleft(generation)
 
     def publish(self, generation: RequestState) -> None:
         self._before_sharing(generation)
         self.memory.publish(generation)
-        self._refused = None
+        self._refused.clear()
 
     def end_job(self) -> None:
-        job, self.job, self._refused = self.job, None, None
+        job, self.job = self.job, None
+        self._refused.clear()
         if job:
             self.follow_reader(job)
 
@@ -148,7 +169,7 @@ class Scheduler:
         self.preemptions += 1
 
     def remove(self, generation: RequestState, *, failed: bool = False) -> None:
-        self._refused = None
+        self._refused.clear()
         if generation not in self.running:
             (self.paused if generation in self.paused else self.waiting).remove(generation)
             return

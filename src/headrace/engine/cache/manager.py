@@ -1,13 +1,20 @@
 """Who owns each KV page and recurrent-state slot: nobody, a sequence, or the prefix cache."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
+from headrace.engine.cache import scores
+from headrace.engine.cache.disk import DiskCache, Stored
 from headrace.engine.cache.radix import Node, RadixCache
+from headrace.engine.cache.snapshots import Snapshot, StatePool
 from headrace.engine.request_state import RequestState
+from headrace.engine.requests import PromptScores
 from headrace.engine.status import Usage
+
+_NEAR_TOKENS = PAGE_TOKENS // 4  # so few are not worth a snapshot
+_UNLIKELY = 64  # how many times less a snapshot is worth that only an edit or a shortcut would use
 
 
 def pages_for(tokens: int) -> int:
@@ -21,11 +28,13 @@ class Prefix:
     path: list[Node]
     length: int  # where the sequence can resume
     matched: int  # where it leaves the tokens seen before
-    snapshots: dict[int, int]
+    snapshots: dict[int, Snapshot]
+    scored: int  # how many of its positions need no logits
+    stored: Stored | None  # the files that it resumes from, if they go further than memory
 
     @property
     def shared(self) -> list[Node]:
-        return self.path[: self.length // PAGE_TOKENS]
+        return self.path[: min(self.length, self.matched) // PAGE_TOKENS]
 
 
 @dataclass(frozen=True)
@@ -35,48 +44,60 @@ class Restore:
 
     page: tuple[int, int] | None
     state: tuple[int, int] | None
+    stored: Stored | None
+    scores: PromptScores | None  # remembered from an earlier request
 
 
 class KVCacheManager:
-    def __init__(self, capacity: Capacity, recurrent: bool) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        recurrent: bool,
+        spill: Callable[[int, int], bool],
+        disk: DiskCache | None,
+    ) -> None:
         self._capacity = capacity
         self._recurrent = recurrent
-        self._slot_count = capacity.state_slots if recurrent else 0
+        self._disk = disk
+        slots = (capacity.state_slots, capacity.ram_state_slots) if recurrent else (0, 0)
+        self._states = StatePool(*slots, spill)
         self._tree = RadixCache()
         # Lowest ids first, and reused first: memory that is never touched is never resident.
         self._free_pages = list(reversed(range(capacity.pages)))
-        self._free_slots = list(reversed(range(self._slot_count)))
 
     @property
     def _available_pages(self) -> int:
         return len(self._free_pages) + self._tree.idle_pages
-
-    @property
-    def _available_slots(self) -> int:
-        return len(self._free_slots) + self._tree.snapshot_count
 
     def page_usage(self) -> Usage:
         total = self._capacity.pages
         return Usage(total, total - self._available_pages, self._tree.idle_pages)
 
     def slot_usage(self) -> Usage:
-        total = self._slot_count
-        return Usage(total, total - self._available_slots, self._tree.snapshot_count)
+        total = self._states.slots
+        return Usage(total, total - self._states.available, self._states.cached)
 
     def find(self, generation: RequestState) -> Prefix:
-        key = generation.cache_key
-        # Logits are not cached, so every position whose logits are wanted must be run.
-        limit = generation.scored if generation.owes_scores else len(generation.tokens) - 1
-        path, matched = self._tree.match(key, limit if generation.request.reuse else 0)
-        if not self._recurrent:
-            return Prefix(path, matched, matched, {})
+        key, scored = generation.cache_key, generation.scored
+        limit = len(generation.tokens) - 1 if generation.request.reuse else 0
+        if generation.owes_scores:
+            if generation.scores is not None:
+                known = scores.recall(generation.scores, *self._tree.match(key, limit + 1))
+                scored = max(scored, known - 1)
+            limit = min(limit, scored)  # every position whose logits are wanted must be run
+        path, matched = self._tree.match(key, limit)
         snapshots = self._tree.snapshots_along(path, key, matched)
-        return Prefix(path, max(snapshots, default=0), matched, snapshots)
+        length = max(snapshots, default=0) if self._recurrent else matched
+        if self._disk and limit - length >= _NEAR_TOKENS:
+            stored = self._disk.find(key, limit, matched // PAGE_TOKENS)
+            if stored.length > length:
+                return Prefix(path, stored.length, matched, snapshots, scored, stored)
+        return Prefix(path, length, matched, snapshots, scored, None)
 
     def fits(self, generation: RequestState, prefix: Prefix, spare_pages: int) -> bool:
         in_use = sum(node.holders > 0 for node in prefix.shared)
         needed = pages_for(len(generation.tokens)) - in_use + spare_pages
-        has_slot = not self._recurrent or self._available_slots > 0
+        has_slot = not self._recurrent or self._states.available > 0
         return has_slot and needed <= self._available_pages
 
     def admit(self, generation: RequestState, prefix: Prefix) -> Restore:
@@ -84,23 +105,37 @@ class KVCacheManager:
         generation.nodes = prefix.shared
         for node in generation.nodes:
             self._tree.hold(node)
-        partial = prefix.path[len(generation.nodes)] if prefix.length % PAGE_TOKENS else None
-        if partial:
+        partial = None
+        if prefix.length % PAGE_TOKENS and not prefix.stored:
+            partial = prefix.path[len(generation.nodes)]
             self._tree.touch(partial)
         state_copy = self._admit_state(generation, prefix) if self._recurrent else None
         generation.pages = tuple(node.page for node in generation.nodes)
         self.grow(generation, len(generation.tokens))
         page_copy = (partial.page, generation.pages[len(generation.nodes)]) if partial else None
-        return Restore(page_copy, state_copy)
+        recalled = None
+        if generation.scores is not None and prefix.scored > generation.scored:
+            recalled = scores.read(generation.scores, generation.scored + 1, prefix.scored + 1)
+            generation.scored = prefix.scored
+        return Restore(page_copy, state_copy, prefix.stored, recalled)
 
     def _admit_state(self, generation: RequestState, prefix: Prefix) -> tuple[int, int] | None:
-        for position in (prefix.length, *generation.request.snapshots):
+        resumed, hints = prefix.snapshots.get(prefix.length), generation.request.snapshots
+        if resumed and resumed.ends_turn:
+            for snapshot in resumed.turn:
+                self._states.retire(snapshot)
+            if not (prefix.length in hints or _ends_turn(generation, prefix.length)):
+                generation.outgrown = resumed
+        for position in (*hints, prefix.length):
             if position in prefix.snapshots:
-                self._tree.touch_snapshot(prefix.snapshots[position])
-        generation.state = self._take_slot()
-        positions = self._snapshot_positions(generation, prefix)[: self._available_slots]
-        generation.snapshots = {position: self._take_slot() for position in sorted(positions)}
-        return (prefix.snapshots[prefix.length], generation.state) if prefix.length else None
+                self._states.touch(prefix.snapshots[position])
+        source = resumed.slot if resumed else None
+        generation.state = self._states.take(resumed)
+        positions = self._snapshot_positions(generation, prefix)[: self._states.available]
+        generation.snapshots = {
+            position: self._states.take(resumed) for position in sorted(positions)
+        }
+        return None if source is None else (source, generation.state)
 
     def _snapshot_positions(self, generation: RequestState, prefix: Prefix) -> list[int]:
         """Where to save the state during this prefill, most useful first."""
@@ -115,7 +150,7 @@ class KVCacheManager:
         # its end, for when it is sent again.
         for position in (prefix.matched, last):
             nearest = max(other for other in (prefix.length, *positions, 0) if other <= position)
-            if position - nearest >= PAGE_TOKENS // 4:
+            if position - nearest >= _NEAR_TOKENS:
                 positions.append(position)
         return positions
 
@@ -131,17 +166,17 @@ class KVCacheManager:
     @property
     def spare_trail_slots(self) -> int:
         """How many of a step's tokens it can be made possible to go back to."""
-        return self._available_slots if self._recurrent else self._capacity.step_rows**2
+        return self._states.available if self._recurrent else self._capacity.step_rows**2
 
     def lend_trail(self, generation: RequestState, tokens: int) -> tuple[int, ...]:
         if self._recurrent:
-            generation.trail = tuple(self._take_slot() for _ in range(tokens))
+            generation.trail = tuple(self._states.take() for _ in range(tokens))
         return generation.trail
 
     def settle_trail(self, generation: RequestState, kept: int) -> None:
         """Go on from the state after the span's token `kept`, and take the other slots back."""
         if trail := generation.trail:
-            self._free_slots += [generation.state, *trail[:kept], *trail[kept + 1 :]]
+            self._states.give_back(generation.state, *trail[:kept], *trail[kept + 1 :])
             generation.state, generation.trail = trail[kept], ()
 
     def publish(self, generation: RequestState) -> None:
@@ -169,45 +204,77 @@ class KVCacheManager:
                 nodes.append(twin)
             else:
                 self._tree.touch(twin)
+                break
+            if generation.scores is not None:
+                end = min(start + len(tokens), generation.scored + 1)
+                scores.remember(nodes[-1], generation.scores[start:end])
         generation.pages = tuple(pages)
 
-    def _keep_snapshot(self, generation: RequestState, position: int, slot: int) -> None:
-        if not self._tree.add_snapshot(generation.nodes, generation.cache_key, position, slot):
-            self._free_slots.append(slot)
+    def keep_progress(self, generation: RequestState, copy: Callable[[int, int], bool]) -> None:
+        """Between two passes of a prompt, take a snapshot that a retry could resume from."""
+        unfinished = generation.computed < len(generation.tokens) - 1
+        if not (unfinished and generation.request.reuse and self._states.available):
+            return
+        if copy(generation.state, slot := self._states.take()):
+            self._keep_snapshot(generation, generation.computed, slot, passing=True)
+        else:
+            self._states.give_back(slot)
+
+    def _keep_snapshot(
+        self, generation: RequestState, position: int, slot: int, *, passing: bool = False
+    ) -> None:
+        """File `slot` as the state before `position`, unless that state is already known."""
+        depth = position // PAGE_TOKENS
+        home = (generation.nodes[depth - 1] if depth else self._tree.root).snapshots
+        rest = generation.cache_key(depth * PAGE_TOKENS, position)
+        ends_turn = passing or _ends_turn(generation, position)
+        if ends_turn and generation.outgrown:
+            self._states.retire(generation.outgrown)
+            generation.outgrown = None
+        if rest in home:
+            self._states.touch(home[rest])
+            self._states.give_back(slot)
+            return
+        hints = sorted(set(generation.request.snapshots))
+        follows = any(each.ends_turn and not each.retired for each in generation.turn)
+        worth = position // _UNLIKELY if follows or position in hints[1:-1] else position
+        snapshot = Snapshot(home, rest, slot, worth, generation.turn, ends_turn)
+        self._states.keep(snapshot)
+        if passing:
+            generation.outgrown = snapshot
 
     def release(self, generation: RequestState, *, state_valid: bool) -> None:
         """Take everything back. A valid state stays as a snapshot, with the pages before it."""
         if state_valid:
             self.publish(generation)
         if self._recurrent:
-            self._free_slots += [*generation.snapshots.values(), *generation.trail]
+            self._states.give_back(*generation.snapshots.values(), *generation.trail)
             if state_valid and generation.request.reuse and generation.computed:
                 self._keep_snapshot(generation, generation.computed, generation.state)
             else:
-                self._free_slots.append(generation.state)
+                self._states.give_back(generation.state)
         self._free_pages += reversed(generation.pages[len(generation.nodes) :])
         for node in reversed(generation.nodes):
             self._tree.let_go(node)
+        if self._disk:
+            self._disk.save_later(self._tree, generation)
         generation.pages, generation.nodes, generation.snapshots = (), [], {}
         generation.computed, generation.trail, generation.undrafted = 0, (), []
 
     def _take_page(self) -> int:
         if self._free_pages:
             return self._free_pages.pop()
-        page, slots = self._tree.evict_page()
-        self._free_slots += slots
-        return page
-
-    def _take_slot(self) -> int:
-        return self._free_slots.pop() if self._free_slots else self._tree.evict_snapshot()
+        node = self._tree.evict()
+        for snapshot in list(node.snapshots.values()):
+            self._states.drop(snapshot)
+        return node.page
 
     def audit(self, running: Iterable[RequestState]) -> None:
         """Raise unless every page and slot has exactly one owner and every count is right."""
         nodes = list(self._tree.nodes())
         pages = self._free_pages + [node.page for node in nodes]
-        slots = self._free_slots + [
-            slot for node in (self._tree.root, *nodes) for slot in node.snapshots.values()
-        ]
+        snapshots = [each for node in (self._tree.root, *nodes) for each in node.snapshots.values()]
+        slots: list[int] = []
         holders: Counter[Node] = Counter()
         for generation in running:
             holders.update(generation.nodes)
@@ -216,9 +283,16 @@ class KVCacheManager:
                 slots += [generation.state, *generation.snapshots.values()]
         checks = {
             "pages": sorted(pages) == list(range(self._capacity.pages)),
-            "state slots": sorted(slots) == list(range(self._slot_count)),
+            "state slots": self._states.accounts_for(snapshots, slots),
             "holders": all(node.holders == holders[node] for node in nodes),
             "idle pages": self._tree.idle_pages == len(nodes) - len(holders),
         }
         if wrong := [name for name, holds in checks.items() if not holds]:
             raise RuntimeError(f"the engine has lost count of its {' and '.join(wrong)}")
+
+
+def _ends_turn(generation: RequestState, position: int) -> bool:
+    """Whether only the same conversation is likely to come this far."""
+    end = generation.prompt_tokens - 1
+    last_hint = min(max(generation.request.snapshots, default=0), end)
+    return position >= max(last_hint, end - _NEAR_TOKENS)

@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+import numpy as np
+from numpy.typing import NDArray
+
 from headrace.backends.placement import PAGE_TOKENS
+from headrace.engine.cache.snapshots import Snapshot
 
 Tokens = tuple[int, ...]
 Key = Callable[[int, int], Tokens]  # a sequence's tokens from one position to another
@@ -22,12 +26,13 @@ class Node:
     then serves every child that starts with those tokens, whichever sequence made it.
     """
 
-    parent: "Node | None"
+    parent: "Node | None"  # None for the root, and once it has been removed
     tokens: Tokens
     page: int
     holders: int = 0
     children: list["Node"] = field(default_factory=list)  # sorted by tokens
-    snapshots: dict[Tokens, int] = field(default_factory=dict)
+    snapshots: dict[Tokens, Snapshot] = field(default_factory=dict)
+    scores: NDArray[np.float64] | None = None  # of its first tokens; see scores.py
 
     def closest_child(self, tokens: Tokens) -> tuple["Node", int]:
         """The child that shares the most leading tokens, and how many; (self, 0) if none does."""
@@ -53,15 +58,10 @@ class RadixCache:
     def __init__(self) -> None:
         self.root = Node(None, (), -1)
         self._idle: OrderedDict[Node, None] = OrderedDict()
-        self._snapshots: OrderedDict[int, tuple[Node, Tokens]] = OrderedDict()  # by slot
 
     @property
     def idle_pages(self) -> int:
         return len(self._idle)
-
-    @property
-    def snapshot_count(self) -> int:
-        return len(self._snapshots)
 
     def nodes(self) -> Iterator[Node]:
         stack = list(self.root.children)
@@ -82,15 +82,15 @@ class RadixCache:
                 length += shared
         return path, length
 
-    def snapshots_along(self, path: Sequence[Node], key: Key, limit: int) -> dict[int, int]:
-        """Position -> slot of every snapshot of a prefix of at most `limit` tokens."""
+    def snapshots_along(self, path: Sequence[Node], key: Key, limit: int) -> dict[int, Snapshot]:
+        """By position, every snapshot of a prefix of at most `limit` tokens."""
         found = {}
         for depth, node in enumerate([self.root, *path[: limit // PAGE_TOKENS]]):
             start = depth * PAGE_TOKENS
-            for rest, slot in node.snapshots.items():
+            for rest, snapshot in node.snapshots.items():
                 end = start + len(rest)
                 if end <= limit and key(start, end) == rest:
-                    found[end] = slot
+                    found[end] = snapshot
         return found
 
     def add(self, parent: Node, tokens: Tokens, page: int) -> Node:
@@ -103,6 +103,7 @@ class RadixCache:
         assert leaf.parent is not None and not leaf.children
         siblings = leaf.parent.children
         del siblings[bisect_left(siblings, leaf.tokens, key=_BY_TOKENS)]
+        leaf.parent = None
 
     def hold(self, node: Node) -> None:
         node.holders += 1
@@ -118,31 +119,8 @@ class RadixCache:
         if not node.holders:
             self._idle.move_to_end(node)
 
-    def evict_page(self) -> tuple[int, list[int]]:
-        """Give up the least recently used page, and the snapshots that needed it."""
+    def evict(self) -> Node:
+        """Give up the least recently used page."""
         node, _ = self._idle.popitem(last=False)
         self.remove(node)
-        slots = list(node.snapshots.values())
-        for slot in slots:
-            del self._snapshots[slot]
-        return node.page, slots
-
-    def add_snapshot(self, path: Sequence[Node], key: Key, end: int, slot: int) -> bool:
-        """File `slot` as the state after `end` tokens, unless that state is already known."""
-        depth = end // PAGE_TOKENS
-        node = path[depth - 1] if depth else self.root
-        rest = key(depth * PAGE_TOKENS, end)
-        if rest in node.snapshots:
-            self.touch_snapshot(node.snapshots[rest])
-            return False
-        node.snapshots[rest] = slot
-        self._snapshots[slot] = node, rest
-        return True
-
-    def touch_snapshot(self, slot: int) -> None:
-        self._snapshots.move_to_end(slot)
-
-    def evict_snapshot(self) -> int:
-        slot, (node, rest) = self._snapshots.popitem(last=False)
-        del node.snapshots[rest]
-        return slot
+        return node
