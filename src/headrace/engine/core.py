@@ -254,7 +254,8 @@ class EngineCore:
         except Exception as error:
             self._fail([job.generation], error)
             return
-        self._job_due = (now := perf_counter()) + _JOB_YIELDS_FOR * (now - began)
+        now = perf_counter()
+        self._job_due = now + _JOB_YIELDS_FOR * max(now - began, self._job_turn_seconds)
         if job.generation.admitted and job.generation.first_token is None:
             self.prefill_tok_s = job.tokens_done / (now - job.generation.admitted.time)
         if not unfinished:
