@@ -87,6 +87,68 @@ def test_piped_input_is_the_prompt(headrace, model, scripted, monkeypatch):
     assert prompts(scripted) == ["The capital is "]
 
 
+def test_piped_text_and_every_file_go_before_the_prompt(
+    headrace, model, scripted, monkeypatch, tmp_path
+):
+    for name in "ab":
+        (tmp_path / name).write_text(f"File {name}\n")
+    type_in(monkeypatch, b"Piped\n")
+    assert (
+        headrace("run", model, "Sum up", "--file", tmp_path / "a", "--file", tmp_path / "b")[0] == 0
+    )
+    assert prompts(scripted) == ["|user\nPiped\n\nFile a\n\nFile b\n\nSum up|\n|assistant\n"]
+
+
+def test_an_empty_pipe_is_a_mistake_only_without_other_text(headrace, model, scripted, monkeypatch):
+    type_in(monkeypatch, b"\n")
+    assert "Standard input is empty" in headrace("run", model)[2]
+    assert headrace("run", model, "Q", "--quiet") == (0, "Paris\n", "")
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize(
+    ("option", "source"),
+    [
+        ("--json-schema", '{"const": 42}'),
+        ("--grammar", 'root ::= "42"'),
+        ("--grammar", 'start: "42"'),
+    ],
+)
+def test_a_script_gets_only_an_answer_of_its_format(
+    headrace, model, scripted, tmp_path, option, source, in_file
+):
+    if in_file:
+        (tmp_path / "format").write_text(source + "\n", "utf-8-sig", newline="\r\n")
+        source = tmp_path / "format"
+    assert headrace("run", model, "Q", option, source, "--quiet") == (0, "42\n", "")
+
+
+def test_a_formatted_answer_that_is_cut_short_is_an_error(headrace, model, scripted):
+    code, _, notes = headrace(
+        "run", model, "Q", "--json-schema", '{"const": 42}', "--max-tokens", 1
+    )
+    assert code == 1 and "cut short" in notes
+
+
+def test_closed_descriptors(headrace, model, scripted, monkeypatch):
+    with monkeypatch.context() as closed:
+        closed.setattr(sys, "stdout", None)
+        code, _, notes = headrace("run", model, "Q")
+    assert code == 1 and notes.count("\n") == 1 and "Standard output is closed" in notes
+    monkeypatch.setattr(sys, "stderr", None)
+    assert json.loads(headrace("run", model, "Q", "--json")[1])["text"] == "Paris"
+    sys.stderr.close()
+
+
+def test_a_long_chat_drops_its_oldest_turns_and_says_so(headrace, model, scripted, monkeypatch):
+    lines = [f"Question {n:02}\n" for n in range(20)]
+    type_in(monkeypatch, "".join(lines).encode(), terminal=True)
+    code, text, notes = headrace("run", model, "--system", "RULES")
+    assert (code, text.count("Paris")) == (0, 20) and 0 < notes.count("are left out") < 10
+    last = prompts(scripted)[-1]
+    assert "RULES" in last and "Question 18" in last and "Question 00" not in last
+
+
 def test_a_chat_remembers_resets_and_survives_a_long_message(
     headrace, model, scripted, monkeypatch
 ):
@@ -117,6 +179,9 @@ def test_a_reply_cannot_command_the_terminal(headrace, model, scripted, monkeypa
         (["Q", "--raw", "--system", "S"], "--raw"),
         (["Q" * 99, "--context", "64"], "--context"),
         ([" "], "empty"),
+        (["Q", "--json-schema", "{oops"], "--json-schema"),
+        (["Q", "--grammar", "absent.gbnf"], "absent.gbnf"),
+        (["Q", "--chat-template", "absent.jinja"], "absent.jinja"),
         (["--file", "no such file"], "no such file"),
         (["--file", sys.executable], sys.executable),
         (["--file", "/dev/zero"], "/dev/zero"),
