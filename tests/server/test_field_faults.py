@@ -1,8 +1,6 @@
 """Faults that users met in other servers. The parsers' own cases are in tests/text."""
 
 import json
-import socket
-from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -153,10 +151,7 @@ def test_a_schema_binds_the_answer_and_not_the_thinking(server, thinking):
 def send_and_hold(server, **body):
     """Send a request on a socket of our own, which the caller closes to hang up."""
     payload = json.dumps({"max_tokens": 10**6, "ignore_eos": True} | body)
-    connection = socket.create_connection(("127.0.0.1", urlsplit(server.url).port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}"
-    connection.sendall(f"{head}\r\n\r\n{payload}".encode())
-    return connection
+    return server.connect("/v1/completions", payload.encode())
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -193,9 +193,9 @@ def test_a_response_cut_short_is_incomplete_and_leaves_its_call_out(server):
     assert (whole["output"], whole["incomplete_details"]) == ([], {"reason": "max_output_tokens"})
 
 
-def test_stored_state_is_refused(server):
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        server.openai.responses.create(model="any", input="Go", previous_response_id="resp_1")
+def test_a_hosted_conversation_is_refused(server):
+    with pytest.raises(openai.BadRequestError, match="conversation"):
+        server.openai.responses.create(model="any", input="Go", conversation="conv_1")
 
 
 def test_a_failure_in_the_engine_ends_one_reply_in_each_protocols_way():

@@ -2,12 +2,14 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -47,6 +49,25 @@ class Server:
 
     def post(self, path, **body):
         return self.http.post(path, content=json.dumps(body))
+
+    def connect(self, path=None, body=b"", *, length=None, closing=False):
+        """A socket that has sent a POST, if given a path, and reads only when the caller does."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
+        connection.settimeout(PATIENCE)
+        connection.connect(("127.0.0.1", urlsplit(self.url).port))
+        if path:
+            head = (
+                f"POST {path} HTTP/1.1\r\nHost: localhost\r\n" + "Connection: close\r\n" * closing
+            )
+            connection.sendall(
+                f"{head}Content-Length: {length or len(body)}\r\n\r\n".encode() + body
+            )
+        return connection
+
+    def stop(self):
+        """As SIGTERM would."""
+        self.listener.should_exit = True
 
     def chat(self, content="Hello", **body):
         body.setdefault("messages", [{"role": "user", "content": content}])
@@ -92,6 +113,13 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
+def peak_bytes(process):
+    """The most that it has had resident, as Linux reports it."""
+    return 1024 * int(
+        re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    )
+
+
 def documented(heading, url):
     """The first block of code under a heading of the server's page, pointed at `url`."""
     block = re.search(rf"# {heading}\n.*?```\w+\n(.*?)```", SERVER_PAGE, re.DOTALL)[1]
@@ -111,13 +139,14 @@ def serving(engine, text, **settings):
     with bind("127.0.0.1", 0) as listener, closing(service):
         uvicorn = http_server(service)
         server = Server(url_of(listener), engine, text)
+        server.service, server.listener = service, uvicorn
         thread = threading.Thread(target=uvicorn.run, args=([listener],), daemon=True)
         thread.start()
         try:
             yield server
         finally:
             server.http.close()
-            uvicorn.should_exit = True
+            server.stop()
             thread.join()
 
 

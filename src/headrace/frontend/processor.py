@@ -50,7 +50,8 @@ class Processor:
         self._sampling = {**generation.sampling, **(defaults or {})}
         self.max_tokens: int | None = self._sampling.pop("max_tokens", generation.max_tokens)
 
-    def choices(self, job: Job) -> list[Choice]:
+    def choices(self, job: Job, most_tokens: float = math.inf) -> list[Choice]:
+        """`most_tokens` bounds the sum of several prompts."""
         prompts = 1 if isinstance(job.prompt, Chat) else len(job.prompt)
         if not 0 < prompts * job.n <= MAX_CHOICES:
             raise RequestError(f"ask for between 1 and {MAX_CHOICES} choices in one request")
@@ -59,7 +60,12 @@ class Processor:
         job = replace(job, max_tokens=None if unlimited else wanted)
         if isinstance(job.prompt, Chat):
             return list(self._chat_choices(job, job.prompt))
-        return [choice for prompt in job.prompt for choice in self._raw_choices(job, prompt)]
+        choices: list[Choice] = []
+        for prompt in job.prompt:
+            choices += self._raw_choices(job, prompt)
+            if sum(choice.usage.prompt_tokens for choice in choices) > most_tokens:
+                raise RequestError(f"the prompts have over {most_tokens} tokens in all; send fewer")
+        return choices
 
     def sampling(self, given: Mapping[str, Any]) -> SamplingParams:
         return sampling_for(given, self._sampling, self._greedy)

@@ -61,24 +61,24 @@ class Exchange:
         service.interruptions.add(self.interruption)
         held.callback(service.interruptions.discard, self.interruption)
 
-    async def prepare(self, work: Callable[[Json], T], most_tokens: int) -> T:
+    async def prepare(self, work: Callable[[Json], T]) -> T:
         """Read the body, and give it to `work` on another thread."""
         service = self.service
         self.lease.resize(_REQUEST_BYTES)
         reading = read_body(self.request, self.lease, service.settings.upload_seconds)
         body = await self._unless_interrupted(asyncio.create_task(reading))
         self.held.callback(asyncio.create_task(self._watch()).cancel)
-        working = service.threads.submit(self._parse_for, work, body, most_tokens)
+        working = service.threads.submit(self._parse_for, work, body)
         return await self._unless_interrupted(asyncio.wrap_future(working))
 
-    def _parse_for(self, work: Callable[[Json], T], body: bytearray, most_tokens: int) -> T:
+    def _parse_for(self, work: Callable[[Json], T], body: bytearray) -> T:
         room, most_characters = (
             self.service.allowance.preparing,
             self.service.processor.most_characters,
         )
         weight = weigh(body, room.nbytes)
         rendered = min(weight.text, 4 * most_characters)  # a longer text is refused
-        later = _TEXT_COPIES * rendered + _TOKEN_BYTES * min(len(body), most_tokens)
+        later = _TEXT_COPIES * rendered + _TOKEN_BYTES * min(len(body), self.service.most_tokens)
         self.kept_bytes = weight.structure // 4 + min(weight.text, most_characters)
         with room.taken(weight.structure + weight.text + max(weight.document, later)):
             try:
@@ -137,7 +137,7 @@ class _Endpoint(ABC):
 
 
 class Computing(_Endpoint):
-    """A route that generates nothing. `compute` may make `most_counted` tokens."""
+    """A route that generates nothing. `compute` may make the service's `most_tokens` tokens."""
 
     def __init__(self, service: Service, compute: Callable[[Service, Json], Json]) -> None:
         super().__init__(service)
@@ -148,7 +148,7 @@ class Computing(_Endpoint):
             return dumps(self._compute(service, body)).encode()
 
         service = self._service
-        answer = await exchange.prepare(compute, service.most_counted)
+        answer = await exchange.prepare(compute)
         exchange.lease.resize(_REQUEST_BYTES + len(answer))
         request = exchange.request
         response = Response(answer, media_type="application/json")
@@ -174,9 +174,10 @@ class Generating(_Endpoint, Generic[Body]):
             for name in (body.model_extra or {}).keys() - BOOKKEEPING:
                 service.note_skipped("parameter", name)
             job, writer = self._translate(body, service)
-            return writer.adapt(service.processor.choices(job)), writer, body.stream
+            choices = service.processor.choices(job, service.most_tokens)
+            return writer.adapt(choices), writer, body.stream
 
-        choices, writer, stream = await exchange.prepare(prepare, service.engine.context)
+        choices, writer, stream = await exchange.prepare(prepare)
         exchange.lease.resize(_REQUEST_BYTES + exchange.kept_bytes + _queued_bytes(choices))
         run = exchange.run = service.start(choices)
         held.callback(run.fail, client_left())

@@ -262,7 +262,7 @@ class ChatFields(Generation):
     def chat(self, messages: list[dict[str, Any]], **more: Any) -> Chat:
         """`more` are further fields of the `Chat`, or defaults for `thinking` and `effort`."""
         continues = more.pop("continues", self.continue_final_message)
-        if not (self.add_generation_prompt or continues):
+        if not (self.add_generation_prompt or self.continue_final_message):
             raise unsupported("add_generation_prompt", "it may be false only to continue a message")
         effort = self.reasoning_effort or self.reasoning.effort
         switches = (

@@ -48,23 +48,21 @@ def models(catalog: Catalog) -> Json:
 def tokenize(service: Service, body: Json) -> Json:
     if "messages" in body:
         chat = chat_completions.read_chat(chat_completions.Body.model_validate(body), service)
-        tokens = service.processor.chat_prompt(chat, service.most_counted).token_ids
+        tokens = service.processor.chat_prompt(chat, service.most_tokens).token_ids
     else:
         text = _Text.model_validate(body)
-        tokens = service.processor.encode(text.prompt, text.add_special, service.most_counted)
+        tokens = service.processor.encode(text.prompt, text.add_special, service.most_tokens)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.engine.context}
 
 
 def detokenize(service: Service, body: Json) -> Json:
     tokens = _Tokens.model_validate(body).tokens
-    if len(tokens) > service.most_counted:
-        raise ApiError(400, f"send at most {service.most_counted} tokens", param="tokens")
+    if len(tokens) > service.most_tokens:
+        raise ApiError(400, f"send at most {service.most_tokens} tokens", param="tokens")
     text = service.processor.decode(tokens, service.engine.model.vocabulary_size)
     return {"prompt": text, "content": text}  # vLLM's name, and llama.cpp's
 
 
 def count_tokens(service: Service, body: Json) -> Json:
     chat = messages.read_chat(messages.Body.model_validate(body), service)
-    return {
-        "input_tokens": len(service.processor.chat_prompt(chat, service.most_counted).token_ids)
-    }
+    return {"input_tokens": len(service.processor.chat_prompt(chat, service.most_tokens).token_ids)}

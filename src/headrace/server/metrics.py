@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from time import perf_counter
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from headrace.engine import Engine
+from headrace.server.allowance import Allowance
 from headrace.server.run import Run
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
@@ -41,13 +42,15 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, allowance: Allowance) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(engine))
         ProcessCollector(registry=self.registry)
         self.responses = Counter(
             "headrace_http_responses", "Responses sent", ["route", "status"], registry=self.registry
         )
+        held = Gauge("headrace_request_bytes", "Of --request-ram, in use", registry=self.registry)
+        held.set_function(lambda: allowance.requests.used + allowance.replies.used)
         self._first_token = self._histogram("first_token", "From queueing to the first token")
         self._duration = self._histogram("request", "From queueing to the end of the reply")
 

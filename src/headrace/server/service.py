@@ -49,10 +49,10 @@ class Service:
             name, weights or Weights(), engine.model, engine.plan, self.processor
         )
         self.allowance = Allowance(settings.request_ram)
-        # Counting tokens may go past the context, as far as memory allows.
-        self.most_counted = max(engine.context, self.allowance.preparing.nbytes // 256)
+        # Counting, and a request's prompts together, may pass the context as far as memory allows.
+        self.most_tokens = max(engine.context, self.allowance.preparing.nbytes // 128)
         self.conversations = Store(self.allowance.stored_bytes)
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(engine, self.allowance)
         self.threads = ThreadPoolExecutor(PREPARING_THREADS, "headrace-prepare")
         # One for each request in hand. Its result is why the request cannot go on.
         self.interruptions: set[asyncio.Future[ApiError]] = set()

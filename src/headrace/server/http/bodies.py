@@ -20,7 +20,7 @@ _NOT_ASCII = re.compile(rb"[\x80-\xff]|\\u")
 _VALUE_BYTES = 64
 _STRING_BYTES = 128
 _LIST_BYTES = 256
-_OBJECT_BYTES = 1536
+_OBJECT_BYTES = 2560
 
 
 async def read_body(request: Request, lease: Lease, patience: float) -> bytearray:

@@ -29,5 +29,5 @@ def props(card: ModelCard, loaded: bool) -> Json:
 
 def apply_template(service: Service, body: Json) -> Json:
     chat = chat_completions.read_chat(chat_completions.Body.model_validate(body), service)
-    token_ids = service.processor.chat_prompt(chat, service.most_counted).token_ids
+    token_ids = service.processor.chat_prompt(chat, service.most_tokens).token_ids
     return {"prompt": service.text.tokenizer.decode(token_ids, keep_special=True)}

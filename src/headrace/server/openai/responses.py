@@ -185,6 +185,11 @@ def _conversation(items: list[_Item], toolbox: Toolbox, service: Service) -> lis
             case kind if kind.endswith(_RESULT):
                 result, call_id = read_content([item.output, *late]), item.call_id or item.id
                 messages.append({"role": "tool", "content": result, "tool_call_id": call_id})
+            case "current_time_reminder":
+                now = read_text((item.model_extra or {}).get("current_time"))
+                messages.append({"role": "system", "content": f"The time is {now}."})
+            case kind if index == len(items) - 1:  # an older one would be resent for ever
+                raise unsupported(f"an input item of type {kind[:40]!r}")
             case _:
                 service.note_skipped("input item of type", item.type)
     return messages
