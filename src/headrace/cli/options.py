@@ -17,7 +17,10 @@ from typer.models import OptionInfo
 from headrace.checkpoint.textfiles import require_new
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
-from headrace.sizes import parse_size
+from headrace.planner.search import DEFAULT_CONTEXT
+from headrace.platform.memory import machine_memory
+from headrace.server.settings import request_ram_for
+from headrace.sizes import MIB, parse_size
 
 ModelArgument = Annotated[
     str,
@@ -175,6 +178,15 @@ def parse_sampling(given: list[str]) -> dict[str, Any]:
         raise RequestError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
     sampling_for(defaults | {"max_tokens": None}, {}, greedy=False)
     return defaults
+
+
+def parse_request_ram(given: str | None, engine_args: EngineArgs) -> int:
+    if given is None:
+        ram = engine_args.ram or machine_memory().available
+        return request_ram_for(ram, engine_args.context or DEFAULT_CONTEXT)
+    if (nbytes := parse_size(given)) < MIB:
+        raise RequestError(f"--request-ram {given} holds no request. Give a size such as 64MiB.")
+    return nbytes
 
 
 def tell(line: str) -> None:

@@ -1,9 +1,6 @@
-"""`headrace serve`: the OpenAI and Anthropic APIs, and a page to chat and watch the engine."""
+"""`headrace serve`: the HTTP APIs, and a page to chat and watch the engine."""
 
 import os
-import signal
-import socket
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,25 +10,32 @@ import typer
 from headrace.checkpoint.textfiles import read_text
 from headrace.cli.options import (
     ChatTemplateOption,
-    ModelArgument,
+    parse_request_ram,
     parse_sampling,
     tell,
     with_engine_options,
 )
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
-from headrace.planner.search import DEFAULT_CONTEXT
-from headrace.platform.memory import machine_memory
-from headrace.server.settings import AGENT_CONTEXT, Settings, request_ram_for
-from headrace.sizes import MIB, parse_size
+from headrace.server.settings import IDLE_SECONDS, Settings
 
 _KEY_VARIABLE = "HEADRACE_API_KEY"
 
 
 @with_engine_options
 def command(
-    model: ModelArgument,
     engine_args: EngineArgs,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="MODEL...", help="As for `run`. Several load on demand."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A TOML file of models, with their names and options.")
+    ] = None,
+    idle_seconds: Annotated[
+        float | None,
+        typer.Option(help=f"Unload a model after this. Default: {IDLE_SECONDS} if several.", min=0),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.", min=0, max=65535)] = 8000,
     api_key: Annotated[
@@ -68,9 +72,11 @@ def command(
         typer.Option(help="At info, each request gets a line."),
     ] = "info",
 ) -> None:
-    """Serve a model through the OpenAI and Anthropic APIs."""
+    """Serve models through the APIs of OpenAI, Anthropic, Ollama and llama.cpp."""
     # Imported here so that `headrace --help` stays quick.
-    from headrace.server.http.listening import bind, is_loopback
+    from headrace.cli.serve_config import read_config
+    from headrace.server.http.listening import bind, is_loopback, url_of
+    from headrace.server.launch import ModelArgs, serve_model
     from headrace.server.log import logging_to_stderr
 
     keys = _keys(api_key or [], api_key_file, no_api_key)
@@ -83,54 +89,27 @@ def command(
         api_keys=keys,
         allowed_hosts=frozenset(name.lower() for name in (host, *(allow_host or ()))),
         allowed_origins=frozenset(origin.rstrip("/") for origin in allow_origin or ()),
-        request_ram=_request_ram(request_ram, engine_args),
+        request_ram=parse_request_ram(request_ram, engine_args),
         sampling=parse_sampling(sampling or []),
         thinking=thinking,
     )
+    engine_args = replace(engine_args, sequences=max_sequences)
+    defaults = ModelArgs("", engine_args, settings, chat_template, idle_seconds=idle_seconds)
+    served = [replace(defaults, model=model) for model in models or ()]
+    served += read_config(config.expanduser(), defaults, request_ram) if config else []
+    if not served:
+        raise typer.BadParameter("give a model, or --config", param_hint="MODEL")
+
+    def ready(names: str) -> None:
+        tell(f"Serving {names} at {url_of(listener)}")
+
     with logging_to_stderr(log_level), bind(host, port) as listener:
-        engine_args = replace(engine_args, sequences=max_sequences)
-        serve_model(model, engine_args, settings, listener, chat_template)
+        if len(served) == 1 and served[0].idle_seconds is None:
+            serve_model(served[0], listener, ready, tell)
+        else:
+            from headrace.server.supervisor.launch import supervise
 
-
-def serve_model(
-    model: str,
-    engine_args: EngineArgs,
-    settings: Settings,
-    listener: socket.socket,
-    chat_template: Path | None,
-) -> None:
-    """Until SIGTERM or Ctrl-C."""
-    from headrace.engine import load
-    from headrace.planner.preflight import open_to_run
-    from headrace.server.app import http_server
-    from headrace.server.card import Weights
-    from headrace.server.http.listening import url_of
-    from headrace.server.service import Service
-    from headrace.text import load_text
-
-    engine_args = replace(engine_args, other_ram=settings.request_ram)
-    checkpoint = open_to_run(model, engine_args)
-    text = load_text(checkpoint, chat_template)
-    text.prepare()
-    with (
-        load(checkpoint, engine_args, tell) as engine,
-        closing(
-            Service(engine, text, checkpoint.name, settings, Weights.of(checkpoint))
-        ) as service,
-    ):
-        if engine.context < AGENT_CONTEXT:
-            remedy = "Raise --context, and the budgets if needed."
-            if engine.context == engine.model.trained_context:
-                remedy = "The model was trained on no more."
-            tell(
-                f"Warning: the context is {engine.context:,} tokens, and coding agents need "
-                f"{AGENT_CONTEXT:,} or more. {remedy}"
-            )
-        server = http_server(service)
-        # uvicorn raises the signal again once it has drained, which must not be fatal.
-        signal.signal(signal.SIGTERM, server.handle_exit)
-        tell(f"Serving {checkpoint.name} at {url_of(listener)}")
-        server.run([listener])
+            supervise(served, engine_args, settings, log_level, listener, ready, tell)
 
 
 def _keys(given: list[str], file: Path | None, none_wanted: bool) -> frozenset[str]:
@@ -150,12 +129,3 @@ def _keys(given: list[str], file: Path | None, none_wanted: bool) -> frozenset[s
         if not key.strip():
             raise RequestError(f"{source} is empty. Give a key, or leave it out.")
     return frozenset(key.strip() for _, key in keys)
-
-
-def _request_ram(given: str | None, engine_args: EngineArgs) -> int:
-    if given is None:
-        ram = engine_args.ram or machine_memory().available
-        return request_ram_for(ram, engine_args.context or DEFAULT_CONTEXT)
-    if (nbytes := parse_size(given)) < MIB:
-        raise RequestError(f"--request-ram {given} holds no request. Give a size such as 64MiB.")
-    return nbytes

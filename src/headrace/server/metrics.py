@@ -12,6 +12,7 @@ from headrace.engine import Engine
 from headrace.server.allowance import Allowance
 from headrace.server.run import Run
 
+RESPONSES = "headrace_http_responses"
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 
 
@@ -41,14 +42,16 @@ class _EngineCollector(Collector):
                 yield CounterMetricFamily(f"headrace_{prefix}{name}", meaning, value=count)
 
 
+def response_counter(registry: CollectorRegistry) -> Counter:
+    return Counter(RESPONSES, "Responses sent", ["route", "status"], registry=registry)
+
+
 class Metrics:
     def __init__(self, engine: Engine, allowance: Allowance) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(engine))
         ProcessCollector(registry=self.registry)
-        self.responses = Counter(
-            "headrace_http_responses", "Responses sent", ["route", "status"], registry=self.registry
-        )
+        self.responses = response_counter(self.registry)
         held = Gauge("headrace_request_bytes", "Of --request-ram, in use", registry=self.registry)
         held.set_function(lambda: allowance.requests.used + allowance.replies.used)
         self._first_token = self._histogram("first_token", "From queueing to the first token")

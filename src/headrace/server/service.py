@@ -25,6 +25,11 @@ PREPARING_THREADS = 2  # so that one slow grammar holds up nobody else
 _REMEMBERED_NOTES = 256
 
 
+def processor_for(text: TextKit, context: int, settings: Settings) -> Processor:
+    defaults, thinking = settings.sampling, settings.thinking
+    return Processor(text, context, greedy=False, defaults=defaults, thinking=thinking)
+
+
 class Service:
     def __init__(
         self,
@@ -38,13 +43,7 @@ class Service:
         self.text = text
         self.name = name
         self.settings = settings
-        self.processor = Processor(
-            text,
-            engine.context,
-            greedy=False,
-            defaults=settings.sampling,
-            thinking=settings.thinking,
-        )
+        self.processor = processor_for(text, engine.context, settings)
         self.card = ModelCard.of(
             name, weights or Weights(), engine.model, engine.plan, self.processor
         )

@@ -15,6 +15,8 @@ MAX_CONNECTIONS = 1024
 
 LEAST_REQUEST_RAM, AMPLE_REQUEST_RAM = 48 * MIB, 256 * MIB
 
+IDLE_SECONDS = 900  # after which a supervisor unloads a model, and its prompt cache with it
+
 AGENT_CONTEXT = 32_768  # coding agents' first requests nearly fill this
 
 

@@ -97,6 +97,13 @@ def translate_generate(body: GenerateBody, service: Service) -> tuple[Job, "Line
     return job, LineWriter(body, service, only_loads=not prompt)
 
 
+def unloaded(model: str) -> Json:
+    """The answer of either route to an empty request with a `keep_alive` of 0."""
+    text = {"response": "", "message": {"role": "assistant", "content": ""}}
+    now = datetime.now(UTC).isoformat()
+    return {"model": model, "created_at": now, **text, "done": True, "done_reason": "unload"}
+
+
 def _message(message: _Message, newest: bool) -> Json:
     images = [{"type": "image"}] if message.images else []
     return {

@@ -106,7 +106,6 @@ function showState(text, kind) {
 
 function showEngine(state) {
   const { pages, totals } = state;
-  byId("think-label").hidden = !state.thinks;
   showState(state.problem ?? (state.running ? "Working" : "Ready"), state.problem ? "failed" : "well");
   showSpeed("decode", state.decode_tok_s, state.running);
   showSpeed("prefill", state.prefill_tok_s, state.running);
@@ -124,8 +123,9 @@ function showEngine(state) {
 }
 
 // `engine` is null while the model is not loaded.
-function show({ models, engine, loading }) {
+function show({ models, thinks, engine, loading }) {
   listModels(models);
+  byId("think-label").hidden = !thinks;
   byId("live").hidden = !engine;
   byId("unloaded").hidden = Boolean(engine);
   if (engine) showEngine(engine);

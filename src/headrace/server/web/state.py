@@ -13,7 +13,6 @@ def page_state(service: Service) -> dict[str, Any]:
     layers = sorted(status.residency.items())
     engine = {
         "context": service.engine.context,
-        "thinks": service.text.has_chat and service.text.chat.thinks,
         "plan": plan.as_dict() if plan else None,
         "resident_bytes": resident_bytes(),
         "peak_resident_bytes": peak_resident_bytes(),
@@ -27,4 +26,4 @@ def page_state(service: Service) -> dict[str, Any]:
         "counters": asdict(status.counters),
         "experts": [(tiers + ord("0")).tobytes().decode() for _, tiers in layers],
     }
-    return {"models": [service.name], "engine": engine}
+    return {"models": [service.name], "thinks": service.card.thinks, "engine": engine}

@@ -1,0 +1,103 @@
+"""The file of `serve --config`: each model's name, and the options that are its own."""
+
+import json
+import os
+import shlex
+import tomllib
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from headrace.checkpoint.textfiles import read_text
+from headrace.cli.options import parse_engine_options, parse_request_ram, parse_sampling
+from headrace.errors import RequestError
+from headrace.planner import EngineArgs
+from headrace.server.launch import ModelArgs
+from headrace.sizes import format_size
+
+VERSION = 1
+
+
+class _Entry(BaseModel):
+    """Its other keys are the engine's options."""
+
+    model_config = ConfigDict(extra="allow", str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+    model: str = Field(min_length=1)
+    name: str | None = Field(None, pattern=r"^[^\x00-\x1f]{1,200}$")
+    max_sequences: int | None = Field(None, ge=1)
+    request_ram: str | None = None
+    chat_template: str | None = None
+    sampling: dict[str, int | float] = Field(default_factory=dict)
+    thinking: bool | None = None
+    idle_seconds: float | None = Field(None, ge=0)
+
+
+def read_config(path: Path, defaults: ModelArgs, request_ram: str | None) -> list[ModelArgs]:
+    """`defaults` and `request_ram` are the command line's options."""
+    try:
+        document = tomllib.loads(read_text(path, RequestError))
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{path} is not valid TOML: {error}.") from None
+    if (version := document.pop("version", VERSION)) != VERSION:
+        raise RequestError(f"{path} has version {version!r}; this Headrace reads {VERSION}.")
+    tables = document.pop("models", None)
+    if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
+        raise RequestError(f"{path} lists no model. Begin each with a line that says [[models]].")
+    for key in document:
+        raise RequestError(f"{path} has {key!r} outside [[models]]. Give it on the command line.")
+    models = []
+    for number, table in enumerate(tables, 1):
+        try:
+            models.append(
+                _model({"request_ram": request_ram} | table, path.absolute().parent, defaults)
+            )
+        except RequestError as error:
+            raise RequestError(f"{path}, model {number}: {error}") from None
+    return models
+
+
+def _model(table: dict[str, Any], folder: Path, defaults: ModelArgs) -> ModelArgs:
+    try:
+        entry = _Entry.model_validate({key.replace("-", "_"): one for key, one in table.items()})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RequestError(f"{'.'.join(map(str, first['loc'][:2]))}: {first['msg']}.") from None
+    engine_args = _engine_args(entry.model_extra or {}, defaults.engine_args)
+    sampling = parse_sampling([f"{name}={json.dumps(one)}" for name, one in entry.sampling.items()])
+    settings = replace(defaults.settings, sampling={**defaults.settings.sampling, **sampling})
+    settings = replace(settings, request_ram=parse_request_ram(entry.request_ram, engine_args))
+    if entry.thinking is not None:
+        settings = replace(settings, thinking=entry.thinking)
+    beside = folder / os.path.expanduser(entry.model)
+    template = entry.chat_template and folder / os.path.expanduser(entry.chat_template)
+    return ModelArgs(
+        str(beside) if os.path.exists(beside) else entry.model,
+        replace(engine_args, sequences=entry.max_sequences or engine_args.sequences),
+        settings,
+        template or defaults.chat_template,
+        entry.name,
+        defaults.idle_seconds if entry.idle_seconds is None else entry.idle_seconds,
+    )
+
+
+def _engine_args(options: dict[str, Any], totals: EngineArgs) -> EngineArgs:
+    words = []
+    for key, value in options.items():
+        if key not in (field.name for field in fields(EngineArgs)):
+            raise RequestError(f"a model has no option {key!r}.")
+        flag = "--" + key.replace("_", "-")
+        if not (isinstance(value, bool) and isinstance(getattr(totals, key), bool)):
+            words.append(f"{flag}={value}")
+        elif value:
+            words.append(flag)
+    parsed = parse_engine_options(shlex.join(words))
+    own = {key: getattr(parsed, key) for key in options}
+    for key in own.keys() & {"ram", "vram"}:
+        if (total := getattr(totals, key)) and own[key] > total:
+            raise RequestError(f"its {key} is more than all models' --{key} {format_size(total)}.")
+    if own.get("device") == "cpu":
+        own.setdefault("vram", None)
+    return replace(totals, **own)

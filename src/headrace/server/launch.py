@@ -1,0 +1,74 @@
+"""Loading one model, and serving it in this process."""
+
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from headrace.checkpoint import Checkpoint
+from headrace.engine import load
+from headrace.planner import EngineArgs
+from headrace.planner.preflight import open_to_run
+from headrace.server.app import http_server
+from headrace.server.card import Weights
+from headrace.server.http.listening import HttpServer
+from headrace.server.service import Service
+from headrace.server.settings import AGENT_CONTEXT, Settings
+from headrace.text import TextKit, load_text
+
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class ModelArgs:
+    """What the operator chose for one model."""
+
+    model: str
+    engine_args: EngineArgs
+    settings: Settings
+    chat_template: Path | None = None
+    name: str | None = None  # None: the checkpoint's
+    idle_seconds: float | None = None
+
+
+def open_model(args: ModelArgs) -> tuple[Checkpoint, TextKit, EngineArgs]:
+    """Everything that comes before the memory plan, and so counts in it."""
+    engine_args = replace(args.engine_args, other_ram=args.settings.request_ram)
+    checkpoint = open_to_run(args.model, engine_args)
+    text = load_text(checkpoint, args.chat_template)
+    text.prepare()
+    return checkpoint, text, engine_args
+
+
+def serve_model(
+    args: ModelArgs, listener: socket.socket, ready: Report, report: Report = lambda line: None
+) -> None:
+    """Until SIGTERM or Ctrl-C. `ready` gets the model's name, and `report` lines for the user."""
+    checkpoint, text, engine_args = open_model(args)
+    name, weights = args.name or checkpoint.name, Weights.of(checkpoint)
+    with (
+        load(checkpoint, engine_args, report) as engine,
+        closing(Service(engine, text, name, args.settings, weights)) as service,
+    ):
+        warn_of_short_context(engine.context, engine.model.trained_context, report)
+        run_server(http_server(service), listener, lambda: ready(name))
+
+
+def warn_of_short_context(context: int, trained_context: int, report: Report) -> None:
+    if context < AGENT_CONTEXT:
+        remedy = "Raise --context, and the budgets if needed."
+        if context == trained_context:
+            remedy = "The model was trained on no more."
+        report(
+            f"Warning: the context is {context:,} tokens, and coding agents need "
+            f"{AGENT_CONTEXT:,} or more. {remedy}"
+        )
+
+
+def run_server(server: HttpServer, listener: socket.socket, ready: Callable[[], None]) -> None:
+    # uvicorn raises the signal again once it has drained, which must not be fatal.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    ready()
+    server.run([listener])

@@ -1,0 +1,1 @@
+"""Several models: a worker process for each, behind one address and within one budget."""

@@ -1,0 +1,65 @@
+"""Finding out what a model would take, in a process that then gives its memory back."""
+
+from dataclasses import dataclass, replace
+
+from headrace.errors import BudgetError
+from headrace.models import build_model
+from headrace.planner import make_plan, probe_machine
+from headrace.planner.budgets import vram_budget
+from headrace.server.card import ModelCard, Weights
+from headrace.server.launch import ModelArgs, open_model, warn_of_short_context
+from headrace.server.service import processor_for
+from headrace.server.supervisor.child import Answer
+from headrace.server.supervisor.pool import Budgets
+from headrace.sizes import MIB, format_size
+
+_SLACK = 16 * MIB  # so that a worker, whose process differs a little, arrives at the same plan
+
+
+@dataclass(frozen=True)
+class Survey:
+    card: ModelCard
+    args: ModelArgs  # with the device, the context and the budgets settled
+    share: Budgets
+    all_vram: int  # that the models may have together
+    notes: list[str]
+
+
+def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: Answer) -> None:
+    """`ram` and `vram` are for all models, less the RAM `reserved` for the supervisor."""
+    own = args.engine_args
+    most_ram = min(own.ram or ram, ram - reserved)
+    try:
+        roomy = replace(own, ram=max(1, most_ram - _SLACK))
+        checkpoint, text, engine_args = open_model(replace(args, engine_args=roomy))
+        model, machine = build_model(checkpoint), probe_machine(engine_args)
+        plan = make_plan(model, machine, engine_args)
+    except BudgetError as error:
+        kept = format_size(_SLACK + (reserved if most_ram == ram - reserved else 0), round_up=True)
+        raise BudgetError(f"{error}. Supervising takes {kept} more, so add that.") from None
+
+    gpu = machine.gpu
+    share = Budgets(
+        ram=plan.ram.planned + _SLACK,
+        vram=min(plan.vram.planned + _SLACK, plan.vram.budget) if plan.vram else 0,
+    )
+    settled = replace(
+        own,
+        device=plan.device,
+        context=plan.capacity.context,
+        ram=share.ram,
+        vram=share.vram or None,
+    )
+    name, context = args.name or checkpoint.name, min(plan.capacity.context, model.trained_context)
+    processor = processor_for(text, context, args.settings)
+    notes = list(plan.notes)
+    warn_of_short_context(context, model.trained_context, notes.append)
+    answer(
+        Survey(
+            ModelCard.of(name, Weights.of(checkpoint), model, plan, processor),
+            replace(args, name=name, engine_args=settled),
+            share,
+            vram_budget(gpu.free_bytes, gpu.total_bytes, vram).nbytes if gpu else 0,
+            notes,
+        )
+    )
