@@ -170,6 +170,24 @@ def test_a_stopped_reply_is_cancelled_and_stays_in_the_history(browser, opening)
         assert "Talk" in server.prompt and "word word" in server.prompt
 
 
+def test_each_chat_asks_the_model_that_was_picked_for_it(browser, server):
+    def asked(question):
+        with page.expect_request("**/v1/chat/completions") as sent:
+            answered(page, server, question, "Yes")
+        return sent.value.post_data_json["model"]
+
+    with opened(browser, server) as page:
+        state = {"models": ["large", "small"], "thinks": False, "engine": None}
+        page.route("**/ui/state*", lambda route: route.fulfill(json=state))
+        page.get_by_label("Model", exact=True).select_option("small")
+        assert asked("First") == "small"
+        press(page, "New chat")
+        page.get_by_label("Model", exact=True).select_option("large")
+        assert asked("Second") == "large"
+        press(page, "First")
+        assert asked("Third") == "small"
+
+
 def test_a_long_chat_goes_on_without_its_oldest_turns_and_says_so(browser):
     with scripted_server(context=512) as server, opened(browser, server) as page:
         answered(page, server, "Oldest " + "x" * 250, "One")
