@@ -1,31 +1,14 @@
 """llama.cpp's own routes, and fill-in-the-middle."""
 
 import pytest
-import tokenizers
-from support.chat_models import SPECIAL, TEMPLATES
-from support.scripted import ScriptedEngine
-from support.serving import events, serving
-
-from headrace.text import TextKit, Tokenizer
-from headrace.text.tokenizer.base import byte_alphabet
-
-PREFIX, SUFFIX, MIDDLE = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
-REPOSITORY, FILE = "<|repo_name|>", "<|file_sep|>"
+from support.chat_models import TEMPLATES
+from support.coding import FILE, MIDDLE, PREFIX, REPOSITORY, SUFFIX, coding_server
+from support.serving import events
 
 
 @pytest.fixture(scope="module")
 def coder():
-    """A scripted model with Qwen's tokens for code, and a token for each byte."""
-    vocabulary = {character: byte for byte, character in enumerate(byte_alphabet())}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.add_special_tokens(SPECIAL)
-    backend.add_tokens([PREFIX, SUFFIX, MIDDLE, REPOSITORY, FILE])
-    text = TextKit(lambda: Tokenizer(backend), TEMPLATES["bare"])
-    with (
-        ScriptedEngine(None, text.tokenizer.size, context=512) as engine,
-        serving(engine, text) as server,
-    ):
+    with coding_server() as server:
         yield server
 
 

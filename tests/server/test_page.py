@@ -188,6 +188,15 @@ def test_each_chat_asks_the_model_that_was_picked_for_it(browser, server):
         assert asked("Third") == "small"
 
 
+def test_the_thinking_box_starts_as_the_server_does_and_overrides_it(browser):
+    with scripted_server(settings={"thinking": False}) as server, opened(browser, server) as page:
+        page.get_by_text("Ready").wait_for()
+        assert not page.get_by_label("Think first").is_checked()
+        page.get_by_label("Think first").check()
+        answered(page, server, "Hello", "Hi")
+        assert server.prompt.endswith("<think>\n")
+
+
 def test_a_long_chat_goes_on_without_its_oldest_turns_and_says_so(browser):
     with scripted_server(context=512) as server, opened(browser, server) as page:
         answered(page, server, "Oldest " + "x" * 250, "One")

@@ -6,11 +6,13 @@ import math
 import random
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from headrace.errors import ModelError
 from headrace.server.http.errors import ApiError
 from headrace.server.supervisor import pool as pool_module
+from headrace.server.supervisor import worker as worker_module
 from headrace.server.supervisor.pool import Budgets, Pool, ServedModel
 
 BUDGETS = Budgets(ram=10, vram=10)
@@ -163,3 +165,12 @@ async def test_any_mix_of_requests_crashes_and_departures_keeps_the_budgets(rig)
             rig.pool.unload(draw.choice(models))
     await asyncio.wait(tasks)
     assert len([task.result() for task in tasks if not task.cancelled()]) > 600
+
+
+def test_a_worker_whose_engine_is_unhealthy_counts_as_failed(monkeypatch):
+    statuses = [200, 200, 503]
+    transport = httpx.MockTransport(lambda request: httpx.Response(statuses.pop(0)))
+    client = httpx.AsyncClient(transport=transport, base_url="http://localhost")
+    monkeypatch.setattr(worker_module, "_HEALTH_SECONDS", 0.001)
+    worker = worker_module.Worker(SimpleNamespace(ending=asyncio.Event().wait), client)
+    assert "engine has failed" in asyncio.run(worker.failure()) and statuses == []

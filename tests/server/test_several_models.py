@@ -51,8 +51,6 @@ def supervised(config):
         server.http.headers["Authorization"] = "Bearer secret-one"
         server.process, server.log = psutil.Process(process.pid), log
         yield server
-        workers = server.process.children()
-    wait_for(lambda: not any(map(is_alive, workers)))  # though their supervisor was killed
 
 
 def is_alive(process):
@@ -60,6 +58,11 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def socket_folder(worker):
+    (path,) = {one.laddr for one in worker.net_connections("unix") if one.laddr}
+    return Path(path).parent
 
 
 def loaded(server):
@@ -99,8 +102,7 @@ def test_a_worker_is_private_and_keeps_each_keys_prompts_apart(supervised):
     assert [cached(f"secret-{key}") for key in ("one", "two", "one")] == [False, False, True]
     for worker in supervised.process.children():
         assert worker.net_connections("inet") == [] and "secret" not in " ".join(worker.cmdline())
-        (path,) = {one.laddr for one in worker.net_connections("unix") if one.laddr}
-        assert stat.S_IMODE(Path(path).parent.stat().st_mode) == 0o700
+        assert stat.S_IMODE(socket_folder(worker).stat().st_mode) == 0o700
 
 
 def test_hanging_up_cancels_and_a_crash_leaves_the_other_model_serving(supervised):
@@ -133,6 +135,15 @@ def test_ollamas_keep_alive_unloads_a_model(supervised):
     wait_for(lambda: "dense" not in loaded(supervised))
     assert client.chat("moe", keep_alive=0).done_reason == "unload"
     wait_for(lambda: not supervised.process.children())
+
+
+def test_a_worker_cleans_up_and_ends_when_its_supervisor_is_killed(supervised):
+    complete(supervised, "dense")
+    (worker,) = supervised.process.children()
+    folder = socket_folder(worker)
+    supervised.process.kill()
+    wait_for(lambda: not is_alive(worker))
+    assert not folder.exists()
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ class _Entry(BaseModel):
     model_config = ConfigDict(extra="allow", str_strip_whitespace=True, coerce_numbers_to_str=True)
 
     model: str = Field(min_length=1)
-    name: str | None = Field(None, pattern=r"^[^\x00-\x1f]{1,200}$")
+    name: str | None = Field(None, min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")
     max_sequences: int | None = Field(None, ge=1)
     request_ram: str | None = None
     chat_template: str | None = None
@@ -37,11 +37,12 @@ class _Entry(BaseModel):
 
 def read_config(path: Path, defaults: ModelArgs, request_ram: str | None) -> list[ModelArgs]:
     """`defaults` and `request_ram` are the command line's options."""
+    text = read_text(path, RequestError)
     try:
-        document = tomllib.loads(read_text(path, RequestError))
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{path} is not valid TOML: {error}.") from None
-    if (version := document.pop("version", VERSION)) != VERSION:
+    if str(version := document.pop("version", VERSION)) != str(VERSION):
         raise RequestError(f"{path} has version {version!r}; this Headrace reads {VERSION}.")
     tables = document.pop("models", None)
     if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):

@@ -51,7 +51,8 @@ class ModelCard:
     ram: int  # as planned
     vram: int
     template: str | None
-    thinks: bool
+    thinks: bool  # can
+    thinking: bool | None  # does, for a request that does not say; None leaves it to the template
     infills: bool
     sampling: SamplingParams  # for a request that sets none
     max_tokens: int | None
@@ -74,6 +75,7 @@ class ModelCard:
             vram=plan.vram.planned if plan and plan.vram else 0,
             template=text.template,
             thinks=thinks,
+            thinking=processor.thinking,
             infills=fim_markers(text.tokenizer) is not None,
             sampling=processor.sampling({}),
             max_tokens=processor.max_tokens,

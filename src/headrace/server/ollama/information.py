@@ -1,6 +1,5 @@
 """Ollama's routes about models."""
 
-import math
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 
@@ -10,7 +9,7 @@ from headrace.server.endpoints import Json
 
 # Clients choose features by this, so it is the release of Ollama whose requests are understood.
 _API_VERSION = "0.12.11"
-_FOR_EVER = timedelta(days=100 * 365)
+_FOR_EVER = timedelta(days=100 * 365).total_seconds()
 
 _MANAGING = "choose models with `headrace pull`, `headrace rm` and `headrace serve`"
 REFUSED_ROUTES = {
@@ -31,7 +30,7 @@ def running(catalog: Catalog) -> Json:
     models = []
     for card in catalog.cards:
         if (seconds := catalog.stays(card)) is not None:
-            stay = _FOR_EVER if math.isinf(seconds) else timedelta(seconds=seconds)
+            stay = timedelta(seconds=min(_FOR_EVER, seconds))
             sizes = {"size": card.ram + card.vram, "size_vram": card.vram}
             expiry = {"expires_at": (datetime.now(UTC) + stay).isoformat()}
             models.append(_entry(card) | sizes | expiry | {"context_length": card.context})

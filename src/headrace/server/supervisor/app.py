@@ -19,6 +19,7 @@ from headrace.server.settings import Settings
 from headrace.server.supervisor.metrics import Metrics
 from headrace.server.supervisor.pool import Pool, ServedModel
 from headrace.server.supervisor.proxy import Proxy, key_headers
+from headrace.server.web.state import offer
 
 _PEEK_SECONDS = 5
 
@@ -52,7 +53,7 @@ def create_app(served: Sequence[ServedModel], pool: Pool, settings: Settings) ->
         name = asked if asked in models else names[0]
         reply = await peek(name, request)
         engine = reply.json()["engine"] if reply else None
-        state = {"models": names, "thinks": models[name].card.thinks, "engine": engine}
+        state = offer(names, models[name].card) | {"engine": engine}
         return json_response(state | {"loading": name in pool.current and not engine})
 
     catalog = Catalog([model.card for model in served], stays)

@@ -1,6 +1,8 @@
 """One model's process, on a Unix socket that only this user can reach."""
 
 import asyncio
+import os
+import shutil
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -51,4 +53,7 @@ async def running_worker(serve: Serve) -> AsyncIterator[Worker]:
 
 def _listen(serve: Serve, path: str, answer: Answer) -> None:
     with socket.create_server(path, family=socket.AF_UNIX) as listener:
-        serve(listener, partial(answer, None))
+        try:
+            serve(listener, partial(answer, None))
+        finally:
+            shutil.rmtree(os.path.dirname(path), ignore_errors=True)  # if the supervisor was killed

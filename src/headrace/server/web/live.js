@@ -2,7 +2,7 @@
 
 import { call } from "./api.js";
 import { byId, element } from "./dom.js";
-import { chosenModel, listModels } from "./settings.js";
+import { chosenModel, listModels, offerThinking } from "./settings.js";
 
 const POLL_MILLISECONDS = 500;
 const MAP_HEIGHT = 240;
@@ -123,9 +123,9 @@ function showEngine(state) {
 }
 
 // `engine` is null while the model is not loaded.
-function show({ models, thinks, engine, loading }) {
+function show({ models, thinks, thinking, engine, loading }) {
   listModels(models);
-  byId("think-label").hidden = !thinks;
+  offerThinking(thinks, thinking ?? true);
   byId("live").hidden = !engine;
   byId("unloaded").hidden = Boolean(engine);
   if (engine) showEngine(engine);

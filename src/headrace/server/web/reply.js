@@ -1,6 +1,7 @@
 // Asking the model for a turn's reply.
 
 import { streamChat } from "./api.js";
+import { shownThinking } from "./settings.js";
 
 export const isUnanswered = (turn) => turn.failed && !turn.answer && !turn.reasoning;
 
@@ -16,7 +17,7 @@ function requestFor({ model, settings: { system, ...sampling }, turns }) {
     ...turns.slice(0, -1).filter((turn) => !isUnanswered(turn)).flatMap(asMessages),
     { role: "user", content: turns.at(-1).question },
   ];
-  return { model, messages, truncation: "auto", ...sampling };
+  return { model, messages, truncation: "auto", ...sampling, enable_thinking: shownThinking() };
 }
 
 function describe(usage, reason, limit) {

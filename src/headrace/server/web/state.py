@@ -4,7 +4,13 @@ from dataclasses import asdict
 from typing import Any
 
 from headrace.platform.memory import peak_resident_bytes, resident_bytes
+from headrace.server.card import ModelCard
 from headrace.server.service import Service
+
+
+def offer(names: list[str], chosen: ModelCard) -> dict[str, Any]:
+    """What the chat's controls show, whether or not the chosen model is loaded."""
+    return {"models": names, "thinks": chosen.thinks, "thinking": chosen.thinking}
 
 
 def page_state(service: Service) -> dict[str, Any]:
@@ -26,4 +32,4 @@ def page_state(service: Service) -> dict[str, Any]:
         "counters": asdict(status.counters),
         "experts": [(tiers + ord("0")).tobytes().decode() for _, tiers in layers],
     }
-    return {"models": [service.name], "thinks": service.card.thinks, "engine": engine}
+    return offer([service.name], service.card) | {"engine": engine}
