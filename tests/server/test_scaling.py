@@ -4,13 +4,12 @@ import sys
 import tracemalloc
 
 import pytest
+from support.chat_formats import read_text, summary
 from support.chat_models import small_kit, xml_call
 
 from headrace.frontend.job import Chat, Job
 from headrace.frontend.processor import Processor
 from headrace.text import Tool
-from headrace.text.formats.dialects import Dialect
-from headrace.text.formats.reply import TextParser
 
 ASK = {"role": "user", "content": "Read the file. " * 10}
 CALL = {"id": "1", "name": "tool0", "arguments": '{"path": "a"}'}
@@ -35,13 +34,9 @@ def many_tools(count):
 def long_reply(count):
     words = "some <words> " * 10 * count
     text = f"{words}</think>{words}{xml_call('tool0', path=words)}{xml_call('tool0') * count}"
-    parser = TextParser(
-        opens_thinking=True, tools={"tool0": PARAMETERS}, dialect=Dialect.XML, stop=["END"]
-    )
-    for start in range(0, len(text), 4):
-        parser.push(text[start : start + 4])
-    parser.finish()
-    assert parser.calls == count + 1
+    pieces = (text[start : start + 4] for start in range(0, len(text), 4))
+    parts = read_text("qwen-xml", pieces, {"tool0": PARAMETERS}, thinking=True, stop=["END"])
+    assert len(summary(parts)[2]) == count + 1
 
 
 def cost(work, count):

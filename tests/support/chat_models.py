@@ -70,12 +70,16 @@ TEMPLATES = {
 
 @cache
 def small_tokenizer():
+    return tokenizer_with(SPECIAL, MARKUP)
+
+
+def tokenizer_with(special, markup=()):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=byte_alphabet(), show_progress=False)
     backend.train_from_iterator([WORDS, "\n\n", '{"', '":', '">'], trainer)
-    backend.add_special_tokens(SPECIAL)
-    backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in MARKUP])
+    backend.add_special_tokens(special)
+    backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in markup])
     return Tokenizer(backend)
 
 

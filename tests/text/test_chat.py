@@ -1,12 +1,10 @@
-import json
-from types import SimpleNamespace
+import re
 
 import pytest
-from support.chat_models import TEMPLATES, small_kit, small_tokenizer
+from support.chat_models import TEMPLATES, small_kit, small_tokenizer, tokenizer_with
 
-from headrace.errors import ModelError, RequestError
-from headrace.text import Tool, load_text
-from headrace.text.formats.dialects import Dialect
+from headrace.errors import RequestError
+from headrace.text import TextKit, Tool
 
 TOOLS = [Tool("look", "", {"type": "object"})]
 CALL = {"id": "1", "function": {"name": "look", "arguments": '{"at": "sky"}'}}
@@ -23,18 +21,18 @@ def rendered(template, messages, *args, **options):
 
 
 @pytest.mark.parametrize(
-    ("template", "dialect", "call"),
+    ("template", "format", "call"),
     [
-        ("xml", Dialect.XML, "<function=look>\n<parameter=at>\nsky\n</parameter>"),
-        ("json", Dialect.JSON, '<tool_call>\n{"name": "look", "arguments": {"at": "sky"}}'),
-        ("granite", Dialect.GRANITE, '<|tool_call|>[{"name": "look", "arguments": {"at": "sky"}}]'),
-        ("bare", Dialect.JSON, '<tool_call>\n{"name": "look", "arguments": {"at": "sky"}}'),
+        ("xml", "qwen-xml", "<function=look>\n<parameter=at>\nsky\n</parameter>"),
+        ("json", "hermes", '<tool_call>\n{"name": "look", "arguments": {"at": "sky"}}'),
+        ("granite", "granite", '<|tool_call|>[{"name": "look", "arguments": {"at": "sky"}}]'),
+        ("bare", "hermes", '<tool_call>\n{"name": "look", "arguments": {"at": "sky"}}'),
     ],
 )
-def test_tools_calls_and_results_reach_the_prompt_whatever_the_template(template, dialect, call):
+def test_tools_calls_and_results_reach_the_prompt_whatever_the_template(template, format, call):
     history = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "blue"}]
     text = rendered(template, [*turns("Look up"), *history], TOOLS)
-    assert small_kit(template).chat.dialect is dialect
+    assert small_kit(template).chat.format.name == format
     assert text.index('"type": "object"') < text.index(call) < text.index("blue")
 
 
@@ -105,44 +103,46 @@ def test_unusable_conversations_are_refused(messages):
         small_kit().chat.prompt(messages)
 
 
-def test_a_folder_gives_every_stop_token_and_its_sampling_defaults(tmp_path):
-    files = {
-        "config": {"text_config": {"eos_token_id": 7}},
-        "generation_config": {"eos_token_id": [8, 9], "temperature": 0.6, "top_k": 20},
-    }
-    for name, value in files.items():
-        (tmp_path / f"{name}.json").write_text(json.dumps(value), encoding="utf-16")
-    (tmp_path / "tokenizer.json").write_text("{}")
-    text = load_text(SimpleNamespace(folder=tmp_path))
-    assert (text.stop_ids, text.generation.sampling) == (
-        {7, 8, 9},
-        {"temperature": 0.6, "top_k": 20},
+def weather(*ids):
+    calls = [{"id": id_, "function": {"name": "look", "arguments": {"at": id_}}} for id_ in ids]
+    return [*turns("Weather?"), {"role": "assistant", "tool_calls": calls}]
+
+
+def results_shown(calls, results):
+    given = [{"role": "tool", "tool_call_id": id_, "content": text} for id_, text in results]
+    return re.findall("<tool_response>\n(.*)\n", rendered("xml", [*weather(*calls), *given], TOOLS))
+
+
+def test_results_stand_in_the_order_of_their_calls():
+    assert results_shown("abc", [("c", "C"), ("a", "A"), ("b", "B")]) == ["A", "B", "C"]
+    assert results_shown("ab", [("b", "B")]) == ["", "B"]
+    assert results_shown("ab", [(None, "X"), ("a", "A"), ("z", "Z")]) == ["A", "X", "Z"]
+    assert results_shown("aa", [("a", "1"), ("a", "2")]) == ["1", "2"]
+
+
+def test_a_deferred_tool_is_declared_where_it_is_first_referred_to():
+    tools = [*TOOLS, Tool("hidden", "Finds keys.", {}, deferred=True)]
+    found = {"role": "tool", "content": [{"type": "tool_reference", "tool_name": "hidden"}]}
+    before, after = (
+        rendered("xml", turns("Weather?"), tools),
+        rendered("xml", [*weather("a", "b"), found, found], tools),
     )
-    with pytest.raises(ModelError, match="tokenizer is damaged"):
-        text.tokenizer.encode("a")
+    assert "hidden" not in before and after.startswith(before)
+    assert after.count("Finds keys.") == 1
 
 
-@pytest.mark.parametrize(
-    "stated",
-    [
-        {"temperature": "0.7"},
-        {"temperature": float("nan")},
-        {"top_p": 7},
-        {"eos_token_id": ["259"]},
-        {"do_sample": "false"},
-    ],
-    ids=str,
-)
-def test_a_misstated_default_is_named_and_not_dropped(tmp_path, stated):
-    (tmp_path / "generation_config.json").write_text(json.dumps(stated))
-    with pytest.raises(ModelError, match=rf"generation_config\.json, {next(iter(stated))} is"):
-        load_text(SimpleNamespace(folder=tmp_path))
+def test_a_template_that_demands_alternation_gets_it():
+    check = "{{ raise_exception('?') if (m.role == 'user') != loop.index is odd }}"
+    template = "{% for m in messages %}" + check + "{% endfor %}" + TEMPLATES["bare"]
+    said = [{"role": "assistant", "content": text} for text in ("Welcome.", "Ask.")]
+    results = [{"role": "tool", "content": text} for text in ("Sun.", "Rain.")]
+    messages = [{"role": "system", "content": "Rules."}, *said, *weather("a", "b"), *results]
+    text = rendered(template, [*messages, *turns("So?")], TOOLS)
+    assert re.search(r"Rules.*Welcome.*Ask.*Weather.*Sun.*Rain.*So\?", text, re.DOTALL)
 
 
-def test_gguf_gives_both_of_qwens_stop_tokens_though_it_names_one():
-    keys = {"model": "gpt2", "pre": "qwen35", "merges": [], "eos_token_id": 2}
-    keys |= {"tokens": ["a", "<|endoftext|>", "<|im_end|>"], "token_type": [1, 3, 3]}
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    metadata["general.sampling.top_p"] = 0.949999988079071
-    text = load_text(SimpleNamespace(folder=None, metadata=metadata))
-    assert (text.stop_ids, text.generation.sampling) == ({1, 2}, {"top_p": 0.95})
+@pytest.mark.parametrize("closer", ["<|end|>", "<end_of_turn>"])
+def test_the_token_with_which_a_template_closes_a_reply_ends_it(closer):
+    tokenizer = tokenizer_with(["<|endoftext|>", "<|im_start|>", closer])
+    kit = TextKit(lambda: tokenizer, TEMPLATES["bare"].replace("<|im_end|>", closer))
+    assert kit.stop_ids == {tokenizer.controls[name] for name in ("<|endoftext|>", closer)}

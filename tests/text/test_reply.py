@@ -1,33 +1,18 @@
-import json
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from support.chat_formats import read_text, summary
 from support.chat_models import xml_call
-
-from headrace.frontend.events import Answer
-from headrace.text.formats.dialects import Dialect
-from headrace.text.formats.reply import TextParser
 
 STRING = {"type": "string"}
 TOOLS = {"write": {"type": "object", "properties": {"text": STRING, "count": {"type": "integer"}}}}
 CALL = xml_call("write", text="hi")
 PARSED = ("write", {"text": "hi"})
 JSON_CALL = '{"name": "write", "arguments": {"text": "hi"}}'
-
-seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)
-
-
-def run(pieces, cut_short=False, **options):
-    parser = TextParser(**{"tools": TOOLS, "dialect": Dialect.XML} | options)
-    parts = [part for piece in pieces for part in parser.push(piece)]
-    return parts + parser.finish(cut_short)
+GLM_KEY = "<arg_key>text</arg_key>"
+HARMONY_CALL = 'to=functions.write <|constrain|>json<|message|>{"text":"hi"}'
 
 
-def summary(parts):
-    answer = Answer(parts)
-    calls = [(call.name, json.loads(call.arguments)) for call in answer.calls]
-    return answer.reasoning, answer.content, calls
+def run(pieces, format="qwen-xml", tools=TOOLS, **options):
+    return read_text(format, pieces, tools, **options)
 
 
 def parse(text, **options):
@@ -60,7 +45,7 @@ def parse(text, **options):
     ],
 )
 def test_reasoning_and_calls(text, expected):
-    assert parse(text, opens_thinking=True) == expected
+    assert parse(text, thinking=True) == expected
 
 
 def test_a_model_may_open_its_own_reasoning_but_only_at_the_start():
@@ -69,42 +54,58 @@ def test_a_model_may_open_its_own_reasoning_but_only_at_the_start():
 
 
 @pytest.mark.parametrize(
-    ("dialect", "text", "calls"),
+    ("format", "text", "calls"),
     [
-        ("xml", "<function=write>\n<parameter=text>\nhi\n</parameter>\n</function>", 1),
-        ("xml", "<tool_call><function=write><parameter=text>hi</parameter></function>", 1),
-        ("xml", CALL.replace("</parameter>\n", ""), 1),
-        ("xml", CALL.replace("</function>\n", ""), 1),
-        ("xml", f"<tool_call>{JSON_CALL}</tool_call>", 1),
-        ("json", f"<tool_call>\n{JSON_CALL}\n</tool_call>\n<tool_call>\n{JSON_CALL}", 2),
-        ("json", '<tool_call>{"arguments":{"text":"hi"},"id":7,"name":"write"}</tool_call>', 1),
-        ("json", r'<tool_call>{"name":"write","arguments":"{\"text\":\"hi\"}"}</tool_call>', 1),
+        ("qwen-xml", "<function=write>\n<parameter=text>\nhi\n</parameter>\n</function>", 1),
+        ("qwen-xml", "<tool_call><function=write><parameter=text>hi</parameter></function>", 1),
+        ("qwen-xml", CALL.replace("</parameter>\n", ""), 1),
+        ("qwen-xml", CALL.replace("</function>\n", ""), 1),
+        ("qwen-xml", f"<tool_call>{JSON_CALL}</tool_call>", 1),
+        ("hermes", f"<tool_call>\n{JSON_CALL}\n</tool_call>\n<tool_call>\n{JSON_CALL}", 2),
+        ("hermes", '<tool_call>{"arguments":{"text":"hi"},"id":7,"name":"write"}</tool_call>', 1),
+        ("hermes", r'<tool_call>{"name":"write","arguments":"{\"text\":\"hi\"}"}</tool_call>', 1),
         ("granite", f"<|tool_call|>[{JSON_CALL}, {JSON_CALL}]", 2),
         ("granite", f"<|tool_call|>{JSON_CALL}", 1),
         ("granite", f"<tool_call>[{JSON_CALL}]", 1),
+        ("llama3", '{"name": "write", "parameters": {"text": "hi"}}', 1),
+        ("llama3", f'<|python_tag|>{{"type": "function", {JSON_CALL[1:]}', 1),
+        ("mistral", '[TOOL_CALLS]write[CALL_ID]a1b2c3d4e[ARGS]{"text": "hi"}' * 2, 2),
+        ("mistral", '[TOOL_CALLS]write{"text": "hi"}', 1),
+        ("mistral-list", f"[TOOL_CALLS] [{JSON_CALL}]", 1),
+        ("glm", f"<tool_call>write\n{GLM_KEY}\n<arg_value>hi</arg_value>\n</tool_call>", 1),
+        ("gemma4", '<|tool_call>call:write{ <|"|>text<|"|>: <|"|>hi<|"|> }', 1),
+        ("harmony", f"<|channel|>commentary {HARMONY_CALL}", 1),
+        ("harmony", f"<|channel|>analysis {HARMONY_CALL}", 1),
         ("granite", f"[\n  {JSON_CALL}\n]", 1),
     ],
 )
-def test_each_dialect_and_its_usual_slips(dialect, text, calls):
-    assert parse(text, dialect=Dialect(dialect)) == ("", "", [PARSED] * calls)
+def test_each_format_and_its_usual_slips(format, text, calls):
+    assert parse(text, format=format) == ("", "", [PARSED] * calls)
 
 
 @pytest.mark.parametrize(
-    ("dialect", "text"),
+    ("format", "text"),
     [
-        ("xml", "Write <tool_call> first.\n"),
-        ("xml", "<tool_call>\n<function=write>\nnonsense\n</function>\n</tool_call>"),
-        ("xml", "<function=unknown>\n</function>"),
-        ("xml", "<tool_call>\n<function=write>\n<parameter=text>\nnever closed"),
-        ("json", '<tool_call>{"name": "write", "arguments": {"text": }}</tool_call>'),
-        ("json", '<tool_call>{"name": "write", "arguments": {"count": NaN}}</tool_call>'),
-        ("json", '<tool_call>{"name": "write", "arguments": [1]}</tool_call>'),
+        ("qwen-xml", "Write <tool_call> first.\n"),
+        ("qwen-xml", "<tool_call>\n<function=write>\nnonsense\n</function>\n</tool_call>"),
+        ("qwen-xml", "<function=unknown>\n</function>"),
+        ("qwen-xml", "<tool_call>\n<function=write>\n<parameter=text>\nnever closed"),
+        ("hermes", '<tool_call>{"name": "write", "arguments": {"text": }}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "write", "arguments": {"count": NaN}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "write", "arguments": [1]}</tool_call>'),
         ("granite", "[1, 2, 3] are numbers"),
         ("granite", '[{"name": "Ada"}]'),
+        ("llama3", '{"name": "Ada", "parameters": {}} is JSON'),
+        ("llama3", f"Like this: {JSON_CALL}"),
+        ("llama3", "<|python_tag|>print(1)"),
+        ("glm", f"<tool_call>write{GLM_KEY}hi</tool_call>"),
+        ("gemma4", "<|tool_call>call:write{text:hi}<tool_call|>"),
+        ("harmony", "<|channel|>analysis to=python<|message|>print(1)"),
+        ("harmony", "No header"),
     ],
 )
-def test_what_is_not_a_call_comes_back_as_text(dialect, text):
-    assert parse(text, dialect=Dialect(dialect)) == ("", text, [])
+def test_what_is_not_a_call_comes_back_as_text(format, text):
+    assert parse(text, format=format) == ("", text, [])
 
 
 @pytest.mark.parametrize(
@@ -157,16 +158,16 @@ def test_xml_values_take_their_type_from_the_schema(schema, text, expected):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "call"),
+    ("format", "call"),
     [
-        ("xml", CALL),
-        ("json", f"<tool_call>\n{JSON_CALL}\n</tool_call>"),
+        ("qwen-xml", CALL),
+        ("hermes", f"<tool_call>\n{JSON_CALL}\n</tool_call>"),
         ("granite", f"<|tool_call|>[{JSON_CALL}]"),
     ],
 )
-def test_a_call_cut_anywhere_by_the_limit_is_whole_or_absent(dialect, call):
+def test_a_call_cut_anywhere_by_the_limit_is_whole_or_absent(format, call):
     results = [
-        summary(run(["Sure.\n" + call[:cut]], cut_short=True, dialect=Dialect(dialect)))
+        summary(run(["Sure.\n" + call[:cut]], cut_short=True, format=format))
         for cut in range(call.index(">") + 1, len(call) + 1)
     ]
     assert {content.strip() for _, content, _ in results} == {"Sure."}
@@ -174,62 +175,32 @@ def test_a_call_cut_anywhere_by_the_limit_is_whole_or_absent(dialect, call):
     assert (results[0][2], results[-1][2]) == ([], [PARSED])
 
 
+def test_a_long_call_that_never_ends_is_only_text():
+    text = "<tool_call>\n<function=write>\n<parameter=text>\n" + "x" * 3000
+    assert summary(run(text)) == ("", text, [])
+    assert run(text, cut_short=True) == []
+
+
+def test_harmony_sorts_messages_by_their_channels():
+    messages = [
+        "<|channel|>analysis<|message|>One.",
+        "<|channel|>analysis<|message|>Two.",
+        "<|channel|>commentary<|message|>First, this.",
+        "<|channel|>final <|constrain|>JSON<|message|>Done.",
+    ]
+    text = "<|end|><|start|>assistant".join(messages)
+    assert parse(text, format="harmony") == ("One.\n\nTwo.", "First, this.\n\nDone.", [])
+    assert parse("to=day.", format="harmony", continues=True) == ("", "to=day.", [])
+
+
 def test_stop_strings_see_only_content():
     text = f"END\n</think>\n\n{xml_call('write', text='END')}42 END x"
     calls = [("write", {"text": "END"})]
-    assert parse(text, opens_thinking=True, stop=["END"]) == ("END", "42 ", calls)
-    assert parse("END</think>42 END x", opens_thinking=True, stop=["END"]) == ("END", "42 ", [])
+    assert parse(text, thinking=True, stop=["END"]) == ("END", "42 ", calls)
+    assert parse("END</think>42 END x", thinking=True, stop=["END"]) == ("END", "42 ", [])
     assert parse("42 EN", stop=["END"]) == ("", "42 EN", [])
     assert parse("abcd", stop=["abcd", "bc"], tools=None) == ("", "a", [])
 
 
 def test_single_call_ends_the_reply_after_the_first():
     assert parse(f"{CALL}\n{CALL}", single_call=True) == ("", "", [PARSED])
-
-
-FRAGMENTS = st.sampled_from(
-    [
-        *(
-            "<think>",
-            "</think>",
-            "<tool_call>",
-            "</tool_call>",
-            "<|tool_call|>",
-            "<function=write>",
-        ),
-        *("</function>", "<parameter=text>", "<parameter=count>", "</parameter>", "\n", " ", "<"),
-        *('{"name":', '"write"', '"arguments":', "END", "EN", "é", "1", CALL, JSON_CALL),
-        *'{}[],"\\',
-    ]
-)
-
-
-@seeded
-@given(st.lists(FRAGMENTS, max_size=25), st.sampled_from(Dialect), st.booleans(), st.booleans())
-def test_any_soup_of_tags_parses_the_same_however_it_is_cut(pieces, dialect, thinking, cut_short):
-    options = {"dialect": dialect, "cut_short": cut_short, "stop": ["END"]}
-    options |= {"opens_thinking": thinking, "may_think": True}
-    text = "".join(pieces)
-    assert summary(run(pieces, **options)) == summary(run([text], **options))
-    assert summary(run(text, **options)) == summary(run([text], **options))
-
-
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(max_size=8) | FRAGMENTS,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FRAGMENTS, inner, max_size=3),
-    max_leaves=6,
-)
-
-
-@seeded
-@given(JSON_VALUES, st.text(max_size=20))
-def test_any_arguments_survive_each_dialect(value, text):
-    arguments = {"text": text, "count": [value]}
-    call = json.dumps({"name": "write", "arguments": arguments})
-    replies = {
-        Dialect.JSON: f"<tool_call>\n{call}\n</tool_call>",
-        Dialect.GRANITE: f"<|tool_call|>[{call}]",
-        Dialect.XML: xml_call("write", text=text, count=json.dumps([value])),
-    }
-    for dialect, reply in replies.items():
-        assert summary(run(reply, dialect=dialect)) == ("", "", [("write", arguments)])

@@ -1,5 +1,6 @@
 import tracemalloc
 
+import jinja2
 import pytest
 
 from headrace.errors import ModelError, RequestError
@@ -27,6 +28,13 @@ def repeated(step, start="'ab'", then=""):
         "{{ 9 ** (9 ** 9) }}",
         "{{ 'x' | center(10**10) }}",
         "{{ 'x'.ljust(10**10) }}",
+        "{{ '1'.zfill(10**10) }}",
+        "{{ 1.5 | round(10**10, 'floor') }}",
+        "{{ [1] | batch(10**10, 1) | list }}",
+        "{{ [1] | slice(10**10) | list }}",
+        "{{ [[1]] | map('batch', 20000, 'x' * 10000) | join }}",
+        "{{ ('x' * 50000) | wordwrap(1, wrapstring='y' * 50000) }}",
+        "{{ ([[1] * 100] * 100) | sum(start=[]) }}",
         "{{ 'x' | indent(10**10) }}",
         "{{ '%9999999999d' % 1 }}",
         "{{ '{:{}}'.format(1, 10**10) }}",
@@ -64,6 +72,23 @@ def test_ordinary_constructs_render_as_in_transformers():
     )
     expected = 'z2 {"z": "<é>", "a": 1} b+a a_b! 7 a\n  b'
     assert Template(source).render({"m": {"z": "<é>", "a": 1}}) == expected
+
+
+def test_filters_render_as_in_plain_jinja():
+    source = (
+        "{{ 2.567 | round(1) }} {{ 2.5 | round(0, 'ceil') }} {{ [1, 2] | sum }} "
+        "{{ rows | sum(attribute='n', start=1) }} {{ 'one two three four' | truncate(9) }} "
+        "{{ 'a b' | wordcount }} {{ rows | groupby('n') | length }} {{ 'abc' | batch(2) | list }} "
+        "{{ 'abc' | slice(2) | list }} {{ 'a' | center(5) }} {{ 'aa bb' | wordwrap(2) }} "
+        "{{ '<b>a</b>' | striptags }} {{ 'a b' | urlencode }} {{ '7'.zfill(3) }}"
+    )
+    variables = {"rows": [{"n": 1}, {"n": 2}]}
+    assert Template(source).render(variables) == jinja2.Template(source).render(variables)
+
+
+def test_a_template_may_slice_the_conversation_at_each_message():
+    source = "{% for m in messages %}{{ messages[loop.index:] | length > 0 }}{% endfor %}"
+    assert Template(source).render({"messages": [{"content": "x" * 500}] * 1000}).endswith("False")
 
 
 def test_the_budget_grows_with_the_conversation():

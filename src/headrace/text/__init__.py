@@ -1,7 +1,8 @@
 """From text to tokens and back: tokenizers, chat templates, reply parsers and grammars."""
 
 from headrace.text.generation import GenerationConfig
-from headrace.text.kit import TextKit, load_text
+from headrace.text.kit import TextKit
+from headrace.text.loading import load_text
 from headrace.text.reply.options import OutputFormat, ReplyOptions
 from headrace.text.reply.parser import ReplyParser
 from headrace.text.reply.parts import Content, Part, Reasoning, ToolCall

@@ -16,17 +16,20 @@ _SAMPLING = {
     "top_p": ("top_p", 0, 1),
     "min_p": ("min_p", 0, 1),
     "repetition_penalty": ("penalty_repeat", 0, 100),
+    "typical_p": ("typical_p", 0, 1),
+    "xtc_probability": ("xtc_probability", 0, 1),
+    "xtc_threshold": ("xtc_threshold", 0, 1),
     "repeat_last_n": ("penalty_last_n", 0, 2**31),
     "presence_penalty": ("penalty_present", -2, 2),
     "frequency_penalty": ("penalty_freq", -2, 2),
 }
 # What else would change the output, with the value at which it does not.
 _UNSUPPORTED = {
-    "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 0, "penalty_alpha": 0,
-    "num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0,
-    "guidance_scale": 1, "begin_suppress_tokens": 0, "bad_words_ids": 0, "sequence_bias": 0,
+    "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 0, "penalty_alpha": 0,
+    "num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0,
+    "guidance_scale": 1, "begin_suppress_tokens": 0, "sequence_bias": 0,
     "exponential_decay_length_penalty": 0, "forced_bos_token_id": 0, "forced_eos_token_id": 0,
-    "general.sampling.xtc_probability": 0, "general.sampling.mirostat": 0,
+    "general.sampling.mirostat": 0,
 }  # fmt: skip
 
 
@@ -34,6 +37,8 @@ _UNSUPPORTED = {
 class GenerationConfig:
     sampling: Mapping[str, float] = field(default_factory=dict)  # by SamplingParams' names
     max_tokens: int | None = None
+    min_tokens: int = 0
+    bad_words: tuple[tuple[int, ...], ...] = ()
     suppress_tokens: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()  # keys that are set, and that we do not implement
@@ -58,8 +63,14 @@ class GenerationConfig:
         if not (isinstance(stop, list) and all(isinstance(string, str) for string in stop)):
             raise _misstated(path, "stop_strings", stop, "a string, or a list of them")
         most = _number(stated, "max_new_tokens", 1, 2**31, path)
+        words = stated.get("bad_words_ids") or []
+        if not isinstance(words, list):
+            raise _misstated(path, "bad_words_ids", words, "a list of lists of token ids")
+        bad_words = (token_ids({"bad_words_ids": word}, "bad_words_ids", path) for word in words)
         return cls(
             sampling,
+            min_tokens=int(_number(stated, "min_new_tokens", 0, 2**31, path) or 0),
+            bad_words=tuple(tuple(word) for word in bad_words if word),
             max_tokens=None if most is None else int(most),
             suppress_tokens=frozenset(token_ids(stated, "suppress_tokens", path)),
             stop=tuple(stop),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from headrace.errors import RequestError
 from headrace.text.tools import Tool
 
 
@@ -23,3 +24,13 @@ class ReplyOptions:
     output: OutputFormat | None = None
     thinking_budget: int | None = None
     stop: Sequence[str] = ()
+
+    @property
+    def callable(self) -> list[Tool]:
+        wanted = self.callable_tools
+        if missing := (wanted or frozenset()) - {tool.name for tool in self.tools}:
+            raise RequestError(f"tool_choice names {min(missing)!r}, which is not among the tools")
+        tools = [tool for tool in self.tools if wanted is None or tool.name in wanted]
+        if self.tool_choice == "required" and not tools:
+            raise RequestError("tool_choice demands a call, but there is no function tool to call")
+        return [] if self.tool_choice == "none" else tools

@@ -1,43 +1,68 @@
 """Splitting a reply, token by token, into reasoning, content and tool calls."""
 
-from collections.abc import Collection
+from dataclasses import replace
 
-from headrace.text.formats.reply import TextParser
-from headrace.text.reply.parts import Part
-from headrace.text.tokenizer.base import Tokenizer
+from headrace.text.parsers.reader import Reader
+from headrace.text.parsers.scanner import Reading
+from headrace.text.reply.parts import Part, ToolCall
+from headrace.text.reply.stops import StopSet
 from headrace.text.tokenizer.streaming import IncrementalDecoder
 
 
 class ReplyParser:
     def __init__(
-        self, tokenizer: Tokenizer | None, parser: TextParser, kept: Collection[int], starts: bool
+        self,
+        decoder: IncrementalDecoder | None,
+        reader: Reader,
+        reading: Reading[None],
+        stops: StopSet,
     ) -> None:
-        self._decoder = IncrementalDecoder(tokenizer, kept) if tokenizer else None
-        self._parser = parser
-        self._drop_space = starts and tokenizer is not None and tokenizer.adds_space
+        """`reading` is the format's pass over the reply, which fills `reader`."""
+        self._decoder, self._reader, self._reading, self._stops = decoder, reader, reading, stops
 
     @property
     def done(self) -> bool:
-        return self._parser.done
+        """Nothing that follows will be used."""
+        return self._reader.done
 
     @property
     def thinking(self) -> bool:
-        return self._parser.thinking
+        return self._reader.thinking
 
     @property
     def calls(self) -> int:
-        return self._parser.calls
+        return self._reader.calls
 
     @property
     def stop_string(self) -> str | None:
-        return self._parser.stop_string
+        return self._reader.stop.matched
 
     def push(self, token: int) -> list[Part]:
         text = self._decoder.push(token) if self._decoder else ""
-        if self._drop_space and text:
-            text, self._drop_space = text.removeprefix(" "), False
-        return self._parser.push(text)
+        self._read(text or self._stops.stand_ins.get(token, ""))
+        return self._parts()
 
     def finish(self, cut_short: bool = False) -> list[Part]:
-        rest = self._parser.push(self._decoder.flush() if self._decoder else "")
-        return rest + self._parser.finish(cut_short)
+        """`cut_short` says that a limit ended the reply, so an open call is not a mistake."""
+        self._reader.cut_short = cut_short
+        self._reader.scanner.ended = True
+        self._read(self._decoder.flush() if self._decoder else "")
+        self._reader.close()
+        return self._parts()
+
+    def _read(self, text: str) -> None:
+        self._reader.scanner.feed(text)
+        next(self._reading, None)
+
+    def _parts(self) -> list[Part]:
+        parts, self._reader.parts = self._reader.parts, []
+        if not self._stops.stand_ins:
+            return parts
+        shown = self._stops.without_stand_ins
+        return [
+            ToolCall(shown(part.name), shown(part.arguments))
+            if isinstance(part, ToolCall)
+            else replace(part, text=shown(part.text))
+            for part in parts
+            if isinstance(part, ToolCall) or shown(part.text)
+        ]

@@ -1,20 +1,19 @@
 """What a request asks of a reply, turned into parsers and constraints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from headrace.errors import RequestError
-from headrace.text.formats.dialects import THINK_CLOSE, THINK_OPEN, Dialect
-from headrace.text.formats.reply import TextParser
+from headrace.text.parsers.reader import Reader
 from headrace.text.reply.options import ReplyOptions
 from headrace.text.reply.parser import ReplyParser
+from headrace.text.reply.parts import ToolCall
+from headrace.text.reply.stops import StopSet
 from headrace.text.templates.chat import ChatPrompt
-from headrace.text.tools import Tool
+from headrace.text.tokenizer.streaming import IncrementalDecoder
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-    from headrace.text.grammar.constraints import GrammarConstraint, ThinkingBudget
+if TYPE_CHECKING:  # llguidance is loaded only for a reply that needs it
+    from headrace.text.grammar.constraints import Binding, ReplyConstraint
     from headrace.text.kit import TextKit
 
 
@@ -25,74 +24,65 @@ class ReplyPlan:
         if options.stop and not text.has_tokenizer:
             raise RequestError("Stop strings need a tokenizer, and this model's files have none.")
         self._text, self._prompt, self._options = text, prompt, options
-        self._tools = tools = _callable(options)
-        self._dialect = text.chat.dialect if options.tools else Dialect.JSON
-        self._controls = text.tokenizer.controls if text.has_tokenizer else {}
-        opener = self._dialect.opener
-        forbidden = options.tools and not tools and opener in self._controls
-        self.banned = frozenset([self._controls[opener]] if forbidden else [])
-        self._from_start = options.tool_choice == "required" or options.output is not None
-        restricted = any(tool.strict for tool in tools) or 0 < len(tools) < len(options.tools)
-        self._matcher: LLMatcher | None = None
-        if self._from_start or restricted:
-            from headrace.text.grammar.grammars import loosened
+        controls: dict[str, int] = {}
+        hidden: dict[str, int] = {}
+        self._markers: set[int] = set()
+        if text.has_tokenizer:
+            controls, special = text.tokenizer.controls, text.tokenizer.special
+            self._markers = text.tokenizer.controls_in(prompt.markers)
+            unshown = special - self._markers
+            hidden = {name: token for name, token in controls.items() if token in unshown}
+        self._stops = StopSet([*options.stop, *text.generation.stop], hidden)
 
-            try:
-                self._matcher = text.grammars.compile(self._grammar(tools))
-            except RequestError:
-                if all(tool.strict for tool in tools):
-                    raise
-                self._matcher = text.grammars.compile(self._grammar([*map(loosened, tools)]))
+        tools, parser = options.callable, prompt.format.tools
+        self._schemas = {tool.name: tool.parameters for tool in tools}
+        forbidden = parser.announcements if options.tools and not tools else []
+        self.banned = frozenset(controls[tag] for tag in forbidden if tag in controls)
+        strict = [tool for tool in tools if tool.strict]
+        self._restricted = bool(strict) or len(tools) < len(options.tools)
+        self._binding: Binding | None = None
+        self._fits: Callable[[ToolCall], bool] = lambda call: True
+        # Where calls open with a token of their own, banning it is enough, and costs no masks.
+        needs_grammar = self._restricted and not (self.banned and not parser.leading)
+        if needs_grammar or options.tool_choice == "required" or options.output:
+            from headrace.text.grammar.binding import bind, strict_check
+
+            if strict:
+                self._fits = strict_check(text.grammars, strict)
+            self._binding = bind(text.grammars, prompt, options)
 
     def parser(self) -> ReplyParser:
-        parser = TextParser(
-            opens_thinking=self._prompt.opens_thinking,
-            may_think=self._prompt.may_think,
-            tools={tool.name: tool.parameters for tool in self._tools},
-            dialect=self._dialect,
-            stop=self._options.stop,
+        prompt, decoder = self._prompt, None
+        reader = Reader(
+            prompt.format.tools,
+            self._schemas,
+            accepts=self._accepts,
+            stop=self._stops,
             single_call=not self._options.parallel_calls,
+            continues=not prompt.starts_reply,
         )
-        tags = (THINK_OPEN, THINK_CLOSE, self._dialect.opener)
-        kept = {self._controls[tag] for tag in tags if tag in self._controls}
-        tokenizer = self._text.tokenizer if self._text.has_tokenizer else None
-        return ReplyParser(tokenizer, parser, kept, self._prompt.starts_reply)
+        reader.thinking = prompt.opens_thinking
+        if self._text.has_tokenizer:
+            decoder = IncrementalDecoder(self._text.tokenizer, self._markers, prompt.starts_reply)
+        reading = prompt.format.reasoning.read(reader, prompt.may_think)
+        return ReplyParser(decoder, reader, reading, self._stops)
 
-    def constraint(self) -> "GrammarConstraint | ThinkingBudget | None":
-        if self._matcher is None and self._options.thinking_budget is None:
+    def constraint(self) -> "ReplyConstraint | None":
+        prompt = self._prompt
+        thinks = prompt.opens_thinking or prompt.may_think
+        budget = self._options.thinking_budget if thinks else None
+        if self._binding is None and budget is None:
             return None
-        from headrace.text.grammar.constraints import GrammarConstraint, ThinkingBudget
+        from headrace.text.grammar.constraints import ReplyConstraint
 
-        prompt, budget, inner = self._prompt, self._options.thinking_budget, None
-        if self._matcher:
-            inner = GrammarConstraint(
-                self._text.grammars,
-                self._matcher,
-                opens_thinking=prompt.opens_thinking,
-                may_think=prompt.may_think,
-                trigger=None if self._from_start else self._dialect.opener,
-            )
-        if budget is None or not (prompt.opens_thinking or prompt.may_think):
-            return inner
-        return ThinkingBudget(self._text.tokenizer, budget, prompt.opens_thinking, inner)
-
-    def _grammar(self, tools: Sequence[Tool]) -> str:
-        from headrace.text.grammar.grammars import calls_grammar, either, output_grammar
-
-        wanted, single = self._options, not self._options.parallel_calls
-        options = (
-            [calls_grammar(tools, self._dialect, single, not self._from_start)] if tools else []
+        return ReplyConstraint(
+            self._text.grammars,
+            prompt.format.reasoning,
+            self._binding,
+            opens_thinking=prompt.opens_thinking,
+            may_think=prompt.may_think,
+            budget=budget,
         )
-        if wanted.output and wanted.tool_choice != "required":
-            options.append(output_grammar(wanted.output))
-        return either(options)
 
-
-def _callable(options: ReplyOptions) -> list[Tool]:
-    wanted = options.callable_tools
-    if missing := (wanted or frozenset()) - {tool.name for tool in options.tools}:
-        raise RequestError(f"tool_choice names {min(missing)!r}, which is not among the tools")
-    tools = [tool for tool in options.tools if wanted is None or tool.name in wanted]
-    if options.tool_choice == "required" and not tools:
-        raise RequestError("tool_choice demands a call, but there is no function tool to call")
-    return [] if options.tool_choice == "none" else tools
+    def _accepts(self, call: ToolCall) -> bool:
+        return not self._restricted or (call.name in self._schemas and self._fits(call))

@@ -1,27 +1,25 @@
 """From a conversation to the tokens of a prompt."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from headrace.errors import HeadraceError, RequestError
-from headrace.text.formats.dialects import (
-    CALL_OPEN,
-    GRANITE_CALLS,
-    THINK_CLOSE,
-    THINK_OPEN,
-    Dialect,
-    describe_tools,
-    write_calls,
+from headrace.errors import RequestError
+from headrace.text.formats.hermes import HERMES, written_result
+from headrace.text.parsers.chat_format import ChatFormat
+from headrace.text.templates.conversation import (
+    Message,
+    alternating,
+    map_strings,
+    normalize,
+    paragraphs,
 )
-from headrace.text.templates.conversation import Message, map_strings, normalize, paragraphs
-from headrace.text.templates.sandbox import Template
+from headrace.text.templates.probing import PROBE, QUESTION, ProbedTemplate
 from headrace.text.tokenizer.base import Tokenizer, any_of
 from headrace.text.tools import Tool
 
-_PROBE = "headrace-probe"
-_QUESTION: Message = {"role": "user", "content": "?"}
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -29,36 +27,50 @@ _RESERVED = ("messages", "tools", "add_generation_prompt")
 class ChatPrompt:
     token_ids: list[int]
     snapshots: tuple[int, ...] = ()  # lengths of the prefixes that later prompts will share
-    opens_thinking: bool = False  # the reply starts inside <think>
-    may_think: bool = False  # the model may open <think> itself
-    starts_reply: bool = False
+    opens_thinking: bool = False  # the reply starts inside its reasoning
+    may_think: bool = False  # the model may open its reasoning itself
+    starts_reply: bool = False  # and does not carry on a text
+    format: ChatFormat = HERMES
+    markers: tuple[str, ...] = HERMES.markers  # text whose control tokens the reply shows
 
 
-@dataclass(frozen=True)
-class _ToolSupport:
-    """What a template does with tools, found by rendering examples."""
-
-    dialect: Dialect
-    lists_tools: bool
-    writes_calls: bool
-
-
-class ChatFormat:
+class ChatTemplate:
     """A model's chat template, with what the template leaves out or refuses made up for."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str]) -> None:
-        """`variables` are the spellings that templates expect, such as `bos_token`."""
-        self._template = Template(source)
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        variables: Mapping[str, Any],
+        for_tools: "ChatTemplate | None" = None,
+    ) -> None:
+        """Some models have a second template, `for_tools`."""
+        self._template = ProbedTemplate(source, variables)
         self._tokenizer = tokenizer
-        self._variables = variables
-        self.thinks = THINK_OPEN in source or THINK_CLOSE in source
-        landmarks = tokenizer.controls.keys() - {THINK_OPEN, THINK_CLOSE}
+        self.for_tools = for_tools or self
+        self.format = self._template.format or HERMES
+        reasoning = self.format.reasoning
+        self.thinks = reasoning.opener in source or reasoning.closer in source
+        landmarks = tokenizer.controls.keys() - {reasoning.opener, reasoning.closer}
         self._landmarks = any_of(landmarks)
         self._landmark_ids = {tokenizer.controls[name] for name in landmarks}
 
     @property
-    def dialect(self) -> Dialect:
-        return self._tool_support.dialect
+    def has_unknown_calls(self) -> bool:
+        template = self._template
+        return template.format is None and (template.writes_calls or template.lists_tools)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The format's, and the control token with which the template closes a reply."""
+        names = set(self.format.stops)
+        for text in self._template.after_replies():
+            # A word straight after the token shows that it only begins a longer tag.
+            if (closer := self._landmarks.match(text)) and not text[closer.end() :][:1].isalpha():
+                names.add(closer[0])
+                break
+        controls = self._tokenizer.controls
+        return frozenset(controls[name] for name in names if name in controls)
 
     def prompt(
         self,
@@ -71,90 +83,82 @@ class ChatFormat:
         options: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> ChatPrompt:
-        """Messages and tools are in OpenAI's chat form, and `options` go to the template.
+        """Messages are in OpenAI's chat form, and `options` go to the template.
 
         With `continues`, the reply carries on from a final assistant message.
         """
+        if tools and self.for_tools is not self:
+            return self.for_tools.prompt(
+                messages, tools, thinking, effort=effort, continues=continues, options=options,
+                limit=limit,
+            )  # fmt: skip
         if reserved := [name for name in _RESERVED if name in (options or {})]:
             raise RequestError(f"{reserved[0]!r} cannot be set as a template option")
+        reasoning, guard = self.format.reasoning, self._tokenizer.guard
+        conversation = normalize(messages, tools, (reasoning.opener, reasoning.closer))
+        declared = [tool.declaration for tool in tools if not tool.deferred]
         conversation, declared, variables = map_strings(
-            self._tokenizer.guard,
-            [normalize(messages), [t.declaration for t in tools], options or {}],
+            guard, [conversation, declared, options or {}]
         )
+        for name in self.format.thinking_switches:
+            if isinstance(switch := variables.pop(name, None), bool):
+                thinking = switch
         begun = ""
         if continues and conversation[-1]["role"] == "assistant":
             begun, thinking = conversation.pop()["content"], False
-        if isinstance(switch := variables.pop("enable_thinking", None), bool) and not begun:
-            thinking = switch
-        for name, value in (("enable_thinking", thinking), ("reasoning_effort", effort)):
-            if value is not None and self._example([_QUESTION], **{name: value}):
+        settings = dict.fromkeys(self.format.thinking_switches, thinking)
+        for name, value in (*settings.items(), ("reasoning_effort", effort and guard(effort))):
+            if value is not None and self._template.example([QUESTION], **{name: value}):
                 variables[name] = value
-        if tools and self._tool_support.lists_tools:
-            variables["tools"] = declared
-        conversation = self._adapt(conversation, () if "tools" in variables else declared)
+        if declared and self._template.format and self._template.lists_tools:
+            variables["tools"], declared = declared, []
+        conversation = self._adapt(conversation, declared)
 
-        text = self._render(conversation, variables)
-        if thinking is False and text.rstrip().endswith(THINK_OPEN):
-            text = f"{text.rstrip()}\n\n{THINK_CLOSE}\n\n"
+        text = self._template.render(conversation, variables)
+        text = reasoning.switched_off(text) if thinking is False else text
         ending = text.rstrip()
-        token_ids = self._tokenizer.encode_guarded(text + begun, limit)
+        text += reasoning.answer_opener + begun if begun else ""
+        token_ids = self._tokenizer.encode_guarded(text, limit)
+        unparsed = (self._template.call_text,) if tools and self.has_unknown_calls else ()
         return ChatPrompt(
             token_ids,
             self._snapshots(conversation, variables, token_ids),
-            opens_thinking=ending.endswith(THINK_OPEN),
-            may_think=self.thinks and not ending.endswith(THINK_CLOSE) and not begun,
+            opens_thinking=ending.endswith(reasoning.opener),
+            may_think=self.thinks and not reasoning.is_off(ending) and not begun,
             starts_reply=not begun,
+            format=self.format,
+            markers=(*self.format.markers, *unparsed),
         )
-
-    def _render(self, conversation: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        fixed = {"messages": conversation, "add_generation_prompt": True}
-        return self._template.render({"tools": None, **self._variables, **variables, **fixed})
-
-    def _example(self, conversation: Sequence[Message], **variables: Any) -> str:
-        """Empty if the template refuses."""
-        try:
-            return self._render(conversation, variables)
-        except HeadraceError:
-            return ""
-
-    @cached_property
-    def _has_system(self) -> bool:
-        return _PROBE in self._example([{"role": "system", "content": _PROBE}, _QUESTION])
-
-    @cached_property
-    def _tool_support(self) -> _ToolSupport:
-        parameters = {"type": "object", "properties": {}}
-        function = {"name": _PROBE, "description": "", "parameters": parameters}
-        listed = self._example([_QUESTION], tools=[{"type": "function", "function": function}])
-        call = {"id": "call_0001", "function": {"name": _PROBE, "arguments": {}}}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-        history = self._example([_QUESTION, calling, {"role": "tool", "content": ""}])
-        if f"<function={_PROBE}" in history and CALL_OPEN in history:
-            return _ToolSupport(Dialect.XML, _PROBE in listed, writes_calls=True)
-        if _PROBE in listed and GRANITE_CALLS in self._template.source:
-            return _ToolSupport(Dialect.GRANITE, lists_tools=True, writes_calls=_PROBE in history)
-        native = _PROBE in listed and CALL_OPEN in listed
-        return _ToolSupport(Dialect.JSON, native, native and _PROBE in history)
 
     def _adapt(
         self, conversation: list[Message], unlisted_tools: Sequence[Mapping[str, Any]]
     ) -> list[Message]:
         """Move into the messages' text whatever this template has no place for."""
+        template, parser = self._template, self.format.tools
         system = conversation.pop(0)["content"] if conversation[0]["role"] == "system" else None
         if unlisted_tools:
-            system = paragraphs(system or "", describe_tools(unlisted_tools))
-        if system is not None and self._has_system:
+            system = paragraphs(system or "", parser.describe(unlisted_tools))
+        for message in conversation:
+            if "tool_calls" in message and not (template.format and template.writes_calls):
+                functions = (call["function"] for call in message.pop("tool_calls"))
+                calls = [
+                    parser.write_call(one["name"], json.dumps(one["arguments"], ensure_ascii=False))
+                    for one in functions
+                ]
+                message["content"] = paragraphs(message["content"], parser.frame.around(calls))
+            elif message["role"] == "tool" and not (template.format and template.writes_results):
+                message.update(role="user", content=written_result(message["content"]))
+        if template.must_alternate:
+            conversation = alternating(conversation)
+        if system is not None and template.has_system:
             conversation.insert(0, {"role": "system", "content": system})
         elif system:
             conversation[0]["content"] = paragraphs(system, conversation[0]["content"])
-        for message in conversation:
-            if "tool_calls" in message and not self._tool_support.writes_calls:
-                calls = write_calls(self.dialect, message.pop("tool_calls"))
-                message["content"] = paragraphs(message["content"], calls)
-            elif message["role"] == "tool" and not self._tool_support.lists_tools:
-                result = f"<tool_response>\n{message['content']}\n</tool_response>"
-                message.update(role="user", content=result)
-        return conversation
+        recalled = self.format.reasoning.recalled
+        return [
+            recalled(message) if self.thinks and "reasoning_content" in message else message
+            for message in self.format.adapt(conversation)
+        ]
 
     def _snapshots(
         self, conversation: list[Message], variables: Mapping[str, Any], token_ids: list[int]
@@ -169,9 +173,9 @@ class ChatFormat:
         questions = [index for index, turn in enumerate(conversation) if turn["role"] == "user"]
         counts = {len(ends)}
         for index in {questions[0], questions[-1]}:
-            asked = [*conversation[:index], {"role": "user", "content": _PROBE}]
-            text = self._example(asked, **variables)
-            counts.add(len(self._landmarks.findall(text, 0, max(text.rfind(_PROBE), 0))))
+            asked = [*conversation[:index], {"role": "user", "content": PROBE}]
+            text = self._template.example(asked, **variables)
+            counts.add(len(self._landmarks.findall(text, 0, max(text.rfind(PROBE), 0))))
             if index == questions[-1]:
                 counts.add(len(self._landmarks.findall(text)))
         positions = {ends[count - 1] for count in counts if 0 < count <= len(ends)}

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from contextvars import ContextVar
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -32,12 +33,18 @@ _FILTERS = (
     *("abs", "capitalize", "count", "d", "default", "dictsort", "e", "escape", "first", "float"),
     *("int", "items", "last", "length", "list", "lower", "map", "max", "min", "reject", "safe"),
     *("rejectattr", "reverse", "select", "selectattr", "sort", "string", "title", "trim"),
-    *("unique", "upper"),
+    *("unique", "upper", "truncate", "wordcount", "groupby", "striptags", "urlencode"),
+    *("forceescape", "filesizeformat"),
 )
+# These pad or repeat, to a size that an argument gives.
+_PADDING_FILTERS = ("batch", "center", "slice")
+_PADDING_METHODS = ("center", "ljust", "rjust", "zfill")
 _STRING_METHODS = {
     *("capitalize", "count", "endswith", "find", "format", "index", "isdigit", "isspace", "join"),
     *("lower", "lstrip", "partition", "removeprefix", "removesuffix", "replace", "rfind", "rsplit"),
     *("rpartition", "rstrip", "split", "splitlines", "startswith", "strip", "title", "upper"),
+    *("casefold", "isalnum", "isalpha", "islower", "isnumeric", "isupper", "rindex", "swapcase"),
+    *_PADDING_METHODS,
 }
 _WIDE_FORMAT = re.compile(r"\d{4}|%[^a-z%]*\*|\{[^}]*\{")
 _COLLECTIONS = (list, tuple, set, ItemsView, KeysView, ValuesView)
@@ -98,6 +105,10 @@ def _prepay(name: str, subject: Any, arguments: list[Any]) -> None:
         places = min((text.count(item) for item in arguments[:1] if item), default=len(text) + 1)
     elif name == "format":
         places = text.count("{") + text.count("%")
+    elif name == "wordwrap":
+        places = len(text)
+    elif name in _PADDING_FILTERS:
+        places = _STEP
     else:
         places = text.count("\n") + 1
     _budget.get().pay(places * max(widest, 0))
@@ -111,6 +122,10 @@ def _prepaid(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return filter_
 
 
+def _eager(function: Callable[..., Iterable[Any]]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _paid(list(function(*args, **kwargs)))
+
+
 def _replace(text: Any, old: Any, new: Any, count: int = -1) -> str:
     return str(text).replace(str(old), str(new), count)
 
@@ -119,6 +134,18 @@ def _join(items: Iterable[Any], d: Any = "", attribute: str | None = None) -> st
     pieces = [str(item[attribute] if attribute else item) for item in items]
     _budget.get().pay(len(pieces) * len(str(d)))
     return str(d).join(pieces)
+
+
+def _round(value: float, precision: int = 0, method: Any = "common") -> float:
+    if abs(precision) > 64:
+        raise OverflowError("it computes a huge number")
+    return jinja2.filters.do_round(value, precision, method)
+
+
+def _sum(items: Iterable[Any], attribute: str | None = None, start: Any = 0) -> Any:
+    for item in items:  # a sum of lists copies them at each step
+        start = _paid(start + (item[attribute] if attribute else item))
+    return start
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
@@ -148,6 +175,12 @@ def _paid(value: Any) -> Any:
     return value
 
 
+def _sliced(value: Any) -> Any:
+    """A slice shares its items, and templates take one for each message."""
+    _budget.get().pay(_STEP + len(value) * (1 if isinstance(value, str) else 8))
+    return value
+
+
 def _stepped(items: Iterable[Any]) -> Iterator[Any]:
     budget = _budget.get()
     for item in items:
@@ -163,7 +196,7 @@ class _Meter(NodeTransformer):
         if isinstance(node, nodes.For):
             node.iter = _through("_stepped", node.iter)
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
-            return _through("_paid", node)
+            return _through("_sliced", node)
         elif isinstance(node, nodes.Concat | nodes.Output):
             node.nodes = [_through("_paid", part) for part in node.nodes]
         elif isinstance(node, _COMPUTED) and getattr(node, "ctx", "load") == "load":
@@ -189,11 +222,18 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.filters = {name: builtin[name] for name in _FILTERS}
         self.filters.update(
             {name: _prepaid(name, builtin[name]) for name in ("format", "indent")},
+            batch=_prepaid("batch", _eager(builtin["batch"])),
+            slice=_prepaid("slice", _eager(jinja2.filters.sync_do_slice)),
+            center=_prepaid("center", builtin["center"]),
+            wordwrap=_prepaid("wordwrap", partial(builtin["wordwrap"], self)),
+            round=_round,
+            sum=_sum,
             replace=_prepaid("replace", _replace),
             join=_join,
             tojson=_to_json,
             # Taking the context stops Jinja from evaluating these while it compiles.
             _paid=jinja2.pass_context(lambda _, value: _paid(value)),
+            _sliced=jinja2.pass_context(lambda _, value: _sliced(value)),
             _stepped=jinja2.pass_context(lambda _, items: _stepped(items)),
         )
         self.globals = {name: self.globals[name] for name in ("range", "dict")} | {
@@ -219,8 +259,8 @@ class _Environment(ImmutableSandboxedEnvironment):
         owner = getattr(__obj, "__self__", None)
         if isinstance(owner, str) and __obj.__name__ == "join":
             return _join(args[0], owner)
-        if isinstance(owner, str) and __obj.__name__ == "replace":
-            _prepay("replace", owner, list(args))
+        if isinstance(owner, str) and __obj.__name__ in ("replace", *_PADDING_METHODS):
+            _prepay(__obj.__name__, owner, list(args))
         return super().call(__context, __obj, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

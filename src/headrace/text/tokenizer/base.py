@@ -1,12 +1,15 @@
 """Text to token ids and back, with a way to keep control-token spellings as plain text."""
 
+import os.path
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import tokenizers
 from tokenizers import models, normalizers
 
 from headrace.errors import PromptTooLongError, RequestError
+from headrace.text.tokenizer.pieces import encode_in_pieces
 
 # Control tokens are matched before normalisation. A guard character inside a spelling defeats the
 # match, and the normaliser then deletes it. Both characters are Unicode non-characters; one that
@@ -14,14 +17,17 @@ from headrace.errors import PromptTooLongError, RequestError
 _GUARD, _LITERAL = "\ufdd0", "\ufdd1"
 _UNGUARD = f"{_GUARD}(?!{_LITERAL})|(?<={_GUARD}){_LITERAL}"
 
-_MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+_MARKUP = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c", re.DOTALL)
+# Gemma has tokens for these, which are text like any other.
+_HTML = re.compile(
+    r"</?([abisu]|h[1-6]|t[dhr]|thead|tbody|tfoot|table|caption|blockquote|strong|em|su[bp]|code"
+    r"|html|body|img|span|ul|li|div|iframe|footer)>"
+)
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NEVER = "(?!)"
 # The library remembers 10,000 words, of up to 8 KB each, which no budget would count.
 CACHED_WORDS = 2000
-_PIECE = 32_768  # characters
-_WORD_GAP = re.compile(r"(?<=[a-z]) (?=[A-Za-z])")  # no byte-level token spans this
 
 
 def byte_alphabet() -> list[str]:
@@ -33,8 +39,16 @@ def byte_alphabet() -> list[str]:
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """A pattern for the longest of `strings` at the earliest position."""
-    longest_first = sorted(strings, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or _NEVER)
+    return re.compile(_tree(sorted(set(strings))) or _NEVER)
+
+
+def _tree(strings: list[str]) -> str:
+    """Shared beginnings are matched once, since a vocabulary may have thousands of markers."""
+    branches = []
+    for _, group in groupby(filter(None, strings), lambda string: string[0]):
+        stem = os.path.commonprefix(alike := list(group))  # noqa: RUF071 - not paths
+        branches.append(re.escape(stem) + _tree([string[len(stem) :] for string in alike]))
+    return f"(?:{'|'.join(branches)}){'' if strings[0] else '?'}" if branches else ""
 
 
 class Tokenizer:
@@ -52,9 +66,10 @@ class Tokenizer:
         self.controls: dict[str, int] = {
             token.content: index
             for index, token in added.items()
-            if len(token.content) > 1 and (token.special or _MARKUP.fullmatch(token.content))
+            if len(token.content) > 1 and (token.special or _is_markup(token.content))
         }
         self._added: dict[int, str] = {index: token.content for index, token in added.items()}
+        self._names = any_of(self.controls)
         # Without its last character, in case a template supplies that: "<function=" + name + ">".
         self._stems = any_of(name[: max(2, len(name) - 1)] for name in self.controls)
         self._backend = backend
@@ -92,17 +107,10 @@ class Tokenizer:
     def encode_guarded(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenize trusted text, such as a template's, that has guarded text inside."""
         ids: list[int] = []
-        start = 0
-        while start < len(text):
-            # The library needs over a hundred bytes for each character that it is given at once.
-            gap = _WORD_GAP.search(text, start + _PIECE) if self._byte_level else None
-            end = gap.start() if gap else len(text)
-            # Only the batch form releases the GIL, which the engine's thread needs meanwhile.
-            (piece,) = self._backend.encode_batch_fast([text[start:end]], add_special_tokens=False)
-            ids += piece.ids
-            start = end
+        for run, last in encode_in_pieces(self._encode, text, "\n" if self.adds_space else ""):
+            ids += run
             if limit is not None and len(ids) > limit:
-                raise PromptTooLongError(f"{'over ' * (end < len(text))}{len(ids)}", limit)
+                raise PromptTooLongError(str(len(ids)) if last else f"over {len(ids)}", limit)
         return ids
 
     def encode(self, text: str, add_special: bool = True, limit: int | None = None) -> list[int]:
@@ -130,8 +138,21 @@ class Tokenizer:
         shown = (token for token in tokens if keep_special or token not in self.special)
         return b"".join(map(self.token_bytes, shown)).decode(errors="replace")
 
+    def controls_in(self, texts: Iterable[str]) -> set[int]:
+        return {self.controls[name] for text in texts for name in self._names.findall(text)}
+
+    def _encode(self, text: str) -> list[int]:
+        # Only the batch form releases the GIL, which the engine's thread needs meanwhile.
+        (encoded,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        ids: list[int] = encoded.ids
+        return ids
+
     def _piece(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""
+
+
+def _is_markup(text: str) -> bool:
+    return bool(_MARKUP.fullmatch(text)) and not _HTML.fullmatch(text)
 
 
 def _escape(text: str) -> str:

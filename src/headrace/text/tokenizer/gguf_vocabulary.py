@@ -1,21 +1,26 @@
 """Building a tokenizer from GGUF metadata."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
-from threading import RLock
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 from tokenizers import models, normalizers, pre_tokenizers
 
 from headrace.errors import ModelError
-from headrace.text.tokenizer.base import CACHED_WORDS, Tokenizer, any_of, byte_alphabet
+from headrace.text.tokenizer.base import Tokenizer
+from headrace.text.tokenizer.lazy import LazyTokenizer
+from headrace.text.tokenizer.splitting import splitting_of
 
-_PARTIAL_TABLES = 8
-_SHORT_TEXT = 16_000  # characters
-_START = 6  # characters of a token that are looked for in the text
+logger = logging.getLogger(__name__)
+
+# Merges never join letters to the punctuation on both sides, so such a token was added by hand.
+_MARKER = re.compile(r"<[^<>\s]*[A-Za-z][^<>\s]*>|\[/?[A-Z_]{3,}\]")
 
 
 class _Kind(IntEnum):
@@ -25,190 +30,90 @@ class _Kind(IntEnum):
     USER_DEFINED = 4
 
 
-@dataclass(frozen=True)
-class _Family:
-    """How a byte-level family cuts text into words before merging."""
-
-    pattern: str | None = None  # None is GPT-2's, which the byte-level step has built in
-    single_digits: bool = False
-    composes: bool = False  # Unicode NFC
-    whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges say
-    adds_bos: bool = False  # for files that do not say
+_ADDED = (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED)
 
 
-def _pattern(letters: str, digits: str) -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-_QWEN2 = _Family(_pattern(r"\p{L}", r"\p{N}"), composes=True)
-_GPT4 = _Family(_pattern(r"\p{L}", r"\p{N}{1,3}"))
-_LLAMA3 = _Family(_GPT4.pattern, whole_words=True, adds_bos=True)
-_STARCODER = _Family(single_digits=True)
-
-# Keyed by the names that llama.cpp's converter writes to tokenizer.ggml.pre.
-_FAMILIES = {
-    "qwen35": _Family(_pattern(r"\p{L}\p{M}", r"\p{N}"), composes=True),
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "dbrx": _GPT4,
-    "smaug-bpe": _GPT4,
-    "refact": _STARCODER,
-    "smollm": _STARCODER,
-    "starcoder": _STARCODER,
-    "gpt-2": _Family(),
-}
-
-
-def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
-    kind = metadata.get("tokenizer.ggml.model")
-    tokens = metadata["tokenizer.ggml.tokens"]
-    kinds = np.asarray(metadata.get("tokenizer.ggml.token_type", [_Kind.NORMAL] * len(tokens)))
-    indices = np.flatnonzero(np.isin(kinds, (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED)))
+def tokenizer_from_gguf(metadata: Mapping[str, Any], template: str = "") -> Tokenizer:
+    """The markers that `template` writes are control tokens, whatever type the file gives them."""
+    model, tokens = metadata.get("tokenizer.ggml.model"), metadata["tokenizer.ggml.tokens"]
+    if model not in ("gpt2", "llama", "gemma4"):
+        raise ModelError(
+            f"the tokenizer kind {model!r} is not supported; use a model with a byte-level BPE "
+            "('gpt2'), SentencePiece ('llama') or 'gemma4' tokenizer"
+        )
+    kinds = _kinds(metadata, tokens, template)
     added = [
         tokenizers.AddedToken(
             tokens[index], special=bool(kinds[index] != _Kind.USER_DEFINED), normalized=False
         )
-        for index in indices.tolist()
+        for index in np.flatnonzero(np.isin(kinds, _ADDED)).tolist()
     ]
 
     def bos(default: bool) -> int | None:
         wanted = metadata.get("tokenizer.ggml.add_bos_token", default)
         return metadata.get("tokenizer.ggml.bos_token_id") if wanted else None
 
-    if kind == "gpt2":
-        family = _family(metadata.get("tokenizer.ggml.pre"), metadata.get("general.architecture"))
-        merges = metadata["tokenizer.ggml.merges"]
-        return _ByteLevelTokenizer(tokens, merges, added, family, bos(family.adds_bos))
-    if kind == "llama":
-        backend = _sentencepiece(tokens, kinds, metadata)
-        backend.add_tokens(added)
-        return Tokenizer(backend, bos(True))
-    raise ModelError(
-        f"the tokenizer kind {kind!r} is not supported; use a model with a byte-level BPE "
-        "('gpt2') or SentencePiece ('llama') tokenizer"
-    )
-
-
-def _family(name: Any, architecture: Any) -> _Family:
-    # The converter files Granite 3.1 under StarCoder's family, but its own tokenizer.json has no
-    # rule for digits.
-    if name == "refact" and architecture in ("granite", "granitemoe"):
-        return _FAMILIES["gpt-2"]
-    if name not in _FAMILIES:
-        raise ModelError(
-            f"the pre-tokenizer {name!r} is not supported (known: {', '.join(_FAMILIES)}); "
-            "use the model's safetensors folder, which brings its own tokenizer.json"
-        )
-    return _FAMILIES[name]
-
-
-class _ByteLevelTokenizer(Tokenizer):
-    """Puts off building the whole merge table, which for Qwen takes seconds and 200 MB.
-
-    A merge can apply only if its result occurs in the text. So the first few short texts each get
-    a table of just those merges, which gives the same tokens.
-    """
-
-    def __init__(
-        self,
-        tokens: Sequence[str],
-        merges: Sequence[str],
-        added: list[tokenizers.AddedToken],
-        family: _Family,
-        bos: int | None,
-    ) -> None:
-        self._tokens, self._merges, self._family = tokens, merges, family
-        self._always = {*byte_alphabet(), *(token.content for token in added)}
-        self._added_pattern = any_of(token.content for token in added)
-        self._partial_tables_left = _PARTIAL_TABLES
-        self._whole = False
-        self._changing = RLock()
-        backend = _word_cutter(family)
-        least = {token: index for index, token in enumerate(tokens) if token in self._always}
-        backend.model = models.BPE(least, [])
-        backend.add_tokens(added)
-        super().__init__(backend, bos)
-        self.size = len(tokens)
-
-    def prepare(self) -> None:
-        with self._changing:
-            if not self._whole:
-                vocabulary = {token: index for index, token in enumerate(self._tokens)}
-                self._use(vocabulary, self._merges)
-                self._whole, self._merges = True, ()
-
-    def encode_guarded(self, text: str, limit: int | None = None) -> list[int]:
-        with self._changing:
-            if not self._whole and self._partial_tables_left and len(text) <= _SHORT_TEXT:
-                self._partial_tables_left -= 1
-                self._use_table_for(text)
-                return super().encode_guarded(text, limit)
-            self.prepare()
-        return super().encode_guarded(text, limit)
-
-    def _use_table_for(self, text: str) -> None:
-        alphabet, normalize = byte_alphabet(), self._backend.normalizer.normalize_str
-        normal = " ".join(map(normalize, self._added_pattern.split(text)))
-        spelt = "".join(alphabet[byte] for byte in normal.encode())
-        starts = {spelt[at : at + n] for at in range(len(spelt)) for n in range(1, _START + 1)}
-        vocabulary = {
-            token: index
-            for index, token in enumerate(self._tokens)
-            if token[:_START] in starts or token in self._always
-        }
-        merges = (merge for merge in self._merges if merge.replace(" ", "") in vocabulary)
-        self._use(vocabulary, merges)
-
-    def _use(self, vocabulary: dict[str, int], merges: Iterable[str]) -> None:
-        pairs = [
-            (left, right)
-            for left, _, right in (merge.partition(" ") for merge in merges)
-            if left in vocabulary and right in vocabulary and left + right in vocabulary
-        ]
-        self._backend.model = models.BPE(
-            vocabulary, pairs, cache_capacity=CACHED_WORDS, ignore_merges=self._family.whole_words
-        )
-
-    def _piece(self, token: int) -> str:
-        return self._tokens[token] if token < len(self._tokens) else ""
-
-
-def _word_cutter(family: _Family) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE())
-    steps: list[pre_tokenizers.PreTokenizer] = []
-    if family.single_digits:
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
-    if family.pattern:
-        steps.append(pre_tokenizers.Split(tokenizers.Regex(family.pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not family.pattern))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    if family.composes:
-        backend.normalizer = normalizers.NFC()
-    return backend
-
-
-def _sentencepiece(
-    tokens: Sequence[str], kinds: Sequence[int] | np.ndarray, metadata: Mapping[str, Any]
-) -> tokenizers.Tokenizer:
-    """SentencePiece joins the neighbours that make the best-scoring piece: BPE, ranked by score."""
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    scores = np.asarray(metadata["tokenizer.ggml.scores"])
-    ranked = (tokens[i] for i in np.argsort(-scores, kind="stable") if kinds[i] == _Kind.NORMAL)
-    pairs = [
-        (piece[:cut], piece[cut:])
-        for piece in ranked
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
-    ]
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
+    if model == "llama":
+        merges = partial(_by_score, np.asarray(metadata["tokenizer.ggml.scores"]), kinds)
+    else:
+        merges = partial(_listed, metadata["tokenizer.ggml.merges"])
+    if model == "gpt2":
+        family = splitting_of(
+            metadata.get("tokenizer.ggml.pre"), metadata.get("general.architecture")
+        )
+        cuts = [pre_tokenizers.Split(tokenizers.Regex(one), "isolated") for one in family.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+        if family.composes:
+            backend.normalizer = normalizers.NFC()
+        return LazyTokenizer(
+            backend, tokens, merges, added, bos(family.adds_bos), family.whole_words
+        )
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
-    if metadata.get("tokenizer.ggml.add_space_prefix", True):
+    if metadata.get("tokenizer.ggml.add_space_prefix", model == "llama"):
         steps.append(normalizers.Prepend("▁"))
     backend.normalizer = normalizers.Sequence(steps)
-    return backend
+    return LazyTokenizer(backend, tokens, merges, added, bos(True))
+
+
+def _kinds(metadata: Mapping[str, Any], tokens: Sequence[str], template: str) -> NDArray[np.int64]:
+    kinds = np.array(metadata.get("tokenizer.ggml.token_type", [_Kind.NORMAL] * len(tokens)), int)
+    ends = {metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos", "eot")}
+    written = set(_MARKER.findall(template))
+    mistyped = {
+        index: token
+        for index, token in enumerate(tokens)
+        if (token in written or (index in ends and _MARKER.fullmatch(token)))
+        and kinds[index] not in _ADDED
+    }
+    for index, token in mistyped.items():
+        special = index in ends or token[1] in "|\uff5c"
+        kinds[index] = _Kind.CONTROL if special else _Kind.USER_DEFINED
+    if mistyped:
+        logger.warning(
+            "The GGUF file types these as plain text, but they are control tokens here: %.200r",
+            " ".join(mistyped.values()),
+        )
+    return kinds
+
+
+def _listed(merges: Sequence[str], vocabulary: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    for merge in merges:
+        if merge.replace(" ", "") in vocabulary:
+            left, _, right = merge.partition(" ")
+            if left in vocabulary and right in vocabulary:
+                yield left, right
+
+
+def _by_score(
+    scores: NDArray[Any], kinds: NDArray[np.int64], vocabulary: Mapping[str, int]
+) -> Iterator[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best-scoring piece: BPE, ranked by score."""
+    pieces = {index: piece for piece, index in vocabulary.items()}
+    ranked = np.argsort(-scores, kind="stable")
+    for index in ranked[kinds[ranked] == _Kind.NORMAL].tolist():
+        piece = pieces.get(index, "")
+        for cut in range(len(piece) - 1, 0, -1):
+            if piece[:cut] in vocabulary and piece[cut:] in vocabulary:
+                yield piece[:cut], piece[cut:]

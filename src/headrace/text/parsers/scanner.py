@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from headrace.text.tokenizer.base import any_of
-from headrace.text.tokenizer.streaming import unfinished
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -33,18 +32,27 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._recorded: list[str] | None = None
+        self._unrecorded = 0  # characters that were put back, and are in the record already
 
     def feed(self, text: str) -> None:
         self._text = self._text[self._at :] + text
         self._at = 0
 
+    def put_back(self, text: str) -> None:
+        """Undo the reading of `text`."""
+        if self._text.endswith(text, 0, self._at):
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+        self._unrecorded += len(text)
+
     def record(self) -> None:
         """Start keeping what is read, for `recorded`."""
-        self._recorded = []
+        self._recorded, self._unrecorded = [], 0
 
     def recorded(self) -> str:
         text, self._recorded = "".join(self._recorded or ()), None
-        return text
+        return text[: len(text) - self._unrecorded]
 
     def until(self, markers: Markers, sink: Sink) -> Reading[str | None]:
         """Pass text on up to a marker, and consume and return that. None at the end."""
@@ -56,7 +64,7 @@ class Scanner:
                     return self._read(found.end())
                 if not self.ended:
                     rest = self._text[self._at :]
-                    end -= max(unfinished(rest, marker) for marker in markers.strings)
+                    end -= max(_unfinished(rest, marker) for marker in markers.strings)
             sink(self._read(end))
             if self.ended:
                 return None
@@ -90,6 +98,15 @@ class Scanner:
             self._read(self._at + len(literal))
         return seen
 
+    def skip(self, *literals: str) -> Reading[bool]:
+        """Take each that comes next, and white space around it. Whether the last was there."""
+        taken = False
+        yield from self.span()
+        for literal in literals:
+            if taken := (yield from self.take(literal)):
+                yield from self.span()
+        return taken
+
     def character(self) -> Reading[str]:
         """Empty at the end."""
         yield from self.at_end()
@@ -107,5 +124,16 @@ class Scanner:
     def _read(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end
         if self._recorded is not None:
-            self._recorded.append(text)
+            self._recorded.append(text[self._unrecorded :])
+            self._unrecorded = max(self._unrecorded - len(text), 0)
         return text
+
+
+def _unfinished(text: str, marker: str) -> int:
+    """The length of the longest end of `text` that could grow into `marker`."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0:
+        if marker.startswith(text[start:]):
+            return len(text) - start
+        start = text.find(marker[0], start + 1)
+    return 0
