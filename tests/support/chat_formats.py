@@ -145,7 +145,8 @@ FORMAT_TEMPLATES = {
         "<|turn>{{ m.role }}\nTEXT<turn|>\n",
         "<|turn>model\n{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n"
         f"<channel|>{{% endif %}}{_EACH_CALL}<|tool_call>call:{{{{ f.name }}}}"
-        "{{ show(f.arguments) }}<tool_call|>{% else %}TEXT<turn|>\n{% endfor %}",
+        "{{ show(f.arguments) }}<tool_call|>{% endfor %}TEXT"
+        "{{ '<turn|>\\n' if not m.tool_calls }}",
         "<|tool_response>TEXT<tool_response|>",
         "<|turn>model\n{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}",
         start=_GEMMA_VALUE + _LISTING,

@@ -109,6 +109,45 @@ def test_reasoning_has_a_switch_and_a_budget_and_a_format_binds_only_the_answer(
     assert (thought, answer.strip()) == ("0123", "yes")
 
 
+@each_format
+@pytest.mark.parametrize("thinking", [True, False])
+def test_each_step_of_an_agent_leaves_a_snapshot_that_the_next_shares(name, thinking):
+    call = {"id": "1", "name": "look", "arguments": {"at": "sky"}}
+    step = [
+        {"role": "assistant", "reasoning_content": "Hm. " * 20 * thinking, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Blue. " * 20},
+    ]
+    chat = kit_for(name).chat
+    prompt, later = (chat.prompt([*ASKED, *step * n], TOOLS, thinking) for n in (1, 2))
+    ids = prompt.token_ids
+    shared = [end for end in (*prompt.snapshots, len(ids)) if ids[:end] == later.token_ids[:end]]
+    assert len(ids) - max(shared) < 32
+
+
+TURNS = st.fixed_dictionaries(
+    {
+        "role": st.sampled_from(["system", "user", "assistant", "tool"]),
+        "content": st.sampled_from(["", "Hi"]),
+    },
+    optional={
+        "tool_call_id": st.sampled_from("ab"),
+        "reasoning_content": st.just("Hm."),
+        "tool_calls": st.lists(
+            st.builds(dict, id=st.sampled_from(["", "a", "b"]), name=st.just("look")), max_size=2
+        ),
+    },
+)
+
+
+@pytest.mark.parametrize("name", ["harmony", "gemma4", "mistral", "llama3", "kimi-k2", "qwen-xml"])
+@seeded
+@given(st.lists(TURNS, min_size=1, max_size=6))
+def test_no_order_of_messages_is_refused_or_loses_a_text(name, messages):
+    kit = kit_for(name)
+    text = kit.tokenizer.decode(kit.chat.prompt(messages, TOOLS).token_ids)
+    assert text.count("Hi") == sum(message["content"] == "Hi" for message in messages)
+
+
 def test_harmony_goes_on_after_a_message_ends_whatever_the_files_say():
     kit = kit_for("harmony")
     controls = kit.tokenizer.controls

@@ -3,13 +3,20 @@
 import json
 import os
 import re
+from contextlib import suppress
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.chat_formats import generated, kit_for, parsed, written
-from support.chat_models import xml_call
+from support.chat_models import small_kit, xml_call
 
 from headrace.errors import RequestError
 from headrace.text import ChatPrompt, OutputFormat, ReplyOptions, Tool
+from headrace.text.formats import all_formats
+from headrace.text.grammar import trial
+from headrace.text.grammar.relaxing import Relaxed, names_and_types
+from headrace.text.parsers.values import typed_values
 
 ASKED = [{"role": "user", "content": "Well?"}]
 STRING = {"type": "string"}
@@ -155,8 +162,12 @@ def test_wide_schemas_and_long_lists_of_choices_work():
 
 
 def test_a_short_grammar_that_takes_much_memory_is_refused_before_it_is_compiled_here():
+    kit = small_kit()
+    kit.grammar_bytes = 16 * 2**20
+    costly = OutputFormat("regex", "(((a{100}){100}){100}){100}")
     with pytest.raises(RequestError, match="too large"):
-        plan_for("qwen-xml", output=OutputFormat("regex", "(((a{100}){100}){100}){100}"))
+        kit.reply(ChatPrompt([1]), ReplyOptions(output=costly))
+    assert kit.reply(ChatPrompt([1]), ReplyOptions(tools=[KEYWORDS])).constraint()
 
 
 def test_a_fork_leaves_its_constraint_as_it_was():
@@ -169,8 +180,6 @@ def test_a_fork_leaves_its_constraint_as_it_was():
 
 
 def test_an_interrupt_from_the_terminal_does_not_reach_a_trial(monkeypatch):
-    from headrace.text.grammar import trial
-
     groups = []
 
     class Watched(trial.subprocess.Popen):
@@ -179,4 +188,39 @@ def test_an_interrupt_from_the_terminal_does_not_reach_a_trial(monkeypatch):
             groups.append(os.getpgid(self.pid))
 
     monkeypatch.setattr(trial.subprocess, "Popen", Watched)
-    assert trial.survives('start: "a"') and groups[0] != os.getpgrp()
+    assert trial.survives('start: "a"', 2**24) and groups[0] != os.getpgrp()
+
+
+SCHEMA_KEYS = st.sampled_from(
+    [
+        *("type", "properties", "required", "items", "enum", "const", "anyOf", "allOf", "oneOf"),
+        *(
+            "$ref",
+            "$defs",
+            "additionalProperties",
+            "pattern",
+            "format",
+            "maxLength",
+            "minItems",
+            "v",
+        ),
+    ]
+)
+JUNK = st.recursive(
+    st.sampled_from(
+        [None, True, False, 2, -1.5, "string", "object", "array", "#", "#/$defs/v", "("]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(SCHEMA_KEYS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(st.dictionaries(SCHEMA_KEYS, JUNK, max_size=3), st.booleans())
+def test_no_schema_raises_anything_but_a_refusal(junk, inside):
+    tool = Tool("f", "", {"properties": {"v": junk}} if inside else junk)
+    json.loads(typed_values({"v": "[1]"}, tool.parameters)["v"])
+    for one in (tool, names_and_types(tool), Tool("f", "", Relaxed(tool.parameters).schema)):
+        for name in ("qwen-xml", "gemma4"):
+            with suppress(RequestError):
+                assert all_formats()[name].tools.rules([one], single=False)

@@ -109,11 +109,10 @@ def test_qwen_from_gguf_cuts_words_as_transformers_does(name, pre):
         assert_agrees(tokenizer_from_gguf(metadata_of(backend, "gpt-2")), backend, SAMPLES)
 
 
-@pytest.fixture(scope="module")
-def sentencepiece_pair(tmp_path_factory):
+@pytest.mark.parametrize("prefix", [" ", ""], ids=["as Mixtral", "as Gemma 3"])
+def test_sentencepiece_from_gguf_agrees_with_sentencepiece(tmp_path, prefix):
     import sentencepiece
 
-    tmp_path = tmp_path_factory.mktemp("sentencepiece")
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(SAMPLES[:3] + SAMPLES[-1:]),
         model_prefix=str(tmp_path / "pieces"),
@@ -122,6 +121,7 @@ def sentencepiece_pair(tmp_path_factory):
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
+        add_dummy_prefix=bool(prefix),
         minloglevel=2,
     )
     original = sentencepiece.SentencePieceProcessor(str(tmp_path / "pieces.model"))
@@ -137,16 +137,12 @@ def sentencepiece_pair(tmp_path_factory):
                 for token in ids
             ],
             "tokenizer.ggml.bos_token_id": 1,
+            "tokenizer.ggml.add_space_prefix": bool(prefix),
         }
     )
-    return ours, original
-
-
-def test_sentencepiece_from_gguf_agrees_with_sentencepiece(sentencepiece_pair):
-    ours, original = sentencepiece_pair
     for text in [*SAMPLES, *SAMPLES, *LONG]:
         assert ours.encode(text) == [1, *original.encode(text)]
-        assert ours.decode(ours.encode(text)) == " " + text
+        assert ours.decode(ours.encode(text)) == prefix + text
     assert ours.encode("<s>a").count(1) == 1
 
 

@@ -40,6 +40,7 @@ class TextKit:
         self.generation = generation or GenerationConfig()
         if unsupported := ", ".join(self.generation.unsupported):
             logger.warning("The model's files set %s, which is not supported here.", unsupported)
+        self.grammar_bytes = 256 * 2**20  # the most for compiling one; set it before the first
         self._build = build
         self.template, self._tool_template = template or tool_template, tool_template
         self._named = named or {}
@@ -102,7 +103,9 @@ class TextKit:
         from headrace.text.grammar.compiler import GrammarCompiler  # llguidance is slow to load
 
         markers = [marker for chat in self._chats for marker in chat.format.markers]
-        return GrammarCompiler(self.tokenizer, self.stop_ids, self.tokenizer.controls_in(markers))
+        return GrammarCompiler(
+            self.tokenizer, self.stop_ids, self.tokenizer.controls_in(markers), self.grammar_bytes
+        )
 
     def reply(self, prompt: ChatPrompt, options: ReplyOptions) -> ReplyPlan:
         """Slow where there is a grammar to compile."""

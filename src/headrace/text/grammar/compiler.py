@@ -39,14 +39,23 @@ class GrammarCompiler:
     """Holds llguidance's index of a vocabulary. Slow to build, so build one for each model."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stop_ids: Collection[int], markers: Collection[int]
+        self,
+        tokenizer: Tokenizer,
+        stop_ids: Collection[int],
+        markers: Collection[int],
+        most_bytes: int,
     ) -> None:
-        """Grammars spell `markers` as text, whichever tokens the model writes them with."""
+        """Grammars spell `markers` as text, whichever tokens the model writes them with.
+
+        One that needs over `most_bytes` to compile is refused.
+        """
         if not stop_ids:
             raise RequestError("the model names no end token, so its output cannot be constrained")
         self.tokenizer = tokenizer
+        self._most_bytes = most_bytes
         self.stop_ids = sorted(stop_ids)
         self._tried: deque[bytes] = deque(maxlen=_REMEMBERED_GRAMMARS)
+        self._rehearsed: deque[bytes] = deque(maxlen=_REMEMBERED_GRAMMARS)
         self._compiling = Lock()  # the memory set aside is for one at a time
         tokenizer.prepare()
         tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
@@ -80,15 +89,16 @@ class GrammarCompiler:
     def compile(self, grammar: str) -> LLMatcher:
         grammar = grammar.encode(errors="replace").decode()
         digest = hashlib.sha256(grammar.encode()).digest()
-        with self._compiling:
-            new = digest not in self._tried
-            if new and not survives(grammar):
+        if digest not in self._tried:
+            if not survives(grammar, self._most_bytes):
                 raise GrammarTooLargeError
+            self._tried.append(digest)
+        with self._compiling:
             matcher = LLMatcher(self.index, grammar, log_level=0, limits=limits())
             check(matcher, "the schema or grammar cannot be enforced")
-            if new:
+            if digest not in self._rehearsed:
                 self._rehearse(matcher.deep_copy())
-                self._tried.append(digest)
+                self._rehearsed.append(digest)
         return matcher
 
     def _rehearse(self, matcher: LLMatcher) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits
 
 from headrace.text.parsers.values import value_type
-from headrace.text.schemas import TYPE_NAMES, Schema, properties, required
+from headrace.text.schemas import TYPE_NAMES, Schema, as_list, properties, required
 from headrace.text.tools import Tool
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -44,7 +44,7 @@ class Relaxed:
         if "oneOf" in kept:
             self.unions.append(f"oneOf of {place}")
             union = {"anyOf": kept.pop("oneOf")}
-            return {**kept, "allOf": [*kept.get("allOf", []), union]}
+            return {**kept, "allOf": [*as_list(kept.get("allOf")), union]}
         return kept
 
     def _is_enforced(self, keyword: str, value: Any) -> bool:

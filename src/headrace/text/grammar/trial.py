@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llguidance import LLParserLimits
 
-GRAMMAR_BYTES = 48 * 2**20  # the most that compiling a grammar may take
-
 _INTERPRETER_BYTES = 12 * 2**20
 _STACK_BYTES = 4 * 2**20  # half of what a thread usually has
 _CPU_SECONDS = 5
@@ -33,11 +31,11 @@ def limits() -> "LLParserLimits":
     )
 
 
-def survives(grammar: str) -> bool:
+def survives(grammar: str, most_bytes: int) -> bool:
     """Whether compiling it stays within bounds. It may still be invalid."""
     try:
         child = subprocess.run(
-            [sys.executable, "-P", __file__],
+            [sys.executable, "-P", __file__, str(most_bytes)],
             input=grammar.encode(),
             capture_output=True,
             timeout=_WALL_SECONDS,
@@ -59,7 +57,7 @@ def _main() -> None:
     with suppress(ImportError, ValueError, OSError):  # not every system has these limits
         import resource
 
-        memory = _INTERPRETER_BYTES + _STACK_BYTES + GRAMMAR_BYTES
+        memory = _INTERPRETER_BYTES + _STACK_BYTES + int(sys.argv[1])
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))

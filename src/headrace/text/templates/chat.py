@@ -51,7 +51,11 @@ class ChatTemplate:
         self.format = self._template.format or HERMES
         reasoning = self.format.reasoning
         self.thinks = reasoning.opener in source or reasoning.closer in source
-        landmarks = tokenizer.controls.keys() - {reasoning.opener, reasoning.closer}
+        # Templates drop past reasoning, so later prompts do not share its tags.
+        tags = (reasoning.opener, reasoning.closer)
+        landmarks = {
+            name for name in tokenizer.controls if not any(t.startswith(name) for t in tags)
+        }
         self._landmarks = any_of(landmarks)
         self._landmark_ids = {tokenizer.controls[name] for name in landmarks}
 
@@ -63,13 +67,12 @@ class ChatTemplate:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The format's, and the control token with which the template closes a reply."""
-        names = set(self.format.stops)
+        names, controls = set(self.format.stops), self._tokenizer.controls
         for text in self._template.after_replies():
             # A word straight after the token shows that it only begins a longer tag.
             if (closer := self._landmarks.match(text)) and not text[closer.end() :][:1].isalpha():
                 names.add(closer[0])
                 break
-        controls = self._tokenizer.controls
         return frozenset(controls[name] for name in names if name in controls)
 
     def prompt(
@@ -114,15 +117,15 @@ class ChatTemplate:
             variables["tools"], declared = declared, []
         conversation = self._adapt(conversation, declared)
 
-        text = self._template.render(conversation, variables)
-        text = reasoning.switched_off(text) if thinking is False else text
+        rendered = self._template.render(conversation, variables)
+        text = reasoning.switched_off(rendered) if thinking is False else rendered
         ending = text.rstrip()
         text += reasoning.answer_opener + begun if begun else ""
         token_ids = self._tokenizer.encode_guarded(text, limit)
         unparsed = (self._template.call_text,) if tools and self.has_unknown_calls else ()
         return ChatPrompt(
             token_ids,
-            self._snapshots(conversation, variables, token_ids),
+            self._snapshots(conversation, variables, rendered, token_ids),
             opens_thinking=ending.endswith(reasoning.opener),
             may_think=self.thinks and not reasoning.is_off(ending) and not begun,
             starts_reply=not begun,
@@ -161,7 +164,11 @@ class ChatTemplate:
         ]
 
     def _snapshots(
-        self, conversation: list[Message], variables: Mapping[str, Any], token_ids: list[int]
+        self,
+        conversation: list[Message],
+        variables: Mapping[str, Any],
+        rendered: str,
+        token_ids: list[int],
     ) -> tuple[int, ...]:
         """Where later prompts are likely to part from this one.
 
@@ -171,7 +178,7 @@ class ChatTemplate:
         """
         ends = [index + 1 for index, token in enumerate(token_ids) if token in self._landmark_ids]
         questions = [index for index, turn in enumerate(conversation) if turn["role"] == "user"]
-        counts = {len(ends)}
+        counts = {len(self._landmarks.findall(rendered))}
         for index in {questions[0], questions[-1]}:
             asked = [*conversation[:index], {"role": "user", "content": PROBE}]
             text = self._template.example(asked, **variables)

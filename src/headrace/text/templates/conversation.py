@@ -189,9 +189,13 @@ def _part_text(part: Any, undeclared: dict[str, Tool]) -> str:
     raise RequestError("a message's content must be text; images, audio and files are not read")
 
 
-def _call(call: Mapping[str, Any]) -> Message:
+def _call(call: Any) -> Message:
     """Templates iterate over the arguments, which OpenAI's clients send as a JSON string."""
-    function = call.get("function", call)
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise RequestError(
+            "a past tool call must be an object with a function's name and arguments"
+        )
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         # A call that was cut short must not block the rest of the conversation.
@@ -199,5 +203,5 @@ def _call(call: Mapping[str, Any]) -> Message:
             arguments = json.loads(arguments)
     if not isinstance(arguments, Mapping):
         arguments = {"arguments": arguments}
-    named = {"name": function.get("name", ""), "arguments": arguments}
+    named = {"name": str(function.get("name") or ""), "arguments": arguments}
     return {"id": str(call.get("id") or ""), "type": "function", "function": named}

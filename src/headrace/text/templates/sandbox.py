@@ -27,6 +27,7 @@ _STEP = 64  # the price of a loop step or an object, in characters
 _BASE_BUDGET = 2_000_000
 _BUDGET_PER_INPUT = 200
 _SECONDS_PER_BUDGET = 5e-7
+_STEPS_A_LOOK = 16  # at the clock, which costs a system call
 _MAX_INTEGER = 2**64
 
 _FILTERS = (
@@ -54,6 +55,7 @@ _COMPUTED = (nodes.Filter, nodes.Call, nodes.List, nodes.Tuple, nodes.Dict)
 class _Budget:
     def __init__(self, amount: int) -> None:
         self.left = amount
+        self._steps = 0
         self._deadline = time.thread_time() + amount * _SECONDS_PER_BUDGET
 
     def pay(self, amount: int) -> None:
@@ -62,7 +64,9 @@ class _Budget:
             raise OverflowError("it needs too much time or memory")
 
     def step(self) -> None:
-        self.pay(_STEP if time.thread_time() < self._deadline else self.left + 1)
+        self._steps += 1
+        late = self._steps % _STEPS_A_LOOK == 0 and time.thread_time() > self._deadline
+        self.pay(self.left + 1 if late else _STEP)
 
     def pay_for(self, value: Any) -> None:
         """Shared parts count each time they occur, as they would when printed."""
@@ -243,6 +247,8 @@ class _Environment(ImmutableSandboxedEnvironment):
         }
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) is _Namespace:  # the inner loops of long conversations read little else
+            return not attr.startswith("_")
         if isinstance(obj, str):
             return attr in _STRING_METHODS
         return not isinstance(obj, int | float) and super().is_safe_attribute(obj, attr, value)
