@@ -4,12 +4,15 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self, Unpack
 
 from headrace.arrays import Floats
-from headrace.engine import load
-from headrace.errors import RequestError
+from headrace.checkpoint import Checkpoint
+from headrace.engine import Engine, load
+from headrace.errors import ModelError, RequestError
 from headrace.frontend.batch import complete_all
 from headrace.frontend.history import Messages
 from headrace.frontend.job import Job
@@ -17,10 +20,12 @@ from headrace.frontend.options import ChatOptions, Options, chat_job, text_job
 from headrace.frontend.processor import Processor
 from headrace.frontend.progress import ProgressLine
 from headrace.frontend.stream import Completion, Stream
-from headrace.planner import EngineArgs
+from headrace.planner import DoesNotFit, EngineArgs
 from headrace.planner.preflight import open_to_run
-from headrace.sizes import parse_size
+from headrace.sizes import MIB, parse_size
 from headrace.text import load_text
+
+_GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 16 * MIB, 400  # to compile one; llguidance's index
 
 
 class LLM:
@@ -66,12 +71,28 @@ class LLM:
         checkpoint = open_to_run(model if isinstance(model, str) else Path(model), engine_args)
         self._text = load_text(checkpoint, None if chat_template is None else Path(chat_template))
         self._text.stop_ids  # noqa: B018 - builds the tokenizer, so that the plan counts it
-        self._engine = load(
-            checkpoint, engine_args, lambda line: None if quiet else print(line, file=sys.stderr)
-        )
-        self._processor = Processor(self._text, self._engine.context)
         self._quiet = quiet
+        self._engine = self._load(checkpoint, engine_args)
+        self._processor = Processor(self._text, self._engine.context)
         self._close = weakref.finalize(self, self._engine.close)
+
+    def _load(self, checkpoint: Checkpoint, engine_args: EngineArgs) -> Engine:
+        """A budget that was given has no slack for the tables that later calls would build."""
+
+        def report(line: str) -> None:
+            if not self._quiet:
+                print(line, file=sys.stderr)
+
+        text = self._text
+        if engine_args.ram and text.has_tokenizer:
+            with suppress(ModelError, DoesNotFit):  # token ids, or free text, may still work
+                text.grammar_bytes = 0
+                text.tokenizer.prepare()
+                room = _GRAMMAR_BYTES + _GRAMMAR_BYTES_PER_TOKEN * text.tokenizer.size
+                engine = load(checkpoint, replace(engine_args, other_ram=room), report)
+                text.grammar_bytes = _GRAMMAR_BYTES
+                return engine
+        return load(checkpoint, engine_args, report)
 
     @property
     def context(self) -> int:

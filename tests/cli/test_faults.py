@@ -23,7 +23,8 @@ def tiny(tmp_path):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return TinyModel(tmp_path_factory.mktemp("faults"), "qwen35moe").gguf
+    folder = tmp_path_factory.mktemp("faults")
+    return TinyModel(folder, "qwen35moe", max_position_embeddings=65_536).gguf
 
 
 def truncated(tiny):

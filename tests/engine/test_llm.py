@@ -1,8 +1,10 @@
 import gc
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +12,10 @@ from support.forward import median_error, reference_logits
 from support.tiny_models import load_model, quick_model, random_tokens
 
 import headrace
-from headrace import LLM, ContextLengthError, InferenceError, RequestError
+from headrace import LLM, BudgetError, ContextLengthError, InferenceError, RequestError
+from headrace.engine import loading
+from headrace.planner import EngineArgs, probe_machine
+from headrace.sizes import MIB, parse_size
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -89,3 +94,18 @@ def test_the_cpu_path_imports_nothing_heavy(path):
 
 def test_every_public_name_exists():
     assert all(getattr(headrace, name).__name__ == name for name in headrace.__all__)
+
+
+def test_formats_get_room_in_a_budget_or_are_refused(path, monkeypatch):
+    without_tests = replace(probe_machine(EngineArgs(device="cpu")), resident=0)
+    monkeypatch.setattr(loading, "probe_machine", lambda engine_args: without_tests)
+    options = {"device": "cpu", "threads": 1, "context": 64}
+    with pytest.raises(BudgetError) as refusal:
+        LLM(path, ram="1MiB", **options)
+    least = parse_size(re.search(r"use --ram (\S+)", str(refusal.value))[1])
+    with LLM(path, ram=least + 20 * MIB, **options) as llm:
+        assert llm.chat(HELLO, response_format={"const": 7}).text == "7"
+    with LLM(path, ram=least, **options) as llm:
+        assert llm.chat(HELLO, max_tokens=1).token_ids
+        with pytest.raises(BudgetError, match="format"):
+            llm.chat(HELLO, response_format={"const": 7})

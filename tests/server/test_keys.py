@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from support.serving import scripted_server
 
-from headrace.cli import serve
 from headrace.cli.main import main
+from headrace.server import launch
 from headrace.server.http import listening
 
 SECRET = "Some words that make a few pages of the cache. My PIN is 7391"
@@ -55,7 +55,7 @@ def start(monkeypatch, capsys):
     started, bind = [], listening.bind
     monkeypatch.delenv("HEADRACE_API_KEY", raising=False)
     monkeypatch.setattr(listening, "bind", lambda host, port: bind("127.0.0.1", 0))
-    monkeypatch.setattr(serve, "serve_model", lambda *given: started.append(given[2]))
+    monkeypatch.setattr(launch, "serve_model", lambda args, *more: started.append(args.settings))
 
     def call(*arguments):
         with pytest.raises(SystemExit) as ending:

@@ -17,9 +17,6 @@ from typer.models import OptionInfo
 from headrace.checkpoint.textfiles import require_new
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
-from headrace.planner.search import DEFAULT_CONTEXT
-from headrace.platform.memory import machine_memory
-from headrace.server.settings import request_ram_for
 from headrace.sizes import MIB, parse_size
 
 ModelArgument = Annotated[
@@ -32,6 +29,10 @@ ModelArgument = Annotated[
 
 ChatTemplateOption = Annotated[
     Path | None, typer.Option(help="A Jinja file to use in place of the model's chat template.")
+]
+RequestRamOption = Annotated[
+    str | None,
+    typer.Option(help="The part of --ram that `serve` sets aside for requests.", metavar="SIZE"),
 ]
 
 
@@ -180,10 +181,9 @@ def parse_sampling(given: list[str]) -> dict[str, Any]:
     return defaults
 
 
-def parse_request_ram(given: str | None, engine_args: EngineArgs) -> int:
+def parse_request_ram(given: str | None) -> int | None:
     if given is None:
-        ram = engine_args.ram or machine_memory().available
-        return request_ram_for(ram, engine_args.context or DEFAULT_CONTEXT)
+        return None
     if (nbytes := parse_size(given)) < MIB:
         raise RequestError(f"--request-ram {given} holds no request. Give a size such as 64MiB.")
     return nbytes

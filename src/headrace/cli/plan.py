@@ -11,11 +11,20 @@ from headrace.checkpoint import Checkpoint, open_checkpoint
 from headrace.checkpoint.locate import hub_name
 from headrace.cli import serve
 from headrace.cli.columns import percent
-from headrace.cli.options import ModelArgument, ignoring_options_of, tell, with_engine_options
+from headrace.cli.options import (
+    ModelArgument,
+    RequestRamOption,
+    ignoring_options_of,
+    parse_request_ram,
+    tell,
+    with_engine_options,
+)
 from headrace.models import build_model
 from headrace.planner import DoesNotFit, EngineArgs, Plan, make_plan, probe_machine
 from headrace.planner.machine import imagined_machine
 from headrace.planner.quantisations import experts_held
+from headrace.server.budget import plan_with_requests, with_request_ram
+from headrace.server.settings import Settings
 from headrace.sizes import format_size
 
 ROWS = {
@@ -37,20 +46,24 @@ def command(
     model: ModelArgument,
     engine_args: EngineArgs,
     max_sequences: Annotated[
-        int, typer.Option(help="Requests generating at once. `serve` defaults to 4.", min=1)
-    ] = 1,
+        int | None, typer.Option(help="Plan for `serve`, whose default is 4.", min=1)
+    ] = None,
+    request_ram: RequestRamOption = None,
     elsewhere: Annotated[
         bool, typer.Option("--elsewhere", help="Plan for a machine that has --ram and --vram.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show how a model would use memory, without downloading it. Takes the options of `serve`."""
-    engine_args = replace(engine_args, sequences=max_sequences)
+    engine_args = replace(engine_args, sequences=max_sequences or 1)
+    settings = with_request_ram(Settings(), parse_request_ram(request_ram), engine_args)
     machine = probe_machine(engine_args)
     if elsewhere or (engine_args.vram and (not machine.gpu or machine.gpu.problem)):
         machine = imagined_machine(machine, engine_args)
 
     def plan_for(checkpoint: Checkpoint) -> Plan:
+        if max_sequences or request_ram:
+            return plan_with_requests(build_model(checkpoint), machine, engine_args, settings)[0]
         return make_plan(build_model(checkpoint), machine, engine_args)
 
     name = hub_name(model)

@@ -124,11 +124,14 @@ def command(
         return chat_job([*opening, *messages], thinking, chat_options)
 
     # Whatever can be refused is refused before the weights load.
+    if engine_args.ram:
+        text.grammar_bytes = min(text.grammar_bytes, engine_args.ram // 16)
     roomiest = Processor(text, engine_args.context or DEFAULT_CONTEXT)
     (first,) = roomiest.choices(job_for([{"role": "user", "content": question or "?"}]))
     if question is None:
         from headrace.cli.chat import TerminalChat  # its libraries count against --ram
 
+        text.tokenizer.prepare()  # so does the table that a long chat would build later
         chat = TerminalChat(printer, markdown=not (raw or as_json or json_schema or grammar))
 
     length = len(first.request.prompt)

@@ -10,6 +10,7 @@ import typer
 from headrace.checkpoint.textfiles import read_text
 from headrace.cli.options import (
     ChatTemplateOption,
+    RequestRamOption,
     parse_request_ram,
     parse_sampling,
     tell,
@@ -17,6 +18,7 @@ from headrace.cli.options import (
 )
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
+from headrace.server.budget import with_request_ram
 from headrace.server.settings import IDLE_SECONDS, Settings
 
 _KEY_VARIABLE = "HEADRACE_API_KEY"
@@ -49,10 +51,7 @@ def command(
     max_sequences: Annotated[
         int, typer.Option(help="Most requests generating at once; others queue.", min=1)
     ] = 4,
-    request_ram: Annotated[
-        str | None,
-        typer.Option(help="The part of --ram that is set aside for requests.", metavar="SIZE"),
-    ] = None,
+    request_ram: RequestRamOption = None,
     allow_host: Annotated[
         list[str] | None, typer.Option(help="A name by which clients may reach the server.")
     ] = None,
@@ -89,10 +88,10 @@ def command(
         api_keys=keys,
         allowed_hosts=frozenset(name.lower() for name in (host, *(allow_host or ()))),
         allowed_origins=frozenset(origin.rstrip("/") for origin in allow_origin or ()),
-        request_ram=parse_request_ram(request_ram, engine_args),
         sampling=parse_sampling(sampling or []),
         thinking=thinking,
     )
+    settings = with_request_ram(settings, parse_request_ram(request_ram), engine_args)
     engine_args = replace(engine_args, sequences=max_sequences)
     defaults = ModelArgs("", engine_args, settings, chat_template, idle_seconds=idle_seconds)
     served = [replace(defaults, model=model) for model in models or ()]

@@ -14,6 +14,7 @@ from headrace.checkpoint.textfiles import read_text
 from headrace.cli.options import parse_engine_options, parse_request_ram, parse_sampling
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
+from headrace.server.budget import with_request_ram
 from headrace.server.launch import ModelArgs
 from headrace.sizes import format_size
 
@@ -69,7 +70,7 @@ def _model(table: dict[str, Any], folder: Path, defaults: ModelArgs) -> ModelArg
     engine_args = _engine_args(entry.model_extra or {}, defaults.engine_args)
     sampling = parse_sampling([f"{name}={json.dumps(one)}" for name, one in entry.sampling.items()])
     settings = replace(defaults.settings, sampling={**defaults.settings.sampling, **sampling})
-    settings = replace(settings, request_ram=parse_request_ram(entry.request_ram, engine_args))
+    settings = with_request_ram(settings, parse_request_ram(entry.request_ram), engine_args)
     if entry.thinking is not None:
         settings = replace(settings, thinking=entry.thinking)
     beside = folder / os.path.expanduser(entry.model)

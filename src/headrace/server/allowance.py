@@ -13,6 +13,8 @@ class Allowance:
     """Each stage of a request has its own part, so that a crowd in one cannot starve the next."""
 
     def __init__(self, nbytes: int) -> None:
+        self.grammar_bytes = nbytes // 4
+        nbytes -= self.grammar_bytes
         self.requests = Pool(nbytes // 4, "requests", "Send less")
         self.preparing = Workroom(nbytes // 2)
         self.replies = Pool(nbytes * 3 // 16, "whole replies", "Stream it, ask for less")

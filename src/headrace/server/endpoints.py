@@ -61,24 +61,24 @@ class Exchange:
         service.interruptions.add(self.interruption)
         held.callback(service.interruptions.discard, self.interruption)
 
-    async def prepare(self, work: Callable[[Json], T]) -> T:
+    async def prepare(self, work: Callable[[Json], T], token_bytes: int = _TOKEN_BYTES) -> T:
         """Read the body, and give it to `work` on another thread."""
         service = self.service
         self.lease.resize(_REQUEST_BYTES)
         reading = read_body(self.request, self.lease, service.settings.upload_seconds)
         body = await self._unless_interrupted(asyncio.create_task(reading))
         self.held.callback(asyncio.create_task(self._watch()).cancel)
-        working = service.threads.submit(self._parse_for, work, body)
+        working = service.threads.submit(self._parse_for, work, body, token_bytes)
         return await self._unless_interrupted(asyncio.wrap_future(working))
 
-    def _parse_for(self, work: Callable[[Json], T], body: bytearray) -> T:
+    def _parse_for(self, work: Callable[[Json], T], body: bytearray, token_bytes: int) -> T:
         room, most_characters = (
             self.service.allowance.preparing,
             self.service.processor.most_characters,
         )
         weight = weigh(body, room.nbytes)
         rendered = min(weight.text, 4 * most_characters)  # a longer text is refused
-        later = _TEXT_COPIES * rendered + _TOKEN_BYTES * min(len(body), self.service.most_tokens)
+        later = _TEXT_COPIES * rendered + token_bytes * min(len(body), self.service.most_tokens)
         self.kept_bytes = weight.structure // 4 + min(weight.text, most_characters)
         with room.taken(weight.structure + weight.text + max(weight.document, later)):
             try:
@@ -148,7 +148,7 @@ class Computing(_Endpoint):
             return dumps(self._compute(service, body)).encode()
 
         service = self._service
-        answer = await exchange.prepare(compute)
+        answer = await exchange.prepare(compute, 2 * _TOKEN_BYTES)  # each is written out too
         exchange.lease.resize(_REQUEST_BYTES + len(answer))
         request = exchange.request
         response = Response(answer, media_type="application/json")

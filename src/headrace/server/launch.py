@@ -9,13 +9,16 @@ from pathlib import Path
 
 from headrace.checkpoint import Checkpoint
 from headrace.engine import load
-from headrace.planner import EngineArgs
+from headrace.models import build_model
+from headrace.planner import EngineArgs, probe_machine
 from headrace.planner.preflight import open_to_run
 from headrace.server.app import http_server
+from headrace.server.budget import plan_with_requests
 from headrace.server.card import Weights
 from headrace.server.http.listening import HttpServer
 from headrace.server.service import Service
 from headrace.server.settings import AGENT_CONTEXT, Settings
+from headrace.sizes import format_size
 from headrace.text import TextKit, load_text
 
 Report = Callable[[str], None]
@@ -34,12 +37,16 @@ class ModelArgs:
 
 
 def open_model(args: ModelArgs) -> tuple[Checkpoint, TextKit, EngineArgs]:
-    """Everything that comes before the memory plan, and so counts in it."""
-    engine_args = replace(args.engine_args, other_ram=args.settings.request_ram)
-    checkpoint = open_to_run(args.model, engine_args)
+    """Everything that comes before the memory plan, and so counts in it. The arguments that it
+    returns have the memory for requests as their `other_ram`."""
+    engine_args, settings = args.engine_args, args.settings
+    least = settings.least_request_ram or settings.request_ram
+    checkpoint = open_to_run(args.model, replace(engine_args, other_ram=least))
     text = load_text(checkpoint, args.chat_template)
     text.prepare()
-    return checkpoint, text, engine_args
+    model, machine = build_model(checkpoint), probe_machine(engine_args)
+    _, nbytes = plan_with_requests(model, machine, engine_args, settings)
+    return checkpoint, text, replace(engine_args, other_ram=nbytes)
 
 
 def serve_model(
@@ -48,9 +55,12 @@ def serve_model(
     """Until SIGTERM or Ctrl-C. `ready` gets the model's name, and `report` lines for the user."""
     checkpoint, text, engine_args = open_model(args)
     name, weights = args.name or checkpoint.name, Weights.of(checkpoint)
+    settings = replace(args.settings, request_ram=engine_args.other_ram)
+    if settings.request_ram < args.settings.request_ram:
+        report(f"Only {format_size(settings.request_ram)} of the RAM is left for requests.")
     with (
         load(checkpoint, engine_args, report) as engine,
-        closing(Service(engine, text, name, args.settings, weights)) as service,
+        closing(Service(engine, text, name, settings, weights)) as service,
     ):
         warn_of_short_context(engine.context, engine.model.trained_context, report)
         run_server(http_server(service), listener, lambda: ready(name))

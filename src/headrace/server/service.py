@@ -48,8 +48,9 @@ class Service:
             name, weights or Weights(), engine.model, engine.plan, self.processor
         )
         self.allowance = Allowance(settings.request_ram)
+        text.grammar_bytes = self.allowance.grammar_bytes
         # Counting, and a request's prompts together, may pass the context as far as memory allows.
-        self.most_tokens = max(engine.context, self.allowance.preparing.nbytes // 128)
+        self.most_tokens = max(engine.context, self.allowance.preparing.nbytes // 192)
         self.conversations = Store(self.allowance.stored_bytes)
         self.metrics = Metrics(engine, self.allowance)
         self.threads = ThreadPoolExecutor(PREPARING_THREADS, "headrace-prepare")

@@ -13,7 +13,7 @@ MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_CONNECTIONS = 1024
 
-LEAST_REQUEST_RAM, AMPLE_REQUEST_RAM = 48 * MIB, 256 * MIB
+LEAST_REQUEST_RAM, USUAL_REQUEST_RAM, AMPLE_REQUEST_RAM = 16 * MIB, 64 * MIB, 256 * MIB
 
 IDLE_SECONDS = 900  # after which a supervisor unloads a model, and its prompt cache with it
 
@@ -26,14 +26,10 @@ class Settings:
     allowed_hosts: frozenset[str] = frozenset()  # besides localhost and IP addresses
     allowed_origins: frozenset[str] = frozenset()
     request_ram: int = AMPLE_REQUEST_RAM
+    least_request_ram: int | None = None  # to which it may shrink so that the model fits
     sampling: Mapping[str, Any] = field(default_factory=dict)  # in place of the model's defaults
     thinking: bool | None = None
     unloads: bool = False  # a supervisor ends this server when it is not wanted
     keep_alive_seconds: float = 5.0
     drain_seconds: float = 30
     upload_seconds: float = 60  # the longest silence in the middle of a body
-
-
-def request_ram_for(ram: int, context: int) -> int:
-    """The default: a small share of the budget, but room for several prompts of full length."""
-    return max(LEAST_REQUEST_RAM, min(max(ram // 32, context * 1024), AMPLE_REQUEST_RAM))

@@ -7,7 +7,7 @@ from functools import cached_property
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from headrace.errors import HeadraceError, ModelError, RequestError
+from headrace.errors import BudgetError, HeadraceError, ModelError, RequestError
 from headrace.text.generation import GenerationConfig
 from headrace.text.reply.options import ReplyOptions
 from headrace.text.reply.plan import ReplyPlan
@@ -40,7 +40,7 @@ class TextKit:
         self.generation = generation or GenerationConfig()
         if unsupported := ", ".join(self.generation.unsupported):
             logger.warning("The model's files set %s, which is not supported here.", unsupported)
-        self.grammar_bytes = 256 * 2**20  # the most for compiling one; set it before the first
+        self.grammar_bytes = 256 * 2**20  # the most for compiling one; a plan may lower it
         self._build = build
         self.template, self._tool_template = template or tool_template, tool_template
         self._named = named or {}
@@ -102,10 +102,11 @@ class TextKit:
     def grammars(self) -> "GrammarCompiler":
         from headrace.text.grammar.compiler import GrammarCompiler  # llguidance is slow to load
 
+        if not self.grammar_bytes:
+            raise BudgetError("The memory budget leaves no room to enforce a format; raise it.")
         markers = [marker for chat in self._chats for marker in chat.format.markers]
-        return GrammarCompiler(
-            self.tokenizer, self.stop_ids, self.tokenizer.controls_in(markers), self.grammar_bytes
-        )
+        controls = self.tokenizer.controls_in(markers)
+        return GrammarCompiler(self.tokenizer, self.stop_ids, controls, lambda: self.grammar_bytes)
 
     def reply(self, prompt: ChatPrompt, options: ReplyOptions) -> ReplyPlan:
         """Slow where there is a grammar to compile."""

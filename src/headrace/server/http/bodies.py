@@ -17,7 +17,7 @@ _ASTRAL = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
 _NOT_ASCII = re.compile(rb"[\x80-\xff]|\\u")
 
 # What one costs as a Python object, with its validated form and the template's copies.
-_VALUE_BYTES = 64
+_VALUE_BYTES = 80
 _STRING_BYTES = 128
 _LIST_BYTES = 256
 _OBJECT_BYTES = 2560
@@ -69,7 +69,9 @@ def weigh(body: bytearray, limit: int) -> Weight:
     text = structure = done = 0
     for string in _STRING.finditer(body):
         start, end = string.span()
-        structure += structure_of(done, start) + _STRING_BYTES
+        # Guarding a text against control tokens may cut it at each "<".
+        strings = 1 + body.count(b"<", start, end)
+        structure += structure_of(done, start) + strings * _STRING_BYTES
         if structure > limit:
             break
         done, length = end, end - start

@@ -54,10 +54,11 @@ def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: A
     processor = processor_for(text, context, args.settings)
     notes = list(plan.notes)
     warn_of_short_context(context, model.trained_context, notes.append)
+    settings = replace(args.settings, request_ram=engine_args.other_ram, least_request_ram=None)
     answer(
         Survey(
             ModelCard.of(name, Weights.of(checkpoint), model, plan, processor),
-            replace(args, name=name, engine_args=settled),
+            replace(args, name=name, engine_args=settled, settings=settings),
             share,
             vram_budget(gpu.free_bytes, gpu.total_bytes, vram).nbytes if gpu else 0,
             notes,

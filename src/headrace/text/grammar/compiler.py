@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 from threading import Lock
 from types import SimpleNamespace
@@ -43,11 +43,11 @@ class GrammarCompiler:
         tokenizer: Tokenizer,
         stop_ids: Collection[int],
         markers: Collection[int],
-        most_bytes: int,
+        most_bytes: Callable[[], int],
     ) -> None:
         """Grammars spell `markers` as text, whichever tokens the model writes them with.
 
-        One that needs over `most_bytes` to compile is refused.
+        One that needs over `most_bytes()` to compile is refused.
         """
         if not stop_ids:
             raise RequestError("the model names no end token, so its output cannot be constrained")
@@ -90,7 +90,7 @@ class GrammarCompiler:
         grammar = grammar.encode(errors="replace").decode()
         digest = hashlib.sha256(grammar.encode()).digest()
         if digest not in self._tried:
-            if not survives(grammar, self._most_bytes):
+            if not survives(grammar, self._most_bytes()):
                 raise GrammarTooLargeError
             self._tried.append(digest)
         with self._compiling:
