@@ -149,7 +149,7 @@ class Processor:
             raise RequestError(
                 "min_tokens holds back stop tokens only; leave out the stop strings."
             )
-        bad_words = self._words.bad_words(job.bad_words)
+        bad_words = [*self._words.bad_words(job.bad_words), *text.generation.bad_words]
         breakers = job.dry_sequence_breakers if sampling.dry_multiplier else ()
         dry_breakers = self._words.dry_breakers(breakers)
         for index in range(job.n):
@@ -160,7 +160,7 @@ class Processor:
                 max_tokens=job.max_tokens,
                 stop_ids=stop_ids,
                 constraint=reply.constraint(),
-                min_tokens=job.min_tokens,
+                min_tokens=job.min_tokens or text.generation.min_tokens,
                 bad_words=bad_words,
                 dry_breakers=dry_breakers,
                 logprobs=job.logprobs,
