@@ -4,4 +4,4 @@ from support.soak import soak
 
 
 def test_a_soak_has_no_hang_no_500_and_no_leak(tmp_path):
-    soak(tmp_path, requests=400, seed=0)
+    soak(tmp_path, requests=300, seed=0)

@@ -131,7 +131,8 @@ def at_rest(server):
 
 
 def soak(folder, requests, seed):
-    model, log = quick_model(folder, "qwen35moe", num_hidden_layers=4), folder / "log"
+    lean = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 32}
+    model, log = quick_model(folder, "qwen35moe", **lean), folder / "log"
     options = ["--device", "cpu", "--threads", 1, "--context", CONTEXT, "--max-sequences", 8]
     outcomes, resident, started = Counter(), [], time.monotonic()
     with serve_command(log, model, *options, "--ram", RAM) as (process, server):

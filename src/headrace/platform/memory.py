@@ -1,5 +1,6 @@
 """The machine's memory, and this process's share of it."""
 
+import ctypes
 import resource
 import sys
 import warnings
@@ -10,6 +11,8 @@ import psutil
 
 from headrace.platform.cgroups import memory_limits
 from headrace.platform.kernel_files import ROOT, read_fields
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,19 @@ def machine_memory(root: Path = ROOT) -> Memory:
 
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
+
+
+def stop_hoarding_freed_memory() -> None:
+    """After freeing one large block, glibc would keep up to 64 MiB spare for every thread."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 4 * 2**20)
+
+
+def release_freed_memory() -> None:
+    """Gaps in a thread's heap stay resident in glibc, though no other thread can use them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def process_memory(root: Path = ROOT) -> ProcessMemory:

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from headrace.platform.memory import release_freed_memory
 from headrace.server.http.errors import ApiError
-from headrace.sizes import format_size
+from headrace.sizes import MIB, format_size
+
+_WORTH_RELEASING = 4 * MIB
 
 
 class Allowance:
@@ -69,6 +72,8 @@ class Workroom:
         try:
             yield
         finally:
+            if nbytes > _WORTH_RELEASING:
+                release_freed_memory()
             with self._freed:
                 self._free += nbytes
                 self._freed.notify()

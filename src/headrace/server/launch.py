@@ -12,6 +12,7 @@ from headrace.engine import load
 from headrace.models import build_model
 from headrace.planner import EngineArgs, probe_machine
 from headrace.planner.preflight import open_to_run
+from headrace.platform.memory import stop_hoarding_freed_memory
 from headrace.server.app import http_server
 from headrace.server.budget import plan_with_requests
 from headrace.server.card import Weights
@@ -81,4 +82,5 @@ def run_server(server: HttpServer, listener: socket.socket, ready: Callable[[], 
     # uvicorn raises the signal again once it has drained, which must not be fatal.
     signal.signal(signal.SIGTERM, server.handle_exit)
     ready()
+    stop_hoarding_freed_memory()
     server.run([listener])
