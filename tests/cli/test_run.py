@@ -178,6 +178,7 @@ def test_a_reply_cannot_command_the_terminal(headrace, model, scripted, monkeypa
         (["Q", "--contxt", "9"], "--contxt"),
         (["Q", "--raw", "--system", "S"], "--raw"),
         (["Q" * 99, "--context", "64"], "--context"),
+        (["Q" * 40_000], "the context holds 4096"),
         ([" "], "empty"),
         (["Q", "--json-schema", "{oops"], "--json-schema"),
         (["Q", "--grammar", "absent.gbnf"], "absent.gbnf"),

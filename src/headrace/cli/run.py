@@ -10,11 +10,12 @@ from headrace.cli.inputs import read_grammar, read_question, read_schema
 from headrace.cli.options import ChatTemplateOption, ModelArgument, with_engine_options
 from headrace.cli.reply import ReplyPrinter
 from headrace.engine import load
-from headrace.errors import InferenceError, RequestError
+from headrace.errors import InferenceError, PromptTooLongError, RequestError
 from headrace.frontend.history import Messages
 from headrace.frontend.job import Job
 from headrace.frontend.options import ChatOptions, Options, chat_job, text_job
 from headrace.frontend.processor import Processor
+from headrace.models import build_model
 from headrace.planner import EngineArgs
 from headrace.planner.preflight import open_to_run
 from headrace.planner.search import DEFAULT_CONTEXT
@@ -127,7 +128,11 @@ def command(
     if engine_args.ram:
         text.grammar_bytes = min(text.grammar_bytes, engine_args.ram // 16)
     roomiest = Processor(text, engine_args.context or DEFAULT_CONTEXT)
-    (first,) = roomiest.choices(job_for([{"role": "user", "content": question or "?"}]))
+    try:
+        (first,) = roomiest.choices(job_for([{"role": "user", "content": question or "?"}]))
+    except PromptTooLongError as error:
+        context = min(error.limit, build_model(checkpoint).trained_context)
+        raise PromptTooLongError(error.tokens, context) from None
     if question is None:
         from headrace.cli.chat import TerminalChat  # its libraries count against --ram
 

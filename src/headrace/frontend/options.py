@@ -125,8 +125,8 @@ def _output(wanted: Any, grammar: str | None) -> OutputFormat | None:
             return None
         case {"type": "json_object"}:
             wanted = wanted.get("schema", {"type": "object"})
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            wanted = schema
+        case {"type": "json_schema", "json_schema": {"schema": schema, **rest}}:
+            return OutputFormat("json_schema", schema, rest.get("strict") is not False)
     return OutputFormat("json_schema", wanted)
 
 
