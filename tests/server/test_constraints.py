@@ -96,8 +96,7 @@ def test_a_model_that_opens_its_own_reasoning_may_do_so_under_a_grammar(speaker)
 @pytest.mark.parametrize(
     ("field", "pattern"),
     [
-        # Not \d, which may draw a digit newer than this Python's Unicode tables.
-        ({"regex": "[a-c]{3}/[0-9]"}, "[a-c]{3}/[0-9]"),
+        ({"regex": "[a-c]{3}/\n\\d{5}[\\d.]{5}"}, "[a-c]{3}/\n[0-9]{5}[0-9.]{5}"),
         ({"grammar": 'start: "yes" | "no"'}, "yes|no"),
         ({"grammar": 'root ::= "(" [0-9] ")"'}, r"\(\d\)"),
         ({"guided_choice": ["red", "grün"]}, "red|grün"),

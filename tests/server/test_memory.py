@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.serving import PATIENCE, peak_bytes, scripted_server, serve_command, wait_for
 from support.tiny_models import quick_model
 
@@ -16,6 +18,7 @@ from headrace.models import build_model
 from headrace.planner import DoesNotFit, EngineArgs, probe_machine
 from headrace.server.allowance import Workroom
 from headrace.server.budget import plan_with_requests, with_request_ram
+from headrace.server.http.bodies import weigh
 from headrace.server.settings import Settings
 from headrace.server.store import Store
 from headrace.sizes import MIB, parse_size
@@ -79,6 +82,15 @@ def test_preparing_a_body_takes_no_more_than_was_set_aside(frugal, name):
         assert server.http.post(route, content=content).status_code in (200, 400)
     ((peak, estimate),) = measured
     assert peak <= estimate, (peak, estimate)
+
+
+@given(st.lists(st.text('a"\\u,[{<é水🙂\n')), st.booleans(), st.binary())
+def test_a_bodys_strings_are_never_underweighed(strings, escaped, noise):
+    body = bytearray(json.dumps(strings, ensure_ascii=escaped).encode())
+    widest = [max(map(ord, one), default=0) for one in strings]
+    widths = [1 if code < 256 else 2 if code < 65_536 else 4 for code in widest]
+    assert weigh(body, 2**30).text >= sum(map(int.__mul__, widths, map(len, strings)))
+    assert weigh(body[: len(body) // 2] + noise, 2**30).text >= 0
 
 
 def test_too_much_is_refused_and_a_crowd_is_told_to_retry():

@@ -1,5 +1,6 @@
 """Ten times the turns, tools or reply cost about ten times as much, counted and not timed."""
 
+import json
 import sys
 import tracemalloc
 
@@ -9,6 +10,9 @@ from support.chat_models import small_kit, xml_call
 
 from headrace.frontend.job import Chat, Job
 from headrace.frontend.processor import Processor
+from headrace.server.anthropic import messages
+from headrace.server.http.bodies import parse_object, weigh
+from headrace.server.openai import chat_completions, responses
 from headrace.text import Tool
 
 ASK = {"role": "user", "content": "Read the file. " * 10}
@@ -62,3 +66,21 @@ def test_ten_times_the_input_costs_at_most_twelve_times_as_much(work):
     work(1)  # imports and caches
     for usual, tenfold in zip(cost(work, 6), cost(work, 60), strict=True):
         assert tenfold <= 12 * usual
+
+
+@pytest.mark.parametrize("text", ["Some words. ", "12,345,6.7\n", "水車小屋の川", "🙂👩‍💻"])
+@pytest.mark.parametrize("protocol", [chat_completions, responses, messages])
+def test_so_does_a_body_in_any_script_whose_old_turns_are_dropped(server, protocol, text):
+    def from_bytes_to_choices(count):
+        turns = [{"role": role, "content": text * 20} for role in ("user", "assistant")] * count
+        field = "input" if protocol is responses else "messages"
+        body = bytearray(json.dumps({field: [*turns, ASK], "truncation": "auto"}).encode())
+        weigh(body, 2**30)
+        job, _ = protocol.translate(
+            protocol.Body.model_validate(parse_object(body)), server.service
+        )
+        assert Processor(server.text, 1024).choices(job)[0].usage.dropped_messages
+
+    from_bytes_to_choices(6)
+    costs = cost(from_bytes_to_choices, 6), cost(from_bytes_to_choices, 60)
+    assert all(tenfold <= 12 * usual for usual, tenfold in zip(*costs, strict=True)), costs

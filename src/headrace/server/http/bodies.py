@@ -78,7 +78,8 @@ def weigh(body: bytearray, limit: int) -> Weight:
         # Python stores a whole string at the width of its widest character.
         if _NOT_ASCII.search(body, start, end):
             escapes = body.count(b"\\u", start, end) - body.count(b"\\\\u", start, end)
-            length = (length - 5 * escapes) * (4 if _ASTRAL.search(body, start, end) else 2)
+            length = max(length - 5 * escapes, length // 6)
+            length *= 4 if _ASTRAL.search(body, start, end) else 2
         text += length
     structure += structure_of(done, len(body))
     astral = any(lead in body for lead in range(0xF0, 0xF5))

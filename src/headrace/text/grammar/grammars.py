@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from llguidance import LLMatcher
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from headrace.errors import RequestError
@@ -25,8 +25,7 @@ def output_grammar(output: OutputFormat) -> str:
         return f"start: CHOICE\nCHOICE: {' | '.join(choices)}\n"
     if output.kind == "regex":
         pattern = output.source.encode(errors="replace").decode()
-        (grammar,) = json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"]
-        return str(grammar["lark_grammar"])
+        return f"start: /{regex_to_lark(pattern, 'd')}/"  # \d is 0 to 9, not any script's digits
     try:
         return any_to_lark(output.source)
     except Exception as error:  # its parser raises plain Exceptions
