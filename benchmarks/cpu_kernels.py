@@ -15,9 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from headrace.backends.cpu import kernel_variant
-from headrace.backends.cpu.matrix import HostMatrix
+from headrace.backends.cpu.backend import CpuBackend
+from headrace.backends.placement import Capacity, Placement
+from headrace.backends.protocol import Span
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Scales, Tensor
+from headrace.layers.ops import Embedding, Linear
+from headrace.layers.trace import Stage, Trace
 from headrace.platform.processors import processor_name
 
 COLUMNS = 2048
@@ -39,10 +43,12 @@ def matrix(path: Path, quant_type: QuantType, outputs: int) -> Tensor:
 def seconds(tensor: Tensor, tokens: int, threads: int, repeats: int) -> float:
     inputs = np.random.default_rng(0).standard_normal((tokens, COLUMNS), np.float32)
     times = []
-    with closing(HostMatrix(tensor, threads)) as multiply:
+    x = Embedding(tensor)()
+    trace, capacity = Trace.between(x, Linear(tensor)(x)), Capacity(tokens, 0, 0, 1, tokens, 1, 1)
+    with closing(CpuBackend(Placement(Stage(step=trace), capacity), None, threads)) as backend:
         for _ in range(repeats + 1):
             started = time.perf_counter()
-            multiply(inputs)
+            backend.forward(trace, [Span(0, tokens, (), 0)], {x: inputs})
             times.append(time.perf_counter() - started)
     return statistics.median(times[1:])
 

@@ -24,13 +24,13 @@ SHARES = (0.0, 0.25, 0.5, 0.75, 0.9, 0.95, 1.0)
 
 def row(engine: Engine, workload: Workload, link_gb_s: float | None, rounds: int) -> list[str]:
     gpu = engine.runner.gpu
-    gpu.cache.link_bytes_per_second = link_gb_s and link_gb_s * 1e9
-    gpu.calibrate(engine.runner.last, engine.model.head)
+    gpu.slots.link_bytes_per_second = link_gb_s and link_gb_s * 1e9
+    gpu.calibrate()
     chosen = gpu.cpu_share
     runs: dict[float, list[float]] = {share: [] for share in (chosen, *SHARES)}
     for share in [*runs] * rounds:
         gpu.cpu_share = share
-        gpu.cache.empty()
+        gpu.slots.empty()
         runs[share] += bench(engine, workload, 1).decode_tok_s
     speeds = {share: median(speeds) for share, speeds in runs.items()}
     best = max(speeds[share] for share in SHARES)
@@ -55,7 +55,7 @@ def main() -> None:
     engine_args = replace(parse_engine_options(args.options), device="cuda")
     workload = Workload(1024, args.decode)
     with load(open_checkpoint(args.model), engine_args, tell) as engine:
-        if not (engine.runner.gpu.cache and engine.runner.gpu.cache.host):
+        if not (engine.runner.gpu.slots and engine.runner.gpu.slots.host):
             raise SystemExit("Every expert fits the GPU, so none is missed; lower --vram.")
         bench(engine, workload, 1)
         rows = [row(engine, workload, rate, args.rounds) for rate in (None, args.slow_link)]

@@ -36,7 +36,8 @@ def main() -> None:
         noise = random.integers(0x30, 0x50, NOISE_BYTES, np.uint8)
         for address in range(codes, scales + WEIGHT_BYTES // 8, NOISE_BYTES):
             device.upload(address, noise)
-        inputs = arena.put(random.standard_normal((PREFILL_TOKENS, COLUMNS)).astype(np.float16))
+        inputs = arena.take(2 * PREFILL_TOKENS * COLUMNS)
+        device.upload(inputs, random.standard_normal((PREFILL_TOKENS, COLUMNS)).astype(np.float16))
         outputs = arena.take(4 * PREFILL_TOKENS * PREFILL_ROWS)
 
         def launch(form, tokens: int) -> None:
@@ -68,7 +69,7 @@ def main() -> None:
             rates = large.nbytes / decode, large.rows * COLUMNS / decode
             products = PREFILL_ROWS * COLUMNS * PREFILL_TOKENS / prefill
             rows.append([quant_type.name, *(f"{rate:,.0f}" for rate in (*rates, products))])
-    header = ["QuantType", "Decode, GB/s", "Decode, G weights/s", "Prefill, T multiply-adds/s"]
+    header = ["Encoding", "Decode, GB/s", "Decode, G weights/s", "Prefill, T multiply-adds/s"]
     print(f"{device.name}\n\n{table(header, rows)}")
 
 

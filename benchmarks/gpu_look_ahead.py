@@ -26,11 +26,11 @@ def run(engine: Engine, prefetches: bool) -> tuple[float, float, float]:
     """Tokens per second, and for each token the bytes that crossed the link and were foreseen."""
     gpu = engine.runner.gpu
     gpu.prefetches = prefetches
-    gpu.cache.empty()
-    before = gpu.cache.foreseen_bytes()
+    gpu.slots.empty()
+    before = gpu.slots.foreseen_bytes()
     result = bench(engine, WORKLOAD, 1)
     (speed,) = result.decode_tok_s
-    foreseen = (gpu.cache.foreseen_bytes() - before) / WORKLOAD.decode
+    foreseen = (gpu.slots.foreseen_bytes() - before) / WORKLOAD.decode
     return speed, result.achieved_gb_s["link"] * GB / speed, foreseen
 
 
@@ -44,7 +44,7 @@ def main() -> None:
     args = parser.parse_args()
     engine_args = replace(parse_engine_options(args.options), device="cuda", cpu_share=0.0)
     with load(open_checkpoint(args.model), engine_args, tell) as engine:
-        if not (engine.runner.gpu.cache and engine.runner.gpu.cache.prefetch):
+        if not (engine.runner.gpu.slots and engine.runner.gpu.slots.prefetcher):
             raise SystemExit("Look-ahead needs experts that fit the RAM but not the GPU.")
         bench(engine, WORKLOAD, 1)
         runs = [run(engine, False) + run(engine, True) for _ in range(args.rounds)]

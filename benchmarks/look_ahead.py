@@ -17,9 +17,9 @@ from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
 from headrace.checkpoint import open_checkpoint
+from headrace.engine.model_runner import ModelRunner
 from headrace.experts.store import ExpertStore
-from headrace.models import build_model
-from headrace.models.decoder import Model
+from headrace.models import Model, build_model
 from headrace.planner import EngineArgs, make_plan, probe_machine
 from headrace.planner.needs import experts_of
 from headrace.sizes import parse_size
@@ -30,15 +30,16 @@ PROMPT = 128
 
 
 def feed(backend: CpuBackend, model: Model, span: Span, tokens: list[int]) -> None:
-    def forward(batch):
-        for layer in model.layers:
-            layer.forward(backend, batch)
-
-    hidden = backend.embed(model.embedding, tokens[span.start : span.start + span.length])
+    runner, own = (
+        ModelRunner(model, backend.placement.capacity, backend),
+        tokens[span.start : span.end],
+    )
     if span.length == 1:
-        backend.start_step([span], hidden, forward, model.head, [GREEDY])
-    else:
-        forward(backend.batch([span], hidden))
+        runner.start_step([span], own, [GREEDY])
+        return
+    with closing(backend.begin_prefill(span, span.length)) as prefill:
+        for layer in model.layers:
+            prefill.run(layer, span, runner.lookups(layer, own))
 
 
 def main() -> None:

@@ -14,35 +14,39 @@ from pathlib import Path
 
 import numpy as np
 
+from headrace.backends.placement import PAGE_TOKENS, Capacity, Placement
+from headrace.backends.protocol import Span
+from headrace.backends.reference.backend import ReferenceBackend
 from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.values import read_floats
-from headrace.engine import load
+from headrace.engine.model_runner import ModelRunner
+from headrace.layers.ops import MoE
+from headrace.layers.trace import Trace
+from headrace.layers.values import Value
 from headrace.measure.workload import FIRST_ID
-from headrace.planner import EngineArgs
+from headrace.models import Model, build_model
 from headrace.text import load_text
 
 TOKENS = 256
 
 
-class Recording:
-    """A backend that notes each mixture and its input."""
-
-    def __init__(self, backend, inputs: list) -> None:
-        self._backend, self._inputs = backend, inputs
-
-    def __getattr__(self, name: str):
-        return getattr(self._backend, name)
-
-    def add_mixture(self, batch, block, scale) -> None:
-        self._inputs.append((block, batch.hidden.copy()))
-        self._backend.add_mixture(batch, block, scale)
+def router_inputs(model: Model, tokens: list[int]) -> list[tuple[Value, np.ndarray]]:
+    """Each MoE's value, and the rows that the norm before it reads, from the NumPy backend."""
+    stage, _ = model.stages()
+    capacity = Capacity(TOKENS, TOKENS // PAGE_TOKENS, 1, 1, 1, TOKENS, TOKENS)
+    backend = ReferenceBackend(Placement(stage, capacity))
+    moes = [value for value in stage.values if isinstance(value.op, MoE)]
+    trace = Trace.between(None, *(value.inputs[0].inputs[0] for value in moes))
+    inputs = ModelRunner(model, capacity, backend).lookups(trace, tokens)
+    rows = backend.run(trace, [Span(0, len(tokens), range(capacity.pages), 0)], inputs)
+    return list(zip(moes, rows, strict=True))
 
 
-def chosen(block, hidden: np.ndarray) -> np.ndarray:
+def chosen(value: Value, hidden: np.ndarray) -> np.ndarray:
     """A mask by token and expert. Dividing by the norm would not change the order."""
-    weights = read_floats(block.norm.weight) + block.norm.offset
-    logits = hidden * weights @ read_floats(block.router).T
-    return logits >= np.sort(logits)[:, -block.top_k, None]
+    norm, router = value.inputs[0].op, value.op.router
+    logits = hidden * (read_floats(norm.weight) + norm.offset) @ read_floats(router.gate.weight).T
+    return logits >= np.sort(logits)[:, -router.top_k, None]
 
 
 def main() -> None:
@@ -57,11 +61,7 @@ def main() -> None:
     if not args.ids:
         prose = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
         tokens = load_text(checkpoint).tokenizer.encode(prose)[:TOKENS]
-    engine_args, inputs = EngineArgs(device="cpu", context=2 * TOKENS, chunk=TOKENS), []
-    with load(checkpoint, engine_args, wrap=lambda backend: Recording(backend, inputs)) as engine:
-        # A prompt's last token is a step of its own, so one is added and its rows are dropped.
-        engine.logits([*tokens, tokens[-1]])
-        del inputs[len(engine.plan.host.moes) :]
+    inputs = router_inputs(build_model(checkpoint), tokens)
     recalls = [
         chosen(block, earlier)[chosen(block, hidden)].mean()
         for (_, earlier), (block, hidden) in pairwise(inputs)

@@ -10,7 +10,7 @@ Assistant::Assistant(Runner& runner, std::map<int, Experts> layers, int hidden)
   for (const auto& [layer, experts] : layers_) experts.shape.check(hidden);
   computer_.context = this;
   computer_.apply = [](void* context, int layer, const Assist* assists, int count,
-                       const unsigned long long(*parts)[MAX_PARTS], const unsigned short* inputs,
+                       const unsigned long long (*parts)[MAX_PARTS], const unsigned short* inputs,
                        float* outputs) {
     Assistant& self = *static_cast<Assistant*>(context);
     try {

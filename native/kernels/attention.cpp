@@ -13,19 +13,11 @@ PageLayout lay_out(const AttentionShape& shape, bool eight_bit) {
   const size_t column_bytes = PAGE_TOKENS * (eight_bit ? 1 : 2);
   const size_t scales = column_bytes * (shape.head_dim + value_stride);
   const size_t head = scales + (eight_bit ? 2 * PAGE_TOKENS * sizeof(float) : 0);
-  return {shape.head_dim, value_stride, eight_bit,           column_bytes * shape.head_dim,
-          scales,         head,         head * shape.kv_heads};
+  return {shape.head_dim, value_stride,         eight_bit, column_bytes * shape.head_dim, scales,
+          head,           head * shape.kv_heads};
 }
 
 int pages_of(const Span& span) { return divide_up(span.start + span.length, PAGE_TOKENS); }
-
-// A few rows make too few tasks, so a long context is also cut into segments. The cuts depend on
-// its length alone, never on the number of threads.
-int segment_pages(const Span& span) {
-  return std::max(LEAST_SEGMENT_PAGES, divide_up(pages_of(span), MOST_SEGMENTS));
-}
-
-int segments_of(const Span& span) { return divide_up(pages_of(span), segment_pages(span)); }
 
 // A segment's result is followed by the log of its mass.
 int partial_floats(const PageLayout& layout) { return layout.value_stride + 2; }
@@ -44,6 +36,30 @@ Attention::Attention(AttentionShape shape, bool eight_bit, Buffer pages, int pag
   pages_ = pages.as<uint8_t>(page_count * layout_.page_bytes);
 }
 
+// A few rows make too few tasks, so a long context is also cut into segments. The cuts depend on
+// its length alone, never on the number of threads.
+int Attention::segment_pages(const Span& span) const {
+  return std::max(LEAST_SEGMENT_PAGES, divide_up(pages_of(span) - first_page(span), MOST_SEGMENTS));
+}
+
+int Attention::segments_of(const Span& span) const {
+  return divide_up(pages_of(span) - first_page(span), segment_pages(span));
+}
+
+// The spans with the pages of their slots' rings.
+const Spans& Attention::in_rings(const Spans& spans) {
+  ringed_ = spans;
+  for (Span& span : ringed_.all) {
+    require(shape_.window + span.length <= shape_.ring_pages * PAGE_TOKENS,
+            "a span is too long for its ring");
+    span.pages.assign(pages_of(span), 0);
+    for (int page = first_page(span); page < pages_of(span); ++page) {
+      span.pages[page] = span.state * shape_.ring_pages + page % shape_.ring_pages;
+    }
+  }
+  return ringed_;
+}
+
 void Attention::check(const Spans& spans, Table projected, Table out) const {
   require(projected.rows == spans.rows && out.rows == spans.rows &&
               projected.width ==
@@ -58,7 +74,8 @@ void Attention::check(const Spans& spans, Table projected, Table out) const {
   }
 }
 
-void Attention::attend(Runner& runner, const Spans& spans, Table projected, Table out) {
+void Attention::attend(Runner& runner, const Spans& given, Table projected, Table out) {
+  const Spans& spans = shape_.ring_pages ? in_rings(given) : given;
   check(spans, projected, out);
   const bool segmented = spans.rows <= SEGMENTED_ROWS;
   const int group = shape_.heads / shape_.kv_heads;
@@ -173,11 +190,14 @@ void Attention::run(const Kernels& kernels, const Task& task, bool segmented, Ta
     const int head = task.kv_head * group + (task.first_query + i) % group;
     const int partial = (head * MOST_SEGMENTS + task.segment) * partial_floats(layout_);
     float* result = results[row] + (segmented ? partial : head * shape_.head_dim);
-    queries[i] = {projected[row] + head * query_stride(), span.start + token, result,
+    const int position = span.start + token;
+    queries[i] = {projected[row] + head * query_stride(), first_seen(position), position, result,
                   segmented ? result + layout_.value_stride : nullptr};
   }
   const int seen_pages = queries[task.queries - 1].position / PAGE_TOKENS + 1;
-  const int length = segmented ? segment_pages(span) : seen_pages, first = task.segment * length;
+  const int length = segmented ? segment_pages(span) : seen_pages;
+  const int first = segmented ? first_page(span) + task.segment * length
+                              : queries[0].first_position / PAGE_TOKENS;
   kernels.attend({layout_, pages_ + task.kv_head * layout_.head_bytes, span.pages.data(), first,
                   std::min(seen_pages, first + length), queries, task.queries});
 }

@@ -8,7 +8,7 @@
 
 namespace headrace {
 
-// As backends/blocks.py describes it.
+// As layers/ops.py describes it.
 struct AttentionShape {
   int heads;
   int kv_heads;
@@ -19,6 +19,8 @@ struct AttentionShape {
   std::optional<RMSNorm> query_norm;
   std::optional<RMSNorm> key_norm;
   bool gated;
+  int window;
+  int ring_pages;  // in each state slot; 0 where spans name their pages
 };
 
 class Attention {
@@ -41,6 +43,13 @@ class Attention {
   };
 
   int query_stride() const { return shape_.head_dim * (shape_.gated ? 2 : 1); }
+  int first_seen(int position) const {
+    return shape_.window ? std::max(0, position + 1 - shape_.window) : 0;
+  }
+  int first_page(const Span& span) const { return first_seen(span.start) / PAGE_TOKENS; }
+  int segment_pages(const Span& span) const;
+  int segments_of(const Span& span) const;
+  const Spans& in_rings(const Spans& spans);
   void check(const Spans& spans, Table projected, Table out) const;
   void append(const Runner& runner, const Span& span, int token, float* projected) const;
   void store(const Kernels& kernels, const float* values, uint8_t* at, size_t stride,
@@ -53,6 +62,7 @@ class Attention {
   PageLayout layout_;
   uint8_t* pages_;
   int page_count_;
+  Spans ringed_;
   std::vector<Task> tasks_;
   std::vector<const Span*> span_of_row_;
 };

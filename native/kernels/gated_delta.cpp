@@ -67,7 +67,7 @@ void GatedDeltaNet::advance(Runner& runner, const Spans& spans, Table projected,
 
 // Convolves one head's channels in place, keeping the inputs that it still needs in a ring.
 void GatedDeltaNet::convolve(const Kernels& kernels, const Span& span, int first_channel, int count,
-                         Table projected) const {
+                             Table projected) const {
   const auto history = [&](int slot, int age) {
     const size_t matrices = shape_.value_heads * head_floats();
     return state(slot) + matrices + size_t(age) * channels() + first_channel;
@@ -91,7 +91,7 @@ void GatedDeltaNet::convolve(const Kernels& kernels, const Span& span, int first
 }
 
 void GatedDeltaNet::prepare_key_head(const Kernels& kernels, const Span& span, int head,
-                                 Table projected) const {
+                                     Table projected) const {
   const int dim = shape_.key_dim;
   int channel = head * dim;
   for (const RMSNorm* norm : {&query_norm_, &key_norm_}) {
@@ -105,7 +105,7 @@ void GatedDeltaNet::prepare_key_head(const Kernels& kernels, const Span& span, i
 }
 
 void GatedDeltaNet::advance_head(const Runner& runner, const Span& span, int head, Table projected,
-                             Table out) const {
+                                 Table out) const {
   const Kernels& kernels = runner.kernels;
   const int dim = shape_.value_dim, first = head * dim;
   const int group = shape_.value_heads / shape_.key_heads;

@@ -7,7 +7,7 @@
 
 namespace headrace {
 
-// As backends/blocks.py describes it.
+// As layers/ops.py describes it.
 struct DeltaShape {
   int key_heads;
   int value_heads;

@@ -7,7 +7,7 @@
 
 namespace headrace {
 
-// backends/cpu/footprint.py sizes the buffers from these.
+// backends/cpu/ sizes the buffers from these.
 constexpr int STRIP_WEIGHTS = 256;
 constexpr int UNIT_ROWS = 512;
 constexpr int COLUMN_TILE = 32;
@@ -25,10 +25,32 @@ constexpr int MOST_TAPS = 16;
 
 // The codes of checkpoint/quant_types.py.
 enum class QuantType : int {
-  F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
-  Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19,
-  IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, MXFP4 = 39,
-  IQ1_XXXS = 66, FP8 = 1000, NVFP4 = 1001,
+  F32 = 0,
+  F16 = 1,
+  Q4_0 = 2,
+  Q4_1 = 3,
+  Q5_0 = 6,
+  Q5_1 = 7,
+  Q8_0 = 8,
+  Q2_K = 10,
+  Q3_K = 11,
+  Q4_K = 12,
+  Q5_K = 13,
+  Q6_K = 14,
+  IQ2_XXS = 16,
+  IQ2_XS = 17,
+  IQ3_XXS = 18,
+  IQ1_S = 19,
+  IQ4_NL = 20,
+  IQ3_S = 21,
+  IQ2_S = 22,
+  IQ4_XS = 23,
+  IQ1_M = 29,
+  BF16 = 30,
+  MXFP4 = 39,
+  IQ1_XXXS = 66,
+  FP8 = 1000,
+  NVFP4 = 1001,
 };
 
 // Stored weights, at any alignment.
@@ -44,6 +66,7 @@ struct Matrix {
   int tile_rows;
   int tile_columns;
   float factor;
+  const float* bias;  // added to each output by the runner; null for none
 };
 
 // 256 inputs rounded to 8 bits, with a scale for every 32. Each sum is already scaled.
@@ -92,6 +115,7 @@ struct PageLayout {
 
 struct Query {
   const float* values;  // already multiplied by the score scale
+  int first_position;   // the earliest that it sees
   int position;
   float* result;
   float* log_mass;  // where the log of the softmax's denominator goes, if anywhere
@@ -131,6 +155,7 @@ struct Kernels {
   void (*normalise)(const float* values, const float* weights, int count, float epsilon,
                     float* out);
   void (*silu_gate)(const float* gate, const float* values, int count, float* out);
+  void (*gelu_gate)(const float* gate, const float* values, int count, float* out);
   void (*sigmoid_gate)(const float* gate, const float* values, int count, float* out);
   void (*add_scaled)(const float* values, float scale, int count, float* sums);
   // The largest value, or NaN if there is one.

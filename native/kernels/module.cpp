@@ -10,8 +10,8 @@
 
 #include "assistant.h"
 #include "attention.h"
-#include "gated_delta.h"
 #include "embedding.h"
+#include "gated_delta.h"
 #include "moe.h"
 #include "sampler.h"
 #include "variants.h"
@@ -53,42 +53,56 @@ nb::object to_numpy(const std::vector<T>& items) {
 }
 
 void make_matrix(Matrix* self, int quant_type, int outputs, int columns, size_t row_bytes,
-                 uintptr_t data, uintptr_t grid, uintptr_t scales, int scale_type,
-                 int tile_rows, int tile_columns, float factor) {
+                 uintptr_t data, uintptr_t grid, uintptr_t scales, int scale_type, int tile_rows,
+                 int tile_columns, float factor, uintptr_t bias) {
   require(supported_variants().back()->find(QuantType(quant_type)), "there is no kernel for it");
   require(outputs > 0 && columns > 0 && tile_rows > 0 && tile_columns > 0, "it is empty");
   if (QuantType(quant_type) == QuantType::NVFP4) {
-    require(scales && QuantType(scale_type) == QuantType::FP8 && tile_rows == 1 &&
-                tile_columns == 16,
-            "it needs one FP8 scale for every 16 weights");
+    require(
+        scales && QuantType(scale_type) == QuantType::FP8 && tile_rows == 1 && tile_columns == 16,
+        "it needs one FP8 scale for every 16 weights");
   } else if (scales) {
     const QuantType stored = QuantType(scale_type);
-    require(QuantType(quant_type) == QuantType::FP8 &&
-                (stored == QuantType::F32 || stored == QuantType::F16 || stored == QuantType::BF16) &&
-                (tile_columns >= columns || tile_columns % SCALE_TILE == 0),
-            "its scales must be floats that cover whole rows or multiples of 128 columns");
+    require(
+        QuantType(quant_type) == QuantType::FP8 &&
+            (stored == QuantType::F32 || stored == QuantType::F16 || stored == QuantType::BF16) &&
+            (tile_columns >= columns || tile_columns % SCALE_TILE == 0),
+        "its scales must be floats that cover whole rows or multiples of 128 columns");
   }
-  *self = {QuantType(quant_type), outputs, columns, row_bytes,
-           reinterpret_cast<const uint8_t*>(data), reinterpret_cast<const int8_t*>(grid),
-           reinterpret_cast<const uint8_t*>(scales), QuantType(scale_type),
-           tile_rows, std::min(tile_columns, columns), factor};
+  *self = {QuantType(quant_type),
+           outputs,
+           columns,
+           row_bytes,
+           reinterpret_cast<const uint8_t*>(data),
+           reinterpret_cast<const int8_t*>(grid),
+           reinterpret_cast<const uint8_t*>(scales),
+           QuantType(scale_type),
+           tile_rows,
+           std::min(tile_columns, columns),
+           factor,
+           reinterpret_cast<const float*>(bias)};
 }
 
 void bind_weights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", make_matrix, "quant_type"_a, "outputs"_a, "columns"_a, "row_bytes"_a, "data"_a,
-           "grid"_a, "scales"_a, "scale_type"_a, "tile_rows"_a, "tile_columns"_a, "factor"_a);
-  nb::class_<RMSNorm>(module, "RMSNorm").def("__init__", [](RMSNorm* self, Vector weights, float epsilon) {
-    new (self) RMSNorm{copied(weights), epsilon};
-  });
-  nb::class_<Unit>(module, "Unit").def(nb::init<Matrix, Matrix, Matrix>());
+      .def("__init__", make_matrix, "quant_type"_a, "outputs"_a, "columns"_a, "row_bytes"_a,
+           "data"_a, "grid"_a, "scales"_a, "scale_type"_a, "tile_rows"_a, "tile_columns"_a,
+           "factor"_a, "bias"_a);
+  nb::class_<RMSNorm>(module, "RMSNorm")
+      .def("__init__", [](RMSNorm* self, Vector weights, float epsilon) {
+        new (self) RMSNorm{copied(weights), epsilon};
+      });
+  nb::enum_<Activation>(module, "Activation")
+      .value("SILU", Activation::SILU)
+      .value("GELU_TANH", Activation::GELU_TANH);
+  nb::class_<Unit>(module, "Unit").def(nb::init<Matrix, Matrix, Matrix, Activation>());
   nb::class_<Experts>(module, "Experts")
       .def("__init__", [](Experts* self, const Unit& shape, Vector factors) {
         new (self) Experts{shape, copied(factors)};
       });
   nb::class_<MoE>(module, "MoE")
-      .def(nb::init<RMSNorm, Matrix, Experts, int, bool, std::optional<Unit>, std::optional<Matrix>>(),
-           "norm"_a, "router"_a, "experts"_a, "top_k"_a, "renormalise"_a, "shared"_a.none(),
+      .def(nb::init<Matrix, Experts, int, bool, std::optional<Unit>, std::optional<Matrix>>(),
+           "router"_a, "experts"_a, "top_k"_a, "renormalise"_a, "shared"_a.none(),
            "shared_gate"_a.none());
 }
 
@@ -96,8 +110,8 @@ void bind_runner(nb::module_& module) {
   const auto make = [](Runner* self, const std::string& variant, int threads, Memory inputs,
                        Memory unit_inputs, Memory gate_up, Memory router, Memory expert_outputs,
                        Memory partials, Memory remainders) {
-    const Workspace workspace{buffer(inputs), buffer(unit_inputs),    buffer(gate_up),
-                              buffer(router), buffer(expert_outputs), buffer(partials),
+    const Workspace workspace{buffer(inputs),    buffer(unit_inputs),    buffer(gate_up),
+                              buffer(router),    buffer(expert_outputs), buffer(partials),
                               buffer(remainders)};
     new (self) Runner(variant_named(variant), threads, workspace);
   };
@@ -106,9 +120,16 @@ void bind_runner(nb::module_& module) {
                           bool accumulate) {
     self.project(table(inputs), norm, matrices, table(out), scale, accumulate);
   };
-  const auto add_feed_forward = [](Runner& self, const Outputs& hidden, const RMSNorm& norm,
-                                   const Unit& unit, float scale) {
-    self.add_feed_forward(table(hidden), norm, unit, scale);
+  const auto mlp = [](Runner& self, const Inputs& inputs, const RMSNorm* norm, const Unit& unit,
+                      const Outputs& out, float scale, bool accumulate) {
+    self.mlp(table(inputs), norm, unit, table(out), scale, accumulate);
+  };
+  const auto normalise = [](Runner& self, const Inputs& inputs, const RMSNorm& norm,
+                            const Outputs& out) {
+    self.normalise(table(inputs), norm, table(out));
+  };
+  const auto add = [](Runner& self, const Inputs& inputs, float scale, const Outputs& out) {
+    self.add(table(inputs), scale, table(out));
   };
   const auto rows = [](Runner& self, const Matrix& matrix, int file, int64_t offset,
                        const Array<const int, 1>& ids, const Outputs& out) {
@@ -125,7 +146,10 @@ void bind_runner(nb::module_& module) {
            nb::keep_alive<1, 8>(), nb::keep_alive<1, 9>(), nb::keep_alive<1, 10>())
       .def("project", project, "inputs"_a, "norm"_a.none(), "matrices"_a, "out"_a.noconvert(),
            "scale"_a, "accumulate"_a, WithoutGil())
-      .def("add_feed_forward", add_feed_forward, WithoutGil())
+      .def("mlp", mlp, "inputs"_a, "norm"_a.none(), "unit"_a, "out"_a.noconvert(), "scale"_a,
+           "accumulate"_a, WithoutGil())
+      .def("normalise", normalise, WithoutGil())
+      .def("add", add, WithoutGil())
       .def("read_rows", rows, WithoutGil())
       .def("draw", draw, WithoutGil());
 }
@@ -143,10 +167,10 @@ void bind_mixers(nb::module_& module) {
   const auto make_attention = [](Attention* self, int heads, int kv_heads, int head_dim,
                                  float score_scale, std::vector<double> frequencies,
                                  bool interleaved, std::optional<RMSNorm> query_norm,
-                                 std::optional<RMSNorm> key_norm, bool gated, bool eight_bit,
-                                 Memory pages, int page_count) {
+                                 std::optional<RMSNorm> key_norm, bool gated, int window,
+                                 int ring_pages, bool eight_bit, Memory pages, int page_count) {
     new (self) Attention({heads, kv_heads, head_dim, score_scale, frequencies, interleaved,
-                          query_norm, key_norm, gated},
+                          query_norm, key_norm, gated, window, ring_pages},
                          eight_bit, buffer(pages), page_count);
   };
   const auto attend = [](Attention& self, Runner& runner, const Spans& spans,
@@ -156,15 +180,16 @@ void bind_mixers(nb::module_& module) {
   nb::class_<Attention>(module, "Attention")
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "score_scale"_a,
            "frequencies"_a, "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none(), "gated"_a,
-           "eight_bit"_a, "pages"_a, "page_count"_a)
+           "window"_a, "ring_pages"_a, "eight_bit"_a, "pages"_a, "page_count"_a)
       .def("run", attend, WithoutGil());
 
   const auto make_delta_rule = [](GatedDeltaNet* self, int key_heads, int value_heads, int key_dim,
                                   int value_dim, Vector convolution, Vector rates, Vector time_bias,
-                                  const RMSNorm& output_norm, bool tiled, Memory states, int slots) {
+                                  const RMSNorm& output_norm, bool tiled, Memory states,
+                                  int slots) {
     new (self) GatedDeltaNet({key_heads, value_heads, key_dim, value_dim, copied(convolution),
-                          copied(rates), copied(time_bias), output_norm, tiled},
-                         buffer(states), slots);
+                              copied(rates), copied(time_bias), output_norm, tiled},
+                             buffer(states), slots);
   };
   const auto advance = [](const GatedDeltaNet& self, Runner& runner, const Spans& spans,
                           const Outputs& projected, const Outputs& out) {
@@ -178,19 +203,19 @@ void bind_mixers(nb::module_& module) {
 }
 
 void bind_experts(nb::module_& module) {
-  const auto route = [](Dispatch& self, const MoE& moe, const Inputs& hidden,
+  const auto route = [](Dispatch& self, const MoE& moe, const Inputs& hidden, const RMSNorm* norm,
                         const Vector& row_heat) {
     {
       nb::gil_scoped_release released;
-      self.route(moe, table(hidden), values(row_heat));
+      self.route(moe, table(hidden), norm, values(row_heat));
     }
     return nb::make_tuple(to_numpy(self.experts()), to_numpy(self.heat()));
   };
-  const auto guess = [](Dispatch& self, const MoE& moe, const Inputs& hidden) {
+  const auto guess = [](Dispatch& self, const MoE& moe, const Inputs& hidden, const RMSNorm* norm) {
     std::vector<int> experts;
     {
       nb::gil_scoped_release released;
-      experts = self.guess(moe, table(hidden));
+      experts = self.guess(moe, table(hidden), norm);
     }
     return to_numpy(experts);
   };
@@ -203,17 +228,16 @@ void bind_experts(nb::module_& module) {
   };
   nb::class_<Dispatch>(module, "Dispatch")
       .def(nb::init<Runner&>(), nb::keep_alive<1, 2>())
-      .def("route", route)
-      .def("guess", guess)
+      .def("route", route, "moe"_a, "inputs"_a, "norm"_a.none(), "row_heat"_a)
+      .def("guess", guess, "moe"_a, "inputs"_a, "norm"_a.none())
       .def("apply_shared", &Dispatch::apply_shared, WithoutGil())
       .def("apply", apply, WithoutGil())
       .def("add_to", add_to, WithoutGil());
 
   nb::class_<Assistant>(module, "Assistant")
       .def(nb::init<Runner&, std::map<int, Experts>, int>(), nb::keep_alive<1, 2>())
-      .def("capsule", [](Assistant& self) {
-        return nb::capsule(self.computer(), "headrace.ExpertComputer");
-      });
+      .def("capsule",
+           [](Assistant& self) { return nb::capsule(self.computer(), "headrace.ExpertComputer"); });
 }
 
 }  // namespace

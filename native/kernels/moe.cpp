@@ -9,12 +9,13 @@ int Experts::parts() const {
   return 3 + bool(shape.gate.scales) + bool(shape.up.scales) + bool(shape.down.scales);
 }
 
-void Dispatch::route(const MoE& moe, Table hidden, std::span<const float> row_heat) {
+void Dispatch::route(const MoE& moe, Table hidden, const RMSNorm* norm,
+                     std::span<const float> row_heat) {
   const int count = moe.experts.count(), rows = hidden.rows;
   moe.experts.shape.check(hidden.width);
   if (moe.shared) moe.shared->check(hidden.width);
-  require(moe.router.outputs == count && moe.router.columns == hidden.width &&
-              moe.top_k > 0 && moe.top_k <= count && int(row_heat.size()) == rows,
+  require(moe.router.outputs == count && moe.router.columns == hidden.width && moe.top_k > 0 &&
+              moe.top_k <= count && int(row_heat.size()) == rows,
           "a router does not fit its experts");
   const auto& gate = moe.shared_gate;
   require(!gate || (gate->outputs == 1 && gate->columns == hidden.width),
@@ -26,7 +27,7 @@ void Dispatch::route(const MoE& moe, Table hidden, std::span<const float> row_he
   const int width = (moe.top_k + bool(moe.shared)) * hidden.width;
   outputs_ = {workspace.expert_outputs.as<float>(size_t(rows) * width), rows, width};
   logits_ = {workspace.router.as<float>(size_t(rows) * (count + 1)), rows, count + 1};
-  inputs_ = runner_.prepare(hidden, &moe.norm, logits_);
+  inputs_ = runner_.prepare(hidden, norm, logits_);
   const Product products[] = {{moe.router, inputs_.data(), rows, 0, 1, false},
                               {gate.value_or(Matrix{}), inputs_.data(), rows, count, 1, false}};
   runner_.multiply({products, gate ? 2u : 1u});
@@ -37,8 +38,8 @@ void Dispatch::route(const MoE& moe, Table hidden, std::span<const float> row_he
   group_by_expert(row_heat);
 }
 
-std::vector<int> Dispatch::guess(const MoE& moe, Table hidden) {
-  route(moe, hidden, std::vector<float>(hidden.rows));
+std::vector<int> Dispatch::guess(const MoE& moe, Table hidden, const RMSNorm* norm) {
+  route(moe, hidden, norm, std::vector<float>(hidden.rows));
   moe_ = nullptr;
   std::vector<float> weights(moe.experts.count());
   for (size_t use = 0; use < choices_.size(); ++use) {
@@ -64,7 +65,7 @@ void Dispatch::choose(int row, float* logits) {
   float* weights = &weights_[size_t(row) * top_k];
   for (int k = 0; k < top_k; ++k) weights[k] = logits[best[k]];
   const float mass = moe_->renormalise ? std::accumulate(weights, weights + top_k, 0.f)
-                                           : std::accumulate(logits, logits + count, 0.f);
+                                       : std::accumulate(logits, logits + count, 0.f);
   for (int k = 0; k < top_k; ++k) weights[k] /= mass;
 }
 

@@ -29,7 +29,6 @@ struct Experts {
 };
 
 struct MoE {
-  RMSNorm norm;
   Matrix router;
   Experts experts;
   int top_k;
@@ -46,10 +45,10 @@ class Dispatch {
   explicit Dispatch(Runner& runner) : runner_(runner) {}
 
   // A use adds its row's `row_heat` to the expert's heat.
-  void route(const MoE& moe, Table hidden, std::span<const float> row_heat);
+  void route(const MoE& moe, Table hidden, const RMSNorm* norm, std::span<const float> row_heat);
   // Routes a batch that has yet to reach this mixture, and returns the experts that it chose, with
   // the most weight first. Nothing may be applied until the next `route`.
-  std::vector<int> guess(const MoE& moe, Table hidden);
+  std::vector<int> guess(const MoE& moe, Table hidden, const RMSNorm* norm);
   void apply_shared();
   // `indices` are into `experts()`; `addresses` holds the parts of each in turn.
   void apply(std::span<const int> indices, std::span<const uint64_t> addresses);

@@ -42,7 +42,9 @@ void Pool::Gate::wait(Ready ready) {
 void Pool::Gate::notify() {
   if (sleepers_ == 0) return;
   // A sleeper that has counted itself holds the mutex until it really waits.
-  { std::lock_guard lock(mutex_); }
+  {
+    std::lock_guard lock(mutex_);
+  }
   changed_.notify_all();
 }
 

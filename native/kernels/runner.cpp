@@ -75,6 +75,10 @@ void Runner::multiply(std::span<const Product> products) {
   pool.run(int(tasks_.size()), [&](int i) {
     const auto& [product, first, end] = tasks_[i];
     kernels.find(product.matrix.quant_type)->multiply(product, first, end);
+    for (int row = 0; product.matrix.bias && row < product.count; ++row) {
+      float* output = product.rows[row].output + product.offset + first;
+      kernels.add_scaled(product.matrix.bias + first, product.scale, end - first, output);
+    }
   });
 }
 
@@ -92,10 +96,25 @@ void Runner::project(Table inputs, const RMSNorm* norm, std::span<const Matrix> 
   multiply(products_);
 }
 
-void Runner::add_feed_forward(Table hidden, const RMSNorm& norm, const Unit& unit, float scale) {
-  unit.check(hidden.width);
-  const UnitJob job{unit, prepare(hidden, &norm, hidden)};
-  apply_units({&job, 1}, scale, true);
+void Runner::mlp(Table inputs, const RMSNorm* norm, const Unit& unit, Table out, float scale,
+                 bool accumulate) {
+  unit.check(inputs.width);
+  require(out.width == inputs.width, "a unit does not fit its outputs");
+  const UnitJob job{unit, prepare(inputs, norm, out)};
+  apply_units({&job, 1}, scale, accumulate);
+}
+
+void Runner::normalise(Table inputs, const RMSNorm& norm, Table out) {
+  require(int(norm.weights.size()) == inputs.width && out.width == inputs.width &&
+              out.rows == inputs.rows,
+          "a norm does not fit its rows");
+  for_rows(inputs.rows, inputs.width, [&](int row) { normalise(norm, inputs[row], out[row]); });
+}
+
+void Runner::add(Table inputs, float scale, Table out) {
+  require(out.width == inputs.width && out.rows == inputs.rows, "a sum's terms differ in shape");
+  for_rows(inputs.rows, inputs.width,
+           [&](int row) { kernels.add_scaled(inputs[row], scale, inputs.width, out[row]); });
 }
 
 // A job is cut the same way whichever jobs come with it, so its result never depends on them.
@@ -138,8 +157,10 @@ void Runner::apply_batch(std::span<const UnitJob> jobs, int rows, float scale, b
   multiply(products_);
   if (precision == Precision::REFINED) refine(first_half_rows_, jobs.front().unit.gate.columns);
 
+  const bool is_silu = jobs.front().unit.activation == Activation::SILU;
+  const auto activate = is_silu ? kernels.silu_gate : kernels.gelu_gate;
   fill_inputs(workspace.unit_inputs, second_half_rows_, width, [&](int row, float* floats) {
-    kernels.silu_gate(gate_up[row], gate_up[row] + width, width, floats);
+    activate(gate_up[row], gate_up[row] + width, width, floats);
   });
 
   products_.clear();
@@ -173,6 +194,7 @@ void Runner::refine(std::span<const Row> rows, int width) {
   for (Product& product : products_) {
     product.rows = remainder_rows_.data() + (product.rows - rows.data());
     product.accumulate = true;
+    product.matrix.bias = nullptr;
   }
   multiply(products_);
 }

@@ -49,9 +49,12 @@ struct RMSNorm {
   float epsilon;
 };
 
-// down(silu(gate(x)) * up(x))
+enum class Activation { SILU, GELU_TANH };
+
+// down(activation(gate(x)) * up(x))
 struct Unit {
   Matrix gate, up, down;
+  Activation activation;
 
   void check(int hidden) const;
 };
@@ -73,7 +76,14 @@ class Runner {
   void project(Table inputs, const RMSNorm* norm, std::span<const Matrix> matrices, Table out,
                float scale, bool accumulate);
 
-  void add_feed_forward(Table hidden, const RMSNorm& norm, const Unit& unit, float scale);
+  // The same for one unit. `out` may be `inputs`.
+  void mlp(Table inputs, const RMSNorm* norm, const Unit& unit, Table out, float scale,
+           bool accumulate);
+
+  void normalise(Table inputs, const RMSNorm& norm, Table out);
+
+  // out += scale * inputs
+  void add(Table inputs, float scale, Table out);
 
   // The table's rows as inputs of products, normalised if there is a norm. Row i's result goes to
   // out[i]. They last until the next call.

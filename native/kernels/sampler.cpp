@@ -51,7 +51,8 @@ float nucleus_floor(std::span<const float> masses, double share) {
       for (const double sum : sums) wanted += sum * share;
     }
     int digit = DIGITS - 1;
-    const int lowest = int(std::ranges::find_if(sums, [](double sum) { return sum > 0; }) - &sums[0]);
+    const int lowest =
+        int(std::ranges::find_if(sums, [](double sum) { return sum > 0; }) - &sums[0]);
     for (; digit > lowest && (sums[digit] == 0 || sums[digit] < wanted); --digit) {
       wanted -= sums[digit];
     }

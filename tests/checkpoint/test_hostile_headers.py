@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from support.refusals import assert_refused
 from support.tiny_models import TinyModel
 
-from headrace.backends.blocks import MoE, matrices_of
 from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import ModelError
@@ -36,11 +35,10 @@ def assert_safe(path):
     except ModelError as error:
         assert str(error).isprintable()
         return
-    blocks = [model.head, *(block for layer in model.layers for block in layer.blocks)]
-    matrices = [matrix for block in blocks for matrix in matrices_of(block)]
-    for block in blocks:
-        if isinstance(block, MoE):
-            matrices += block.experts.matrices(len(block.experts) - 1)
+    stage, _ = model.stages()
+    matrices = [linear.weight for op in stage.ops for linear in op.linears]
+    for moe in stage.moes:
+        matrices += moe.experts.matrices(len(moe.experts) - 1)
     for matrix in matrices:
         rows, columns = matrix.shape
         assert matrix.data.nbytes == rows * matrix.quant_type.nbytes(columns) > 0

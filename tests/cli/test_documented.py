@@ -18,7 +18,7 @@ from headrace.cli.app import COMMANDS, build_app
 from headrace.cli.main import main
 from headrace.engine import loading
 from headrace.frontend.options import ChatOptions
-from headrace.models.architectures import ARCHITECTURES
+from headrace.models.registry import all_families
 from headrace.planner import probe_machine
 
 ROOT = Path(__file__).parents[2]
@@ -102,13 +102,19 @@ def test_the_python_page_has_every_public_name():
 
 def test_the_models_page_has_every_architecture_and_encoding():
     page = (DOCS / "models.md").read_text()
-    names = [name for entry in ARCHITECTURES for name in (entry.name, *entry.model_types)]
+    names = [
+        name for family in all_families() for name in (*family.gguf_names, *family.model_types)
+    ]
     assert [name for name in (*names, *QuantType.__members__) if f"`{name}`" not in page] == []
 
 
 def test_the_guide_to_extending_quotes_the_source_as_it_is():
     page = (DOCS / "extending.md").read_text()
-    assert (ROOT / "src/headrace/models/qwen3.py").read_text().endswith(examples(page, "python"))
+    assert (
+        (ROOT / "src/headrace/models/families/qwen2.py")
+        .read_text()
+        .endswith(examples(page, "python"))
+    )
     paths = re.findall(r"\b(?:src|native|tests|scripts)/[\w./]+", page)
     assert len(paths) > 20
     assert [path for path in paths if not (ROOT / path).exists()] == []

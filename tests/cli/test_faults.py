@@ -148,7 +148,10 @@ def test_ctrl_c_during_the_imports_is_quiet(model):
 
 @pytest.mark.parametrize(
     ("module", "function"),
-    [("headrace.backends.cpu.weights", "read_into"), ("headrace.models.decoder", "Layer.forward")],
+    [
+        ("headrace.backends.cpu.weights", "read_into"),
+        ("headrace.backends.cpu.backend", "CpuPrefill.run"),
+    ],
     ids=["load", "prefill"],
 )
 def test_ctrl_c_abandons_the_work_in_hand(model, module, function):

@@ -1,18 +1,18 @@
+from functools import partial
+
 import numpy as np
 import pytest
-from support.cpu import cpu_backend, place
 
-from headrace.backends.blocks import LMHead, RMSNorm
+from headrace.backends.cpu import sampler
+from headrace.backends.cpu.memory import Scratch, start_runner
 from headrace.backends.sampling import GREEDY, NOT_FINITE, SamplingMetadata, draw_token
 
 VOCABULARY = 3001
 
 
 @pytest.fixture
-def backend(variant, tensors):
-    head = LMHead(RMSNorm(tensors.vector(4), 1e-6), tensors.matrix(VOCABULARY, 4))
-    with cpu_backend(place(4, head)) as backend:
-        yield backend
+def fast_draw(variant):
+    return partial(sampler.draw_token, start_runner(Scratch(router=8 * VOCABULARY), 1))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def backend(variant, tensors):
     ],
     ids=str,
 )
-def test_draws_follow_the_plain_definition(backend, draw):
+def test_draws_follow_the_plain_definition(fast_draw, draw):
     rng = np.random.default_rng(0)
     for trial in range(24):
         logits = 3 * rng.standard_normal(VOCABULARY, np.float32)
@@ -42,12 +42,12 @@ def test_draws_follow_the_plain_definition(backend, draw):
         if trial % 3 == 0:
             logits[rng.random(VOCABULARY) < 0.995] = -np.inf
         drawn = draw._replace(uniform=rng.random() if trial > 1 else 0.0)
-        assert backend.draw(logits, drawn) == draw_token(logits, drawn), trial
+        assert fast_draw(logits, drawn) == draw_token(logits, drawn), trial
 
 
 @pytest.mark.parametrize("draw", [GREEDY, SamplingMetadata(1.0, top_k=5)])
-def test_logits_that_are_not_finite_draw_nothing(backend, draw):
+def test_logits_that_are_not_finite_draw_nothing(fast_draw, draw):
     for where, value in [(0, np.nan), (-1, np.nan), (1234, np.inf), (slice(None), -np.inf)]:
         logits = np.zeros(VOCABULARY, np.float32)
         logits[where] = value
-        assert backend.draw(logits, draw) == NOT_FINITE
+        assert fast_draw(logits, draw) == NOT_FINITE

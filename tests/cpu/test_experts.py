@@ -1,4 +1,4 @@
-"""Gated units: dense, routed, and computed for a GPU."""
+"""MLPs: dense, routed, and computed for a GPU."""
 
 import ctypes
 from contextlib import closing
@@ -6,84 +6,101 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.cpu import cpu_backend, expert_sets, place
+from support.cpu import cpu_backend, expert_sets, forward, place
 
-from headrace.backends.blocks import MLP, GatedUnit, MoE, RMSNorm
 from headrace.backends.cpu.assist import ExpertAssistant
-from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_bytes
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
+from headrace.layers.ops import GEGLU, MLP, Linear, MoE, RMSNorm, Router
+from headrace.layers.values import Add
 
 HIDDEN = 64
 
 
 def unit(tensors, width, quant_type=QuantType.F32):
     shapes = (width, HIDDEN), (width, HIDDEN), (HIDDEN, width)
-    return GatedUnit(*(tensors.matrix(*shape, quant_type) for shape in shapes))
+    return MLP(*(Linear(tensors.matrix(*shape, quant_type)) for shape in shapes))
 
 
 def moe(tensors, quant_type=QuantType.F32):
     return MoE(
         layer=3,
-        norm=RMSNorm(tensors.vector(HIDDEN), 1e-6),
-        router=tensors.matrix(9, HIDDEN),
+        router=Router(Linear(tensors.matrix(9, HIDDEN)), top_k=3),
         experts=tensors.experts(9, HIDDEN, 32, quant_type),
-        top_k=3,
         shared=unit(tensors, 96),
-        shared_gate=tensors.matrix(1, HIDDEN),
+        shared_gate=Linear(tensors.matrix(1, HIDDEN)),
     )
 
 
-def added(backend, block, rows):
+@pytest.fixture
+def norm(tensors):
+    return RMSNorm(tensors.vector(HIDDEN), 1e-6)
+
+
+def in_a_layer(op, norm, rows=64):
+    return place(lambda h: Add(0.5)(h, op(norm(h))), HIDDEN, rows)
+
+
+def added(backend, rows):
     hidden = np.random.default_rng(rows).standard_normal((rows, HIDDEN), np.float32)
-    batch = backend.batch([Span(0, rows, [], 0)], hidden)
-    add = backend.add_mixture if isinstance(block, MoE) else backend.add_feed_forward
-    add(batch, block, 0.5)
-    return backend.read_hidden(batch) - hidden
+    return forward(backend, hidden) - hidden
 
 
-def assert_matches_reference(block, tolerance, row_counts=(1, 9)):
-    placement = place(HIDDEN, block, rows=max(row_counts))
-    with cpu_backend(placement) as cpu:
-        for rows in row_counts:
-            expected = added(ReferenceBackend(placement), block, rows)
-            assert np.abs(added(cpu, block, rows) - expected).max() < tolerance * expected.std()
+@pytest.fixture
+def assert_matches_reference(norm):
+    def check(op, tolerance, row_counts=(1, 9)):
+        """Fused with the norm and the sum around it, and alone."""
+        most = max(row_counts)
+        for placement in in_a_layer(op, norm, most), place(op, HIDDEN, most):
+            with cpu_backend(placement) as cpu:
+                for rows in row_counts:
+                    expected = added(ReferenceBackend(placement), rows)
+                    assert np.abs(added(cpu, rows) - expected).max() < tolerance * expected.std()
+
+    return check
 
 
-def test_feed_forward(variant, tensors):
-    block = MLP(RMSNorm(tensors.vector(HIDDEN), 1e-6), unit(tensors, 72))
-    assert_matches_reference(block, 1e-4, (1, 9, 600))
+def test_mlp(variant, tensors, assert_matches_reference):
+    plain = unit(tensors, 72)
+    assert_matches_reference(plain, 1e-4, (1, 9, 600))
+    biased = (replace(part, bias=tensors.vector(part.width())) for part in plain.linears)
+    assert_matches_reference(MLP(*biased, GEGLU), 1e-4)
 
 
-def test_mixture_with_more_uses_than_fit_one_batch(variant, tensors):
+def test_moe_with_more_uses_than_fit_one_batch(variant, tensors, assert_matches_reference):
     assert_matches_reference(moe(tensors), 1e-4, (1, 9, 900))
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [{"renormalise": False}, {"shared_gate": None}, {"shared": None, "shared_gate": None}],
-)
-def test_mixture_options(variant, tensors, changes):
-    assert_matches_reference(replace(moe(tensors), **changes), 1e-4)
+def test_moe_options(variant, tensors, assert_matches_reference):
+    usual = moe(tensors)
+    for changes in [
+        {"router": replace(usual.router, renormalise=False)},
+        {"shared_gate": None, "activation": GEGLU},
+        {"shared": None, "shared_gate": None},
+    ]:
+        assert_matches_reference(replace(usual, **changes), 1e-4)
 
 
 @pytest.mark.parametrize("quant_type", [QuantType.Q5_1, QuantType.FP8, QuantType.NVFP4])
-def test_mixture_of_quantised_experts(variant, tensors, quant_type):
+def test_moe_of_quantised_experts(variant, tensors, quant_type, assert_matches_reference):
     assert_matches_reference(moe(tensors, quant_type), 0.08)
 
 
-def test_a_quantised_shared_expert_loses_almost_nothing_to_rounding(variant, tensors):
+def test_a_quantised_shared_expert_loses_almost_nothing_to_rounding(
+    variant, tensors, assert_matches_reference
+):
     shared = unit(tensors, 96, QuantType.Q8_0)
     assert_matches_reference(replace(moe(tensors), shared=shared), 1e-3, (1, 9, 600))
-    mixed = replace(shared, up=tensors.matrix(96, HIDDEN))
+    mixed = replace(shared, up=Linear(tensors.matrix(96, HIDDEN), tensors.vector(96)))
+    mixed = replace(mixed, gate=replace(mixed.gate, bias=tensors.vector(96)))
     assert_matches_reference(replace(moe(tensors), shared=mixed), 1e-3)
 
 
-def test_router_ties_go_to_the_lower_ids(tensors):
-    block = replace(moe(tensors), router=tensors.floats(np.zeros((9, HIDDEN))))
+def test_router_ties_go_to_the_lower_ids(tensors, assert_matches_reference):
+    block = replace(moe(tensors), router=Router(Linear(tensors.floats(np.zeros((9, HIDDEN)))), 3))
     assert_matches_reference(block, 1e-4)
 
 
@@ -103,9 +120,8 @@ class ShuffledStore:
 
 
 @pytest.mark.parametrize("rows", [1, 5, 900])
-def test_threads_slots_and_the_order_of_arrival_change_no_bit(variant, tensors, rows):
-    block = moe(tensors, QuantType.Q4_0)
-    placement = place(HIDDEN, block, rows=rows)
+def test_threads_slots_and_the_order_of_arrival_change_no_bit(variant, tensors, norm, rows):
+    placement = in_a_layer(moe(tensors, QuantType.Q4_0), norm, rows)
     layers = expert_sets(placement)
     with (
         closing(ExpertStore(layers, full_slot_bytes(layers))) as resident,
@@ -114,14 +130,14 @@ def test_threads_slots_and_the_order_of_arrival_change_no_bit(variant, tensors, 
         results = []
         for threads, store in [(1, resident), (2, smallest), (5, ShuffledStore(resident))]:
             with cpu_backend(placement, threads, store) as cpu:
-                results.append(added(cpu, block, rows).tobytes())
+                results.append(added(cpu, rows).tobytes())
     assert len(set(results)) == 1
 
 
 def test_a_batch_beyond_the_planned_workspace_is_refused(tensors):
     block = moe(tensors)
-    with cpu_backend(place(HIDDEN, block)) as cpu, pytest.raises(ValueError, match="workspace"):
-        added(cpu, block, 65)
+    with cpu_backend(place(block, HIDDEN)) as cpu, pytest.raises(ValueError, match="workspace"):
+        added(cpu, 65)
 
 
 def call_computer(capsule, layer, *arrays):
@@ -151,9 +167,9 @@ def test_the_assistant_writes_each_assists_row(variant, tensors, quant_type, tol
     with closing(ExpertAssistant([block], 2)) as assistant:
         call_computer(assistant.capsule, block.layer, assists, parts, inputs, outputs)
 
-    reference = ReferenceBackend(place(HIDDEN, block))
+    reference = ReferenceBackend(place(block, HIDDEN)).ops
     for expert, input_row, output_row in assists:
-        weights = GatedUnit(*block.experts.matrices(expert))
-        expected = reference.gated_unit(inputs[input_row].astype(np.float32), weights)
+        weights = MLP(*map(Linear, block.experts.matrices(expert)))
+        expected = reference.mlp(weights, inputs[input_row].astype(np.float32))
         assert np.abs(outputs[output_row] - expected).max() < tolerance * expected.std()
     assert (outputs[4] == 7).all()

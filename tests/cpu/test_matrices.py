@@ -1,19 +1,17 @@
 """Every encoding in every variant, against the NumPy decoders."""
 
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.cpu import cpu_backend, place
+from support.cpu import cpu_backend, forward, place
 from support.random_tensors import GGUF_ENCODINGS, SCALINGS
 
-from headrace.backends.blocks import Embedding
 from headrace.backends.cpu import VARIANT_SETTING, kernel_variant
-from headrace.backends.cpu.matrix import HostMatrix
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_bytes, read_floats
 from headrace.errors import DeviceError, InferenceError, ModelError
+from headrace.layers.ops import Embedding, Linear
 
 CASES = {quant_type.name: (quant_type, {}) for quant_type in GGUF_ENCODINGS} | {
     f"{quant_type.name}-{scaling}": (quant_type, {"scaling": scaling})
@@ -43,11 +41,15 @@ def exact_inputs(rows, columns):
     return np.ascontiguousarray(scaled.reshape(rows, -1)[:, :columns], np.float32)
 
 
+def product(tensor, threads=2):
+    return cpu_backend(place(Linear(tensor), tensor.shape[1]), threads)
+
+
 def assert_product(tensor, inputs, tolerance):
     expected = inputs.astype(np.float64) @ read_floats(tensor).T
-    with closing(HostMatrix(tensor, 2)) as multiply:
+    with product(tensor) as backend:
         for rows in {1, 2, 3, 4, len(inputs)}:
-            error = np.abs(multiply(inputs[:rows]) - expected[:rows]).max()
+            error = np.abs(forward(backend, inputs[:rows]) - expected[:rows]).max()
             assert error < tolerance * np.abs(expected).max(), f"{rows} rows"
 
 
@@ -57,8 +59,8 @@ def test_products_are_exact_on_inputs_that_need_no_rounding(variant, matrix):
 
 def test_embedding_rows_are_the_stored_values(variant, matrix):
     ids = [matrix.shape[0] - 1, 0, 5, 5]
-    with cpu_backend(place(matrix.shape[1])) as backend:
-        rows = backend.embed(Embedding(matrix, scale=3.0), ids)
+    with cpu_backend(place(lambda x: x, 1)) as backend:
+        rows = backend.lookup(Embedding(matrix, scale=3.0), ids)
     np.testing.assert_allclose(rows, 3 * read_floats(matrix)[ids], rtol=1e-6, atol=1e-7)
 
 
@@ -92,26 +94,31 @@ def test_the_largest_codes_and_inputs_do_not_overflow(variant, tensors, quant_ty
 def test_an_input_that_is_not_finite_survives_rounding(variant, tensors, bad):
     inputs = np.ones((4, 256), np.float32)
     inputs[0, 77] = bad
-    with closing(HostMatrix(tensors.matrix(8, 256, QuantType.Q4_K), 1)) as multiply:
-        assert not np.isfinite(multiply(inputs[:1])).any()
-        assert np.isfinite(multiply(inputs)).any(axis=1).tolist() == [False, True, True, True]
+    with product(tensors.matrix(8, 256, QuantType.Q4_K)) as backend:
+        assert not np.isfinite(forward(backend, inputs[:1])).any()
+        assert np.isfinite(forward(backend, inputs)).any(axis=1).tolist() == [
+            False,
+            True,
+            True,
+            True,
+        ]
 
 
 def test_a_tensor_whose_bytes_do_not_match_its_shape_never_reaches_a_kernel(tensors):
     matrix = replace(tensors.matrix(8, 256, QuantType.Q4_K), shape=(9, 256), name="blk.0.odd")
     with pytest.raises(ModelError, match=r"blk\.0\.odd in Q4_K"):
-        HostMatrix(matrix, 1)
+        product(matrix).__enter__()
 
 
 def test_embedding_from_a_file_that_shrank_fails_clearly(tensors):
     embedding = Embedding(tensors.matrix(64, 32))
-    with cpu_backend(place(32)) as backend:
-        backend.embed(embedding, [63])
+    with cpu_backend(place(lambda x: x, 1)) as backend:
+        backend.lookup(embedding, [63])
         tensors.path.write_bytes(bytes(1000))
         with pytest.raises(InferenceError, match="has become shorter"):
-            backend.embed(embedding, [0, 63])
+            backend.lookup(embedding, [0, 63])
         with pytest.raises(ValueError, match="outside the vocabulary"):
-            backend.embed(embedding, [64])
+            backend.lookup(embedding, [64])
 
 
 def test_a_variant_can_be_forced(variant):

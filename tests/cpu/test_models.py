@@ -6,14 +6,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 from support.cpu import cpu_backend, expert_sets
-from support.forward import median_error, prompt_logits, reference_logits, whole_placement
+from support.forward import logit_error, prompt_logits, reference_logits, runner_on, whole_placement
 from support.tiny_models import ARCHITECTURES, load_model, quick_model, random_tokens
 
-from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.backend import CpuBackend
-from headrace.backends.cpu.footprint import dense_extents, workspace
-from headrace.backends.cpu.memory import start_runner
-from headrace.backends.cpu.weights import Weights
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
 from headrace.checkpoint.quant_types import QuantType
@@ -36,23 +32,18 @@ def quantised(tmp_path_factory):
 
 
 def step(backend, model, spans, tokens):
-    def forward(batch):
-        for layer in model.layers:
-            layer.forward(backend, batch)
-
-    hidden = backend.embed(model.embedding, tokens)
-    return backend.start_step(spans, hidden, forward, model.head, [GREEDY] * len(tokens))
+    return runner_on(backend, model).start_step(spans, tokens, [GREEDY] * len(tokens))
 
 
 def test_a_prompt_and_then_a_step_of_two_sequences(variant, model_and_logits):
     model, expected = model_and_logits
     with cpu_backend(whole_placement(model, 128, sequences=2)) as backend:
-        assert median_error(prompt_logits(backend, model, TOKENS[:66], 40), expected[:66]) < 1e-3
-        spans = [Span(0, 3, [2], 1), Span(66, 4, [0, 1], 0)]
+        assert logit_error(prompt_logits(backend, model, TOKENS[:66], 40), expected[:66]) < 1e-3
+        spans = [Span(0, 3, [3], 1), Span(66, 4, [2, 0], 0)]
         result = step(backend, model, spans, TOKENS[:3] + TOKENS[66:])
         logits = np.array([result.logits(row) for row in range(7)])
-        assert median_error(logits[:3], expected[:3]) < 1e-3
-        assert median_error(logits[3:], expected[66:]) < 1e-3
+        assert logit_error(logits[:3], expected[:3]) < 1e-3
+        assert logit_error(logits[3:], expected[66:]) < 1e-3
         assert result.tokens() == logits.argmax(axis=1).tolist()
 
 
@@ -67,10 +58,10 @@ def test_logits_are_identical_from_the_smallest_pool_to_all_resident(variant, qu
             cpu_backend(placement, threads, store) as backend,
         ):
             prompt = prompt_logits(backend, quantised, TOKENS, 40)
-            last = step(backend, quantised, [Span(70, 1, [0, 1], 0)], [5]).logits(0)
+            last = step(backend, quantised, [Span(70, 1, [1, 0], 0)], [5]).logits(0)
             results.add(prompt.tobytes() + last.tobytes())
     assert len(results) == 1
-    assert median_error(prompt, reference_logits(quantised, TOKENS)) < 0.05
+    assert logit_error(prompt, reference_logits(quantised, TOKENS)) < 0.05
 
 
 def test_a_pool_that_holds_one_layer_reads_each_expert_once_per_prompt(quantised):
@@ -104,22 +95,20 @@ def test_looking_ahead_changes_no_bit(quantised, monkeypatch):
             closing(CpuBackend(placement, store, 2, prefetch=prefetch)) as backend,
         ):
             prompt = prompt_logits(backend, quantised, TOKENS, 40)
-            last = step(backend, quantised, [Span(70, 1, [0, 1], 0)], [5]).logits(0)
+            last = step(backend, quantised, [Span(70, 1, [1, 0], 0)], [5]).logits(0)
         results.add(prompt.tobytes() + last.tobytes())
-        # Once after the prompt's last piece, and once in the step.
+        # Once after the prompt's last chunk, and once in the step.
         assert guessed == (list(layers)[1:] * 2 if prefetch else [])
     assert len(results) == 1
 
 
 def test_a_guess_is_the_routers_choice_with_the_most_weight_first(quantised):
-    block = quantised.layers[0].feed_forward
-    placement = whole_placement(quantised, 128)
-    weights = Weights(dense_extents([block]))
-    dispatch = _kernels.Dispatch(start_runner(workspace(placement), 1))
-    hidden = np.random.default_rng(0).standard_normal((1, quantised.hidden_size), np.float32)
-    logits = read_floats(block.router) @ (hidden[0] * read_floats(block.norm.weight))
-    guess = dispatch.guess(weights.moe(block), hidden)
-    assert guess.tolist() == np.argsort(-logits)[: block.top_k].tolist()
+    (moe,) = quantised.layers[0].moes
+    x = np.random.default_rng(0).standard_normal((1, moe.width()), np.float32)
+    logits = read_floats(moe.router.gate.weight) @ x[0]
+    with cpu_backend(whole_placement(quantised, 128)) as backend:
+        guess = backend.loaded.context.dispatch().guess(backend.loaded.moes[0]._moe(), x, None)
+    assert guess.tolist() == np.argsort(-logits)[: moe.top_k].tolist()
 
 
 def test_two_backends_run_at_once(quantised):

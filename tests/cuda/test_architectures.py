@@ -2,14 +2,28 @@
 
 import numpy as np
 import pytest
-from support.cuda import gpu_runner, prefill, prefill_then_decode, span_of, step
+from support.cuda import gpu_runner
 from support.emulation import EmulatedDevice
-from support.forward import median_error, with_experts_rotated, with_mixer_zeroed
+from support.forward import (
+    logit_error,
+    median_error,
+    prefill,
+    prefill_then_decode,
+    rotate_experts,
+    span_of,
+    step,
+    zero_mixer,
+)
 from support.tiny_models import ARCHITECTURES, CONTAINERS, TinyModel, load_model, random_tokens
 
 BOUND = 0.03
 # Between them these take every branch of the kernels; emulating the others too takes minutes.
-EMULATED = {("qwen35moe", "gguf"), ("granitemoe", "gguf"), ("qwen35", "safetensors")}
+EMULATED = {
+    ("qwen35moe", "gguf"),
+    ("granitemoe", "gguf"),
+    ("qwen35", "safetensors"),
+    ("gemma3", "gguf"),
+}
 CASES = [
     pytest.param(device, architecture, container, marks=marks)
     for architecture in ARCHITECTURES
@@ -21,8 +35,8 @@ CASES = [
 ]
 
 
-def errors(tiny, model, device, host_layers=0):
-    """Of a prompt in two pieces, of single steps, and of steps that mix three sequences."""
+def errors(tiny, model, device, host_layers=0, error=logit_error):
+    """Of a prompt in two chunks, of single steps, and of steps that mix three sequences."""
     is_emulated = isinstance(device, EmulatedDevice)
     lengths, steps = ((70, 2, 0), 1) if is_emulated else ((150, 63, 0), 8)
     texts = [random_tokens(length + 3 * steps, seed) for seed, length in enumerate(lengths)]
@@ -40,10 +54,10 @@ def errors(tiny, model, device, host_layers=0):
             wanted.extend(expected[i][p] for i, p in rows)
             at = [span.start + span.length for span in spans]
     return {
-        "prefill": median_error(alone[:67], expected[0][:67]),
-        "second piece": median_error(alone[67:-steps], expected[0][67 : lengths[0]]),
-        "decode": median_error(alone[-steps:], expected[0][lengths[0] : len(alone)]),
-        "batch": median_error(np.array(got), np.array(wanted)),
+        "prefill": error(alone[:67], expected[0][:67]),
+        "second chunk": error(alone[67:-steps], expected[0][67 : lengths[0]]),
+        "decode": error(alone[-steps:], expected[0][lengths[0] : len(alone)]),
+        "batch": error(np.array(got), np.array(wanted)),
     }
 
 
@@ -78,9 +92,9 @@ def test_a_broken_model_does_not_match(real_gpu, tmp_path, fault):
     tiny = TinyModel(tmp_path, "qwen35moe")
     model = load_model(tiny.gguf)
     if fault == "rotated experts":
-        broken = with_experts_rotated(model)
+        broken = rotate_experts(model)
     else:
-        broken = with_mixer_zeroed(model, 2 if fault == "no delta rule" else 3, tmp_path)
-    found = errors(tiny, broken, real_gpu())
+        broken = zero_mixer(model, 2 if fault == "no delta rule" else 3, tmp_path)
+    found = errors(tiny, broken, real_gpu(), error=median_error)
     print(found)
     assert min(found.values()) > BOUND

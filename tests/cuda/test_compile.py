@@ -3,16 +3,19 @@
 `pytest -m slow tests/cuda/test_compile.py` compiles all of them for every supported architecture.
 """
 
+from functools import partial
+
 import pytest
-from support.cuda import gpu_runner, prefill, wide_model
+from support.cuda import gpu_runner, wide_model
 from support.emulation import EmulatedDevice
+from support.forward import prefill
 from support.random_tensors import SCALINGS, TensorFile
 from support.tiny_models import ARCHITECTURES, TinyModel, load_model
 
-from headrace.backends.cuda.ops.gemm.launch import form_of
-from headrace.backends.cuda.ops.gemm.tiling import Shape, tile
+from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, form_of, multiply
 from headrace.backends.cuda.runtime import compiler, kernel_cache
 from headrace.backends.cuda.runtime.kernel import CudaKernel, Target
+from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import DeviceError
 
@@ -24,6 +27,8 @@ TARGETS = {
     90: Target(90, 227 << 10, 132),
     120: Target(120, 99 << 10, 170),
 }
+
+END_ROUNDS = CudaKernel("prefetch.cuh", "EndRounds", ("rounds", "clock"))
 
 
 @pytest.fixture(autouse=True)
@@ -51,13 +56,14 @@ def kernels_of(model, target, **options):
 
 
 def matrix_kernels(folder, target, work):
-    file = TensorFile(folder / "weights")
+    file, launcher = TensorFile(folder / "weights"), Launcher(ListingDevice(target), print)
     for quant_type in QuantType:
         for scaling in SCALINGS.get(quant_type, [None]):
             form = form_of(file.matrix(32, 2048, quant_type, scaling=scaling))._replace(rows=5120)
-            form = form._replace(nbytes=form.nbytes * 160)
-            shape = Shape(form, form, "STORE", "DENSE", 1, 0)
-            yield from (tile((shape,), *each, target).kernel for each in work)
+            product = Gemm(Matrix(form._replace(nbytes=form.nbytes * 160), 0), 0, 0, 0)
+            for tokens, is_step in work:
+                run = partial(multiply, launcher, "", [product], tokens, is_step=is_step)
+                yield launcher.rehearse(run)[0].kernel
 
 
 def check(kernels, target):
@@ -104,9 +110,7 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
 
     def messages():
         said = []
-        (binary,) = kernel_cache.binaries(
-            [CudaKernel("expert_slots.cuh", "ClearSlots")], TARGETS[90], said.append
-        ).values()
+        (binary,) = kernel_cache.binaries([END_ROUNDS], TARGETS[90], said.append).values()
         assert binary.image.startswith(b"\x7fELF")
         return " ".join(said)
 
@@ -118,6 +122,12 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
     assert not messages()
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))
     assert "the next start compiles again" in messages()
+
+
+@pytest.mark.parametrize("fields", [("clock", "rounds"), ("rounds",), ("rounds", "time")])
+def test_arguments_that_differ_from_the_kernels_do_not_compile(fields):
+    with pytest.raises(DeviceError, match=r'out of place|is missing|no (member|field) "time"'):
+        compiler.compile_kernel(END_ROUNDS._replace(fields=fields), TARGETS[90])
 
 
 def test_a_failed_compilation_says_why():

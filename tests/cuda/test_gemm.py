@@ -4,17 +4,19 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from support.cuda import put
 from support.emulation import EmulatedDevice
 from support.random_tensors import SCALINGS, TensorFile
 
-from headrace.backends.blocks import LMHead, RMSNorm
+from headrace.backends.cuda.loaded import unsupported
 from headrace.backends.cuda.ops.gemm.launch import Gemm, multiply
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.weights import Weights
+from headrace.backends.reference.maths import activate
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_floats
-from headrace.errors import ModelError
+from headrace.layers.ops import GEGLU, SWIGLU, Linear
 
 FORMATS = [
     (quant_type, scaling)
@@ -23,14 +25,14 @@ FORMATS = [
 ]
 
 
-def check(device, file, matrix, token_counts, epilogue="STORE", up=None):
+def check(device, matrix, token_counts, epilogue="STORE", up=None, activation=SWIGLU, bias=None):
     rng = np.random.default_rng(0)
     rows, columns = matrix.shape
     arena, launcher = Arena(device, 64 << 20), Launcher(device, print)
-    norm = RMSNorm(file.vector(columns), 1e-6)
-    loaded = Weights(arena, [LMHead(norm, tensor) for tensor in (matrix, up) if tensor]).matrices
+    weights = Weights(arena)
+    loaded = {tensor: weights.matrix(Linear(tensor, bias)) for tensor in (matrix, up) if tensor}
     arena.load()
-    plain = Gemm(loaded[matrix], 0, 0, 0, epilogue, up=loaded.get(up))
+    plain = Gemm(loaded[matrix], 0, 0, 0, epilogue, 0.5, loaded.get(up), activation=activation)
     needed = launcher.rehearse(
         lambda: [multiply(launcher, "", [plain], n, is_step=s) for n, s in token_counts]
     )
@@ -41,24 +43,16 @@ def check(device, file, matrix, token_counts, epilogue="STORE", up=None):
         before = rng.standard_normal((tokens + 1, rows + 2)).astype(
             np.float16 if up else np.float32
         )
-        output = arena.put(before)
-        product = Gemm(
-            loaded[matrix],
-            arena.put(inputs),
-            output,
-            before.strides[0],
-            epilogue,
-            0.5,
-            loaded.get(up),
+        output = put(arena, before)
+        product = plain._replace(
+            inputs=put(arena, inputs), output=output, output_stride=before.strides[0]
         )
         multiply(launcher, "test", [product], tokens, is_step=is_step)
         result = device.download(output, before.nbytes).view(before.dtype).reshape(before.shape)
 
-        expected = 0.5 * inputs.astype(np.float64) @ read_floats(matrix).T
-        if up:
-            expected *= (
-                0.5 * (inputs.astype(np.float64) @ read_floats(up).T) / (1 + np.exp(-expected))
-            )
+        offsets = read_floats(bias) if bias else 0
+        sides = [0.5 * (inputs.astype(np.float64) @ read_floats(t).T + offsets) for t in loaded]
+        expected = activate(activation, *sides) if up else sides[0]
         added = before[:tokens, :rows] * (epilogue == "ADD")
         assert (
             np.abs(result[:tokens, :rows] - added - expected).max() < 2e-3 * np.abs(expected).max()
@@ -74,16 +68,25 @@ def test_encoding(new_device, tmp_path, quant_type, scaling):
     columns = 768 if quant_type.block_weights == 256 else 672  # the last panel is partial
     matrix = file.matrix(141 if scaling == "block" else 21, columns, quant_type, scaling=scaling)
     with closing(new_device()) as device:
-        check(device, file, matrix, [(3, True), (11, False)])
+        check(device, matrix, [(3, True), (11, False)])
 
 
 @pytest.mark.parametrize("epilogue", ["ADD", "GATE"])
-def test_endings_at_every_batch_size(new_device, tmp_path, epilogue):
+def test_epilogues_at_every_batch_size(new_device, tmp_path, epilogue):
     file = TensorFile(tmp_path / "weights")
     matrix = file.matrix(133, 256, QuantType.Q4_K)
     up = file.matrix(133, 256, QuantType.Q6_K) if epilogue == "GATE" else None
     with closing(new_device()) as device:
-        check(device, file, matrix, [(1, True), (16, True), (40, True), (70, False)], epilogue, up)
+        check(device, matrix, [(1, True), (16, True), (40, True), (70, False)], epilogue, up)
+
+
+def test_biases_and_gelu(new_device, tmp_path):
+    file, counts = TensorFile(tmp_path / "weights"), [(3, True), (9, False)]
+    gate, up = (file.matrix(29, 256, QuantType.Q8_0) for _ in range(2))
+    with closing(new_device()) as device:
+        check(device, gate, counts, "ADD", bias=file.vector(29, 0, 1))
+        check(device, gate, counts, "GATE", up, GEGLU, file.vector(29, 0, 1))
+        check(device, file.matrix(29, 256), counts[:1], bias=file.vector(29, 0, 1))
 
 
 @pytest.mark.parametrize("tiles_each", [0.9, 2.4, 13])
@@ -97,20 +100,20 @@ def test_tilings_for_few_and_many_rows(new_device, tmp_path, tiles_each):
             QuantType.NVFP4,
             scaling=SCALINGS[QuantType.NVFP4][0],
         )
-        check(device, file, matrix, [(2, True), (7, True), (19, True)])
+        check(device, matrix, [(2, True), (7, True), (19, True)])
 
 
 def test_plain_floats_of_few_and_many_rows(new_device, tmp_path):
     file = TensorFile(tmp_path / "weights")
     with closing(new_device()) as device:
-        check(device, file, file.matrix(7, 2336, QuantType.F32), [(1, True), (19, True)])
-        check(device, file, file.matrix(520, 160, QuantType.BF16), [(3, True)])
+        check(device, file.matrix(7, 2336, QuantType.F32), [(1, True), (19, True)])
+        check(device, file.matrix(520, 160, QuantType.BF16), [(3, True)])
 
 
 def test_rows_longer_than_the_pipeline(new_device, tmp_path):
     file = TensorFile(tmp_path / "weights")
     with closing(new_device()) as device:
-        check(device, file, file.matrix(16, 27 * 256, QuantType.Q8_0), [(2, True), (2, False)])
+        check(device, file.matrix(16, 27 * 256, QuantType.Q8_0), [(2, True), (2, False)])
 
 
 @pytest.mark.parametrize("quant_type", [QuantType.Q4_K, QuantType.Q6_K, QuantType.Q8_0], ids=str)
@@ -125,15 +128,10 @@ def test_bulk_copies(new_device, tmp_path, quant_type, panels, tiles_each):
             pytest.skip("this GPU has no bulk copies")
         rows = int(16 * tiles_each * device.target.multiprocessors)
         matrix = file.matrix(rows, 256 * panels, quant_type)
-        kernels = check(device, file, matrix, [(1, True), (7, True)])
+        kernels = check(device, matrix, [(1, True), (7, True)])
     assert all(kernel.struct.endswith("true>>") for kernel in kernels)
 
 
-def test_a_width_without_a_kernel_names_the_tensor(new_device, tmp_path):
-    file = TensorFile(tmp_path / "weights")
-    matrix = file.matrix(8, 40, QuantType.F16)
-    with (
-        closing(new_device()) as device,
-        pytest.raises(ModelError, match=rf"{matrix.name} \(F16\)"),
-    ):
-        check(device, file, matrix, [])
+def test_a_width_without_a_kernel_names_the_tensor(tmp_path):
+    matrix = TensorFile(tmp_path / "weights").matrix(8, 40, QuantType.F16)
+    assert f"{matrix.name} (F16)" in unsupported(Linear(matrix))

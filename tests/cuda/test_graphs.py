@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from support.cuda import gpu_runner, small_mixture, span_of, step
+from support.cuda import gpu_runner, small_mixture
 from support.emulation import EmulatedDevice
+from support.forward import span_of, step
 from support.tiny_models import load_model
 
 from headrace.backends.cuda.offload import calibration

@@ -5,14 +5,14 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from support.cuda import gpu_runner, small_mixture, span_of, step, wide_model
+from support.cuda import gpu_runner, small_mixture, wide_model
 from support.emulation import EmulatedDevice
-from support.forward import median_error
+from support.forward import logit_error, span_of, step
 from support.tiny_models import load_model, random_tokens
 
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.expert_slots import ExpertSlots
-from headrace.backends.cuda.ops.moe.launch import DeviceMoE
+from headrace.backends.cuda.ops.moe.routing import Routing
 from headrace.checkpoint.quant_types import QuantType
 from headrace.experts.counters import TierCounters
 
@@ -20,7 +20,7 @@ SIZES = {"context": 64, "chunk": 32, "sequences": 2}
 
 
 class Interleaving(EmulatedDevice):
-    """Runs the link's stream before each router. Every `lost`-th piece is then spoilt."""
+    """Runs the link's stream before each router. Every `lost`-th segment is then spoilt."""
 
     def __init__(self, lost):
         super().__init__()
@@ -33,10 +33,10 @@ class Interleaving(EmulatedDevice):
 
     def stage(self):
         with patch.object(prefetch, "PATIENCE_NANOSECONDS", 0):
-            self.gpu.cache.stage_guesses(self.gpu._clock)
-        _, pieces, stamps, each = self.gpu.cache.prefetch.staging
+            self.gpu.slots.stage_guesses(self.gpu._clock)
+        _, segments, stamps, each = self.gpu.slots.prefetcher.staging.values()
         for index in range(0, prefetch.GUESSES * each, self.lost) if self.lost else ():
-            ctypes.memset(pieces + index * prefetch.STAGED_BYTES, 0xFF, prefetch.STAGED_BYTES)
+            ctypes.memset(segments + index * prefetch.STAGED_BYTES, 0xFF, prefetch.STAGED_BYTES)
             ctypes.memset(stamps + 8 * index, 0, 8)
 
 
@@ -50,15 +50,15 @@ def decode(model, device, count, rows=2, **options):
                 np.reshape(random_tokens(rows * count), (count, -1)).tolist()
             )
         ]
-        return np.concatenate(logits), runner.counters(), runner.gpu.cache.foreseen_bytes()
+        return np.concatenate(logits), runner.counters(), runner.gpu.slots.foreseen_bytes()
 
 
 @pytest.fixture
 def model(tmp_path):
-    return load_model(small_mixture(tmp_path).gguf)
+    return load_model(small_mixture(tmp_path, layers=5).gguf)
 
 
-def test_staged_pieces_and_fetched_ones_make_the_same_expert(model):
+def test_staged_segments_and_fetched_ones_make_the_same_expert(model):
     plain, unaided, foreseen = decode(model, EmulatedDevice(), 4, slots=0.3)
     assert foreseen == 0
     most = unaided.link_bytes
@@ -67,7 +67,7 @@ def test_staged_pieces_and_fetched_ones_make_the_same_expert(model):
         assert np.array_equal(logits, plain)
         assert (counters - unaided).link_bytes > 0
         assert counters - unaided == TierCounters(link_bytes=(counters - unaided).link_bytes)
-        # The first of three layers cannot be foreseen, and chance would find far less.
+        # The first layer cannot be foreseen, and chance would find far less.
         assert unaided.link_bytes / (5 if lost else 2.5) < foreseen < most
         most = foreseen
 
@@ -89,23 +89,23 @@ def test_a_staged_expert_gets_a_slot_instead_of_the_cpu(model):
     logits, counters, _ = decode(model, Interleaving(0), 4, slots=0.3, cpu_share=1.0)
     assert unaided.gpu_hits == 0 < counters.gpu_hits
     assert counters.cpu_assists < unaided.cpu_assists / 2
-    assert median_error(logits, plain) < 0.03
+    assert logit_error(logits, plain) < 0.03
 
 
 @pytest.mark.gpu
 def test_staging_in_turn_with_the_step(real_gpu, model, monkeypatch):
     """This stages even under compute-sanitizer, which may run one kernel at a time."""
     plain, _, _ = decode(model, real_gpu(), 4, 1, slots=1)
-    route = DeviceMoE._route
+    route = Routing._route
 
     def stage_then_route(self, batch, *arguments):
         if batch.is_step:
-            self._launcher._overlap = False
-            link = self._cache._link_arguments(is_step=True)
-            self._cache.prefetch.stage(clock=1 << 20, link=link, stream=None)
+            batch.launcher._overlap = False
+            link = batch.slots._link_arguments(is_step=True)
+            batch.slots.prefetcher.stage(clock=1 << 20, link=link, stream=None)
         route(self, batch, *arguments)
 
-    monkeypatch.setattr(DeviceMoE, "_route", stage_then_route)
+    monkeypatch.setattr(Routing, "_route", stage_then_route)
     monkeypatch.setattr(ExpertSlots, "stage_guesses", lambda self, clock: None)
     monkeypatch.setattr(prefetch, "PATIENCE_NANOSECONDS", 0)
     logits, _, foreseen = decode(model, real_gpu(), 4, 1, slots=0.3)

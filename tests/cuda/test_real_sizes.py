@@ -2,9 +2,16 @@
 
 import numpy as np
 import pytest
-from support.cuda import gpu_runner, prefill, prefill_then_decode, span_of, step, wide_model
+from support.cuda import gpu_runner, wide_model
 from support.emulation import EmulatedDevice
-from support.forward import median_error, reference_logits
+from support.forward import (
+    logit_error,
+    prefill,
+    prefill_then_decode,
+    reference_logits,
+    span_of,
+    step,
+)
 from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.checkpoint.quant_types import QuantType
@@ -38,9 +45,9 @@ def test_matches_the_reference(real_gpu, tmp_path, monkeypatch, quant_type, kv_t
             fresh = [span_of(runner, i, 0, 1) for i in range(sequences)]
             logits.append(step(runner, fresh, tokens[:1] * sequences))
         results.append(np.concatenate(logits))
-    assert median_error(results[0][:prompt], expected[:prompt]) < 0.01
-    assert median_error(results[0][prompt:at], expected[prompt:at]) < 0.01
-    assert median_error(results[0][at:], expected[[0] * sequences]) < 0.01
+    assert logit_error(results[0][:prompt], expected[:prompt]) < 0.01
+    assert logit_error(results[0][prompt:at], expected[prompt:at]) < 0.01
+    assert logit_error(results[0][at:], expected[[0] * sequences]) < 0.01
     assert np.array_equal(results[0], results[1])
     assert np.array_equal(results[0], results[2])
 
@@ -53,7 +60,7 @@ def check_attention(device, folder, head_dim, heads, kv_type="f16"):
         logits = prefill_then_decode(runner, tokens, 1)
     expected = reference_logits(model, tokens, kv_type=kv_type)
     for rows in slice(100), slice(96, 100), slice(100, None):
-        assert median_error(logits[rows], expected[rows]) < 0.01
+        assert logit_error(logits[rows], expected[rows]) < 0.01
 
 
 def test_wide_heads_in_little_shared_memory(tmp_path):
@@ -73,14 +80,14 @@ def test_a_step_can_be_taken_back_and_a_sequence_copied(new_device, tmp_path):
     model, tokens = load_model(tiny.gguf), random_tokens(12)
     expected = reference_logits(model, tokens, kv_type="q8")
     with gpu_runner(model, new_device(), kv_type="q8") as runner:
-        assert median_error(prefill(runner, tokens[:9]), expected[:9]) < 0.01
+        assert logit_error(prefill(runner, tokens[:9]), expected[:9]) < 0.01
         guesses = span_of(runner, 0, 9, 3, trail=(3, 4, 5))
         step(runner, [guesses], [tokens[9], tokens[10], tokens[11] + 1])
         resumed = span_of(runner, 1, 11, 1)
-        runner.copy_state(4, resumed.state)
-        runner.copy_page(guesses.pages[0], resumed.pages[0])
-        assert median_error(step(runner, [resumed], tokens[11:]), expected[11:]) < 0.01
+        runner.states.copy(4, resumed.state)
+        runner.pages.copy(guesses.pages[0], resumed.pages[0])
+        assert logit_error(step(runner, [resumed], tokens[11:]), expected[11:]) < 0.01
         assert (
-            median_error(step(runner, [span_of(runner, 0, 9, 1)], [tokens[9]]), expected[9:10])
+            logit_error(step(runner, [span_of(runner, 0, 9, 1)], [tokens[9]]), expected[9:10])
             < 0.01
         )

@@ -4,9 +4,10 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from support.cuda import put
 from support.emulation import EmulatedDevice
 
-from headrace.backends.cuda.ops.sampling.launch import DRAW, DeviceSampler
+from headrace.backends.cuda.ops.sampling.launch import DRAW, DeviceSampler, SamplerBuffers
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.sampling import (
@@ -61,8 +62,11 @@ def case(request):
 def check(device, logits, draws, adjustments=(), queries=()):
     rows, vocabulary = logits.shape
     arena, launcher = Arena(device, 3 * logits.nbytes + (8 << 20)), Launcher(device, print)
-    packed = arena.put(np.frombuffer(b"".join(DRAW.pack(*draw) for draw in draws), np.uint8))
-    sampler, address = DeviceSampler(launcher, arena, vocabulary, rows, packed), arena.put(logits)
+    packed = put(arena, np.frombuffer(b"".join(DRAW.pack(*draw) for draw in draws), np.uint8))
+    sampler, address = (
+        DeviceSampler(launcher, SamplerBuffers(arena, vocabulary, rows), packed),
+        put(arena, logits),
+    )
     plain = HostSampler(logits, draws, draw_token)
     sampler.draw(address, rows)
     if adjustments:

@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 import pytest
-from support.cuda import gpu_runner, prefill, prefill_then_decode, small_mixture, span_of, step
-from support.forward import median_error
+from support.cuda import gpu_runner, small_mixture
+from support.forward import logit_error, prefill, prefill_then_decode, span_of, step
 from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.cuda.offload.expert_slots import NOTICE_BYTES
@@ -48,11 +48,11 @@ def test_logits_are_identical_in_every_pool(run):
 @pytest.mark.parametrize("slots", [1, 0.7])
 def test_a_lone_token_is_counted_and_leaves_no_notice_for_the_next(tiny, new_device, slots):
     model, device = load_model(tiny.gguf), new_device()
-    top_k = model.layers[0].feed_forward.top_k
+    top_k = model.layers[0].moes[0].top_k
     with gpu_runner(model, device, slots=slots, **SIZES) as runner:
         step(runner, [span_of(runner, 0, 0, 1)], [7])
         assert runner.counters().uses == top_k * len(model.layers)
-        for notices in runner.gpu.cache.notices:
+        for notices in runner.gpu.slots.tables.notices:
             assert not device.download(notices, top_k * NOTICE_BYTES).any()
 
 
@@ -62,10 +62,10 @@ def test_the_cpus_share_changes_only_rounding(run):
         logits, counters = run(slots=0, cpu_share=share, ram=ram)
         assert counters.cpu_assists > 0
         assert np.array_equal(logits[:-STEPS], alone[:-STEPS])
-        assert 0 < median_error(logits[-STEPS:], alone[-STEPS:]) < 0.03
+        assert 0 < logit_error(logits[-STEPS:], alone[-STEPS:]) < 0.03
 
 
-def test_steps_between_the_pieces_of_a_prompt_disturb_neither(tiny, new_device):
+def test_steps_between_the_chunks_of_a_prompt_disturb_neither(tiny, new_device):
     def run(slots):
         steps = []
 
@@ -82,7 +82,7 @@ def test_a_prompt_moves_each_expert_once_and_gives_its_slots_back(tiny, new_devi
     model = load_model(tiny.gguf)
     with gpu_runner(model, new_device(), slots=0.7, **SIZES) as runner:
         prefill(runner, TOKENS)
-        layers = [layer.feed_forward.experts for layer in model.layers]
+        layers = [layer.moes[0].experts for layer in model.layers]
         assert runner.counters().link_bytes == sum(len(e) * e.expert_bytes for e in layers)
         resident = sum((row == Tier.GPU).sum() for row in runner.residency().values())
         for at in range(8):
@@ -106,7 +106,7 @@ def test_a_failed_read_fails_one_step_and_leaves_no_bad_slot(tiny, new_device):
     whole = tiny.gguf.read_bytes()
     model = load_model(tiny.gguf)
     with gpu_runner(model, new_device(), slots=0.7, ram="least", **SIZES) as runner:
-        os.truncate(tiny.gguf, model.layers[1].feed_forward.experts.gate[0].data.offset)
+        os.truncate(tiny.gguf, model.layers[1].moes[0].experts.gate[0].data.offset)
         with pytest.raises(InferenceError, match=tiny.gguf.name):
             step(runner, [span_of(runner, 0, 0, 1)], [7])
         tiny.gguf.write_bytes(whole)
@@ -118,7 +118,7 @@ def test_a_failed_read_fails_one_step_and_leaves_no_bad_slot(tiny, new_device):
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9, 0.999])
 def test_slots_fit_their_memory_and_waste_little(tmp_path, share):
     moes = [
-        layer.feed_forward
+        layer.moes[0]
         for quant_type in (QuantType.Q4_0, QuantType.Q8_0, QuantType.Q4_0, QuantType.Q4_0)
         for layer in load_model(TinyModel(tmp_path, "granitemoe", quant_type).gguf).layers
     ]

@@ -97,7 +97,7 @@ def test_a_bad_request_is_refused_with_its_whole_group(engine, request_):
     assert engine.status().totals.requests == 1
 
 
-def test_a_window_passes_through_one_layer_before_the_next(engine):
+def test_a_pass_goes_through_one_layer_before_the_next(engine):
     ask(engine, Request(prompt_of(1301), max_tokens=1, reuse=False))
     passes = [
         [span for _, span in pieces] for _, pieces in groupby(engine.backend.pieces, lambda p: p[0])
@@ -116,7 +116,7 @@ def test_a_short_append_is_an_ordinary_step(engine):
 
 
 def test_other_streams_go_on_during_a_long_prefill():
-    with ScriptedEngine(counting, VOCABULARY, delay=0.01, window=4096) as engine:
+    with ScriptedEngine(counting, VOCABULARY, delay=0.01, pass_tokens=4096) as engine:
         streaming, long = Reply(), Reply()
         ticket = engine.submit(Request([1]), streaming)
         engine.submit(Request(prompt_of(3000), max_tokens=1), long)
@@ -144,7 +144,7 @@ def test_a_short_prompt_overtakes_long_ones(engine):
 @pytest.mark.parametrize("longest_pass", [128, 4096])
 def test_a_client_that_keeps_giving_up_still_gets_its_answer(hybrid, longest_pass):
     """Each try has time for a third of the prompt."""
-    with ScriptedEngine(counting, VOCABULARY, hybrid=hybrid, window=longest_pass) as engine:
+    with ScriptedEngine(counting, VOCABULARY, hybrid=hybrid, pass_tokens=longest_pass) as engine:
         tickets, pieces, cached = [], count(1), []
 
         def time_out(kind):

@@ -167,7 +167,7 @@ def test_any_traffic_gets_the_replies_of_a_fresh_engine(examples):
     )
     def check(rng, hybrid, on_gpu, speculate, pages, sequences, spare_states, step_rows):
         sizes = {"pages": pages, "state_slots": sequences + spare_states, "step_rows": step_rows}
-        capacity = small_capacity(CONTEXT, sequences, chunk=50, window=100, **sizes)
+        capacity = small_capacity(CONTEXT, sequences, chunk=50, pass_tokens=100, **sizes)
         traffic = Traffic(capacity, hybrid, speculate, on_gpu)
         traffic.play(rng)
         scheduler = traffic.loop.scheduler

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.forward import median_error, reference_logits
+from support.forward import logit_error, reference_logits
 from support.tiny_models import load_model, quick_model, random_tokens
 
 import headrace
@@ -37,7 +37,7 @@ def test_logits_match_the_reference_and_greedy_follows_them(llm, path):
     tokens = prompt + reply.token_ids
     logits = llm.logits(np.array(tokens))
     assert (logits.dtype, logits.shape) == (np.float32, (40, 320))
-    assert median_error(logits, reference_logits(load_model(path), tokens)) < 0.01
+    assert logit_error(logits, reference_logits(load_model(path), tokens)) < 0.01
     assert logits[29:-1].argmax(axis=1).tolist() == reply.token_ids
     assert (reply.finish_reason, reply.stats.generated_tokens) == ("length", 10)
 

@@ -5,7 +5,6 @@ from support.predictor import expected_predictor_logits
 from support.tiny_models import TinyModel, load_model, quick_model, random_tokens
 
 from headrace import LLM, RequestError
-from headrace.checkpoint.values import read_floats
 from headrace.engine import Engine
 from headrace.engine.requests import Request
 from headrace.engine.speculative.mtp import MtpDrafter
@@ -22,8 +21,7 @@ class WatchedDrafter(MtpDrafter):
     forced tokens instead, with none, one or both of them right."""
 
     def __init__(self, runner):
-        matrix = read_floats(runner.model.predictor.combine)
-        super().__init__(runner, runner.model.predictor, lambda rows: rows @ matrix.T)
+        super().__init__(runner)
         self.logits = {}
 
     def _read_rows(self, generation):
@@ -44,7 +42,9 @@ def test_the_blocks_logits_match_transformers_layers(tiny, host_layers):
     """Through windows, rejected drafts, the prefix cache, batches and preemption."""
     tokens = random_tokens(190)
     expected = expected_predictor_logits(tiny, tokens)
-    runner = reference_runner(load_model(tiny.gguf), host_layers, context=192, chunk=16, window=32)
+    runner = reference_runner(
+        load_model(tiny.gguf), host_layers, context=192, chunk=16, pass_tokens=32
+    )
     drafter = WatchedDrafter(runner)
 
     def request(start, end, **options):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.engines import NoRepeats, ask, ask_all
-from support.forward import median_error
+from support.forward import logit_error
 from support.predictor import reference_predictor_logits
 from support.tiny_models import quick_model, random_tokens
 
@@ -62,7 +62,7 @@ def forced(start, end, **options):
 
 def error(reply, expected):
     logits = np.stack([token.logits for token in reply.tokens])
-    return median_error(logits, expected[reply.stats.prompt_tokens - 1 :][: len(logits)])
+    return logit_error(logits, expected[reply.stats.prompt_tokens - 1 :][: len(logits)])
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8"])

@@ -158,9 +158,9 @@ def test_sixteen_chats_that_take_turns_stay_cached(slots, ram_slots, keeps_reply
 
 def test_one_chat_moves_no_snapshot_to_ram(monkeypatch):
     with scripted(hybrid=True, sequences=1, state_slots=5, ram_state_slots=8) as engine:
-        targets, copy = [], engine.runner.copy_state
+        targets, copy = [], engine.runner.states.copy
         monkeypatch.setattr(
-            engine.runner, "copy_state", lambda a, b: (targets.append(b), copy(a, b))
+            engine.runner.states, "copy", lambda a, b: (targets.append(b), copy(a, b))
         )
         chat = random_tokens(100)
         for turn in range(10):
@@ -204,7 +204,7 @@ def python_calls(conversations, length):
 
     context = 2 * conversations * (length + 128)
     with scripted(
-        hybrid=True, context=context, state_slots=2 * conversations, window=context
+        hybrid=True, context=context, state_slots=2 * conversations, pass_tokens=context
     ) as engine:
         engine.backend.before = lambda kind: sys.setprofile(tally)
         for extra in ([], [1, 2, 3, 4]):

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 from support.engines import NoRepeats, ask, ask_all
-from support.forward import median_error
+from support.forward import logit_error
 from support.scripted import FakeBackend, hollow_model, small_capacity
 from support.tiny_models import quick_model, random_tokens
 
@@ -48,13 +48,13 @@ def test_rejection_at_any_place_leaves_no_trace(tmp_path, monkeypatch, architect
         plain = ask(engine, request)
     engine_args = EngineArgs(device="cpu", threads=1, context=256, speculate="lookup")
     with load(checkpoint, engine_args) as engine:
-        most = 3 if engine.runner.recurrent else 7
+        most = 3 if engine.runner.states.unit_bytes else 7
         for place in range(most + 1):
             monkeypatch.setattr(Speculator, "propose", drafts_wrong_at(plain.ids, place))
             reply = ask(engine, request)
             assert reply.ids == plain.ids
             logits = [np.stack([token.logits for token in each.tokens]) for each in (reply, plain)]
-            assert median_error(*logits) < 1e-3
+            assert logit_error(*logits) < 1e-3
             assert reply.stats.accepted_tokens == 32 - -(-32 // (place + 1))
 
 

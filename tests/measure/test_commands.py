@@ -109,7 +109,7 @@ def test_profile_parts_add_up_to_the_step(headrace, model):
     parts = {part["label"]: part for part in result["parts"]}
     assert sum(part["seconds"] for part in parts.values()) == pytest.approx(result["step_seconds"])
     assert 0 < parts["remainder"]["seconds"] < result["step_seconds"]
-    for label in ("attention", "delta rule", "router and experts", "head and sampling"):
+    for label in ("attention", "delta rule", "router and experts", "head"):
         assert parts[label]["seconds"] > 0 and parts[label]["nbytes"] > 0
     assert "wait" in {part["kind"] for part in parts.values()}
     assert "measured step" in headrace(*arguments)[1]
@@ -125,8 +125,9 @@ def test_a_gpu_is_profiled_by_kernel_after_the_measured_steps():
             return [Lap("matvec", 1e-6, 100), Lap("matvec", 2e-6, 50), Lap("transfer", 1e-6)]
 
         engine.backend.profile_step = profile_step
-        stopwatch = Stopwatch("f16")
-        engine.runner.gpu = engine.runner.last.backend = stopwatch.wrap(engine.backend)
+        stopwatch = Stopwatch()
+        engine.runner.gpu = stopwatch.wrap(engine.backend)
+        engine.runner.stages[0] = engine.runner.gpu, engine.runner.stages[0][1]
         result = profile(engine, stopwatch, Workload(20, 4))
     assert profiled == list(range(24, 24 + KERNEL_STEPS))
     assert [(part.label, part.kind, part.nbytes) for part in result.parts] == [

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support.forward import cpu_logits, median_error, reference_logits
+from support.forward import cpu_logits, logit_error, reference_logits
 from support.predictor import expected_predictor_logits, reference_predictor_logits
 from support.random_tensors import SCALINGS
 from support.tiny_gguf import fuse
@@ -17,7 +17,7 @@ from support.tiny_models import (
     quick_model,
     random_tokens,
 )
-from support.tiny_safetensors import encoded_entries, separate_experts, write_folder
+from support.tiny_safetensors import encoded_entries, write_folder
 
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import ModelError
@@ -25,6 +25,12 @@ from headrace.errors import ModelError
 TOKENS = random_tokens(80)
 # The reference's 16-bit KV cache accounts for 1e-4.
 TOLERANCE = 5e-4
+FULL, SLIDING = "full_attention", "sliding_attention"
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+BY_LAYER_TYPE = {
+    FULL: {"rope_type": "default", "rope_theta": 900.0},
+    SLIDING: {**LINEAR, "rope_theta": 70.0},
+}
 
 
 def logits_of(path, **options):
@@ -39,13 +45,13 @@ def tiny(request, tmp_path_factory):
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_reference_matches_transformers(tiny, container):
     logits = logits_of(tiny.path(container), chunk=48)
-    assert median_error(logits, tiny.expected_logits(TOKENS)) < TOLERANCE
+    assert logit_error(logits, tiny.expected_logits(TOKENS)) < TOLERANCE
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_cpu_matches_transformers(tiny, container):
     logits = cpu_logits(load_model(tiny.path(container)), TOKENS, chunk=48)
-    assert median_error(logits, tiny.expected_logits(TOKENS)) < 10 * TOLERANCE
+    assert logit_error(logits, tiny.expected_logits(TOKENS)) < 10 * TOLERANCE
 
 
 def test_wide_quantised_experts_at_every_cache_size(tmp_path):
@@ -53,7 +59,7 @@ def test_wide_quantised_experts_at_every_cache_size(tmp_path):
     model = load_model(quick_model(tmp_path, "qwen3moe", QuantType.Q4_K, moe_intermediate_size=768))
     tokens = TOKENS[:24]
     resident = cpu_logits(model, tokens)
-    assert median_error(resident, reference_logits(model, tokens)) < 0.03
+    assert logit_error(resident, reference_logits(model, tokens)) < 0.03
     for slots in "half", "least":
         np.testing.assert_array_equal(cpu_logits(model, tokens, slots=slots), resident)
 
@@ -64,15 +70,16 @@ def test_cpu_streams_scaled_experts(quant_type, scaling, tmp_path):
         quick_model(tmp_path, "qwen35moe", quant_type, scaling=scaling, num_hidden_layers=2)
     )
     tokens = TOKENS[:24]
-    assert model.layers[0].feed_forward.experts.gate[0].quant_type is quant_type
+    assert model.layers[0].moes[0].experts.gate[0].quant_type is quant_type
     logits = cpu_logits(model, tokens, slots="least")
-    assert median_error(logits, reference_logits(model, tokens)) < 0.03
+    assert logit_error(logits, reference_logits(model, tokens)) < 0.03
 
 
 def test_folder_saved_by_transformers(tiny, tmp_path):
     tiny.transformers.save_pretrained(tmp_path, max_shard_size="600KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    assert median_error(logits_of(tmp_path), tiny.expected_logits(TOKENS)) < TOLERANCE
+    assert load_model(tmp_path).notes == load_model(tiny.gguf).notes == ()  # every key is known
+    assert logit_error(logits_of(tmp_path), tiny.expected_logits(TOKENS)) < TOLERANCE
 
 
 def test_fused_gguf_tensors(tiny):
@@ -84,7 +91,7 @@ def test_fused_gguf_tensors(tiny):
 def test_stacked_and_separate_experts_agree(architecture, tmp_path):
     tiny = TinyModel(tmp_path, architecture, QuantType.BF16)
     stacked = tiny.write_safetensors("stacked")
-    separate = tiny.write_safetensors("separate", separate_experts(tiny.weights))
+    separate = tiny.write_safetensors("separate", tiny.separate_weights)
     np.testing.assert_array_equal(logits_of(stacked), logits_of(separate))
 
 
@@ -93,13 +100,21 @@ def test_stacked_and_separate_experts_agree(architecture, tmp_path):
     [
         ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
         ("llama", {"rope_scaling": None, "num_key_value_heads": 4, "head_dim": 64}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        # As in transformers, rope_scaling takes the place of rope_parameters.
+        ("qwen3", {"rope_scaling": LINEAR, "rope_parameters": {"rope_theta": 700.0}}),
+        ("mixtral", {"sliding_window": 24}),
+        ("gemma3", {"query_pre_attn_scalar": 20, "layer_types": [FULL, SLIDING, SLIDING]}),
+        ("gemma3", {"rope_scaling": None, "rope_parameters": BY_LAYER_TYPE}),
         ("qwen3moe", {"norm_topk_prob": False}),
         ("qwen35", {"linear_value_head_dim": 64, "linear_conv_kernel_dim": 3}),
     ],
 )
 def test_less_common_settings(architecture, overrides, tmp_path):
     tiny = TinyModel(tmp_path, architecture, **overrides)
-    assert median_error(logits_of(tiny.safetensors), tiny.expected_logits(TOKENS)) < TOLERANCE
+    model, expected = load_model(tiny.safetensors), tiny.expected_logits(TOKENS)
+    assert logit_error(reference_logits(model, TOKENS), expected) < TOLERANCE
+    assert logit_error(cpu_logits(model, TOKENS), expected) < 10 * TOLERANCE
 
 
 def test_multimodal_checkpoint_runs_as_its_language_model(tmp_path):
@@ -110,17 +125,17 @@ def test_multimodal_checkpoint_runs_as_its_language_model(tmp_path):
     entries["mtp.fc.weight"] = "F8_E5M2", (2, 2), np.zeros(4, np.uint8)
     config = {"model_type": "qwen3_5_moe", "text_config": tiny.config, "vision_config": {}}
     folder = write_folder(tmp_path / "multimodal", config, entries)
-    assert load_model(folder).predictor is None
+    assert load_model(folder).mtp is None
     np.testing.assert_array_equal(logits_of(folder), logits_of(tiny.safetensors))
 
 
 def test_head_is_tied_only_when_the_config_says_so(tmp_path):
     folder = TinyModel(tmp_path, "qwen3").safetensors
     model = load_model(folder)
-    assert model.head.matrix is model.embedding.table
+    assert model.logits.op.weight is model.layers[0].lookups[0].op.table
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
-    with pytest.raises(ModelError, match=r"lacks the tensor lm_head\.weight"):
+    with pytest.raises(ModelError, match=r"lacks the tensor .*lm_head\.weight"):
         load_model(folder)
 
 
@@ -131,4 +146,4 @@ def test_predictor_matches_transformers_layers(architecture, tmp_path):
     for container in CONTAINERS:
         model = load_model(tiny.path(container))
         assert len(model.layers) == tiny.config["num_hidden_layers"]
-        assert median_error(reference_predictor_logits(model, TOKENS), expected) < TOLERANCE
+        assert logit_error(reference_predictor_logits(model, TOKENS), expected) < TOLERANCE

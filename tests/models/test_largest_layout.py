@@ -30,9 +30,9 @@ def test_ten_shards_of_512_experts(tmp_path):
     assert {tensor.data.path for tensor in checkpoint.tensors.values()} == set(checkpoint.files[1:])
 
     model = build_model(checkpoint)
-    moe = model.layers[-1].feed_forward
+    moe = model.layers[-1].moes[0]
     assert (len(model.layers), len(moe.experts), moe.top_k) == (92, 512, 10)
-    assert model.predictor.layer.feed_forward.layer == 92
+    assert model.stages(mtp=True)[0].moes[-1].layer == 92
     stacked, last = (
         checkpoint.tensors["blk.91.ffn_down_exps.weight"].data,
         moe.experts.down[511].data,

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.forward import cpu_logits, median_error, reference_logits
+from support.forward import cpu_logits, logit_error, reference_logits
 from support.predictor import expected_predictor_logits, reference_predictor_logits
 from support.tiny_models import ARCHITECTURES, TinyModel, load_model, random_tokens
 
@@ -52,11 +52,11 @@ def converted(tiny):
 
 def test_converted_model_matches_transformers(tiny, converted):
     model, expected = load_model(converted), tiny.expected_logits(TOKENS)
-    assert median_error(reference_logits(model, TOKENS), expected) < 5e-4
-    assert median_error(cpu_logits(model, TOKENS), expected) < 5e-3
+    assert logit_error(reference_logits(model, TOKENS), expected) < 5e-4
+    assert logit_error(cpu_logits(model, TOKENS), expected) < 5e-3
     if tiny.architecture.startswith("qwen35"):
         guesses = reference_predictor_logits(model, TOKENS)
-        assert median_error(guesses, expected_predictor_logits(tiny, TOKENS)) < 5e-4
+        assert logit_error(guesses, expected_predictor_logits(tiny, TOKENS)) < 5e-4
 
 
 @pytest.mark.skipif(not PEER, reason="LLAMA_CPP_PYTHON is not set")
@@ -66,6 +66,6 @@ def test_the_mtp_block_matches_llama_cpp(converted, tmp_path):
     tokens, logits = tmp_path / "tokens.npy", tmp_path / "logits.npy"
     np.save(tokens, TOKENS)
     subprocess.run([PEER, script, converted, tokens, logits], check=True)
-    error = median_error(reference_predictor_logits(load_model(converted), TOKENS), np.load(logits))
+    error = logit_error(reference_predictor_logits(load_model(converted), TOKENS), np.load(logits))
     print(f"median relative error against llama.cpp: {error:.5f}")
     assert error < 5e-4

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.forward import cpu_logits, median_error, reference_logits
+from support.forward import cpu_logits, logit_error, reference_logits
 from support.quantisers import compress, modelopt_dequantised
 from support.tiny_models import (
     TinyModel,
@@ -19,7 +19,6 @@ from support.tiny_models import (
 )
 from support.tiny_safetensors import QUANTISED, separate_experts
 
-from headrace.backends.blocks import matrices_of
 from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_floats
@@ -30,10 +29,10 @@ TOKENS = random_tokens(64)
 
 def assert_matches(folder, expected, encodings, tolerance):
     model = load_model(folder)
-    blocks = [model.head, *(block for layer in model.layers for block in layer.blocks)]
-    assert {matrix.quant_type for block in blocks for matrix in matrices_of(block)} >= encodings
-    assert median_error(reference_logits(model, TOKENS), expected) < tolerance
-    assert median_error(cpu_logits(model, TOKENS), expected) < 0.03
+    linears = [linear for op in model.stages()[0].ops for linear in op.linears]
+    assert {linear.weight.quant_type for linear in linears} >= encodings
+    assert logit_error(reference_logits(model, TOKENS), expected) < tolerance
+    assert logit_error(cpu_logits(model, TOKENS), expected) < 0.03
 
 
 @pytest.mark.parametrize("architecture", ["qwen35", "qwen3moe"])

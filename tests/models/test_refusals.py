@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+from support.forward import reference_logits
 from support.refusals import assert_refused
 from support.tiny_gguf import write_gguf
-from support.tiny_models import TinyModel
+from support.tiny_models import TinyModel, load_model
 from support.tiny_safetensors import encoded_entries, float_entry, separate_experts, write_folder
+
+from headrace.errors import RequestError
+from headrace.planner import EngineArgs, make_plan, probe_machine
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +29,7 @@ def tiny(tmp_path_factory):
         ({"hidden_act": "gelu"}, ["hidden_act", "'gelu'"]),
         ({"use_sliding_window": True}, ["use_sliding_window"]),
         ({"hidden_size": 256}, ["embed_tokens", "[320, 128]", "[any, 256]"]),
-        ({"hidden_size": None}, ["hidden_size", "missing"]),
+        ({"hidden_size": None}, ["hidden_size", "null"]),
         ({"num_hidden_layers": 2**30}, ["lacks the tensor model.layers.2"]),
         ({"num_hidden_layers": 1}, ["model.layers.1."]),
         ({"head_dim": 2**30}, ["q_proj"]),
@@ -34,6 +38,12 @@ def tiny(tmp_path_factory):
         ({"num_experts_per_tok": 0}, ["num_experts_per_tok"]),
         ({"linear_num_key_heads": 4}, ["a multiple of the key heads"]),
         ({"partial_rotary_factor": 2}, ["partial_rotary_factor"]),
+        ({"rope_theta": None}, ["rope_theta", "null"]),
+        ({"rope_parameters": {"rope_theta": None}}, ["rope_theta", "null"]),
+        ({"rope_parameters": {"sliding_attention": {}}}, ["rope_parameters", "full_attention"]),
+        ({"final_logit_softcapping": 30.0}, ["final_logit_softcapping"]),
+        ({"output_gate_type": "sigmoid"}, ["output_gate_type"]),
+        ({"attention_bias": True}, ["lacks", "q_proj.bias"]),
         ({"rms_norm_eps": float("nan")}, ["rms_norm_eps"]),
         ({"quantization_config": {"quant_method": "awq"}}, ["awq", "GGUF"]),
         ({"quantization_config": {"weight_block_size": [64, 64]}}, ["[64, 64]"]),
@@ -75,6 +85,31 @@ def test_missing_kernel_names_tensor_and_type(tiny, code, phrase):
         writer.add_tensor("blk.0.ffn_up_exps.weight", np.zeros(64, np.int8), shape, code)
 
     assert_refused(tiny.write_gguf("ternary.gguf", tensors, edit=add), "blk.0.ffn_up_exps", phrase)
+
+
+def test_an_unknown_setting_is_named_in_a_note(tiny, tmp_path):
+    folder = write_folder(tmp_path, tiny.config | {"made_up": 3}, encoded_entries(tiny.weights))
+    (note,) = load_model(folder).notes
+    assert "'made_up'" in note
+
+
+def test_rotary_settings_by_layer_type_are_read(tiny, tmp_path):
+    config = tiny.config | {
+        "rope_theta": 7,
+        "rope_parameters": {"full_attention": {"rope_theta": 5e4}},
+    }
+    folder = write_folder(tmp_path, config, encoded_entries(tiny.weights))
+    found, usual = (reference_logits(load_model(f), [1, 2, 3]) for f in (folder, tiny.safetensors))
+    assert np.array_equal(found, usual)
+
+
+def test_a_malformed_mtp_block_is_an_error_only_when_it_is_asked_for(tmp_path):
+    tiny = TinyModel(tmp_path, "qwen35", num_hidden_layers=2, mtp_num_hidden_layers=1)
+    weights = tiny.weights | {"mtp.norm.weight": np.ones(7, np.float32)}
+    model, engine_args = load_model(tiny.write_safetensors("odd", weights)), EngineArgs("cpu")
+    assert not make_plan(model, probe_machine(engine_args), engine_args).drafts_with_mtp
+    with pytest.raises(RequestError, match=r"mtp\.norm\.weight.*\[7\]"):
+        make_plan(model, probe_machine(engine_args), EngineArgs("cpu", speculate="mtp"))
 
 
 def test_bias_in_safetensors(tiny):

@@ -33,7 +33,7 @@ def test_a_file_that_shrinks_fails_that_request_and_spoils_no_other(
         open_checkpoint(path), EngineArgs(ram=None if resident else least, **sizes)
     ) as engine:
         before = ask(engine, request)
-        os.truncate(path, model.layers[-1].feed_forward.experts.down[0].data.offset + 100)
+        os.truncate(path, model.layers[-1].moes[0].experts.down[0].data.offset + 100)
         failure = ask(engine, request).ending
         path.write_bytes(whole)
         after = ask(engine, request)

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.fake_machine import container, large_host
-from support.tiny_models import load_model, quick_model
+from support.tiny_models import TinyModel, load_model, quick_model
 
-from headrace.backends.cpu.footprint import footprint as cpu_footprint
-from headrace.backends.cuda.footprint import footprint as gpu_footprint
+from headrace.backends.cpu.loaded import Loaded
+from headrace.backends.cuda.loaded import footprint as gpu_footprint
 from headrace.backends.cuda.probe import Gpu
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.cli.main import main
@@ -29,7 +29,7 @@ def plan(model, machine=LAPTOP, **engine_args):
 
 def check(made, model):
     """What every plan promises, worked out again from its placements."""
-    host = cpu_footprint(made.host, made.threads)
+    host = Loaded(made.host, made.threads).footprint()
     assert host.least_slot_bytes <= made.host.slot_bytes <= host.full_slot_bytes
     used = host.fixed + made.host.slot_bytes + made.gpu_host_slot_bytes + LAPTOP.resident
     if made.gpu:
@@ -38,11 +38,11 @@ def check(made, model):
         assert bool(made.gpu_host_slot_bytes) == bool(made.gpu.moes)
         used += gpu.host
     assert used <= made.ram.planned <= made.ram.budget
-    blocks = made.host.blocks + (made.gpu.blocks if made.gpu else ())
-    assert blocks == (*(block for layer in model.layers for block in layer.blocks), model.head)
+    assert made.host.stage.layers + (made.gpu.stage.layers if made.gpu else ()) == model.layers
+    assert (made.gpu or made.host).stage.head
     sizes = made.capacity
-    assert sizes.chunk <= sizes.window <= sizes.context <= sizes.pages * PAGE_TOKENS
-    assert sizes.window == sizes.context or sizes.window % sizes.chunk == 0
+    assert sizes.chunk <= sizes.pass_tokens <= sizes.context <= sizes.pages * PAGE_TOKENS
+    assert sizes.pass_tokens == sizes.context or sizes.pass_tokens % sizes.chunk == 0
 
 
 def test_with_room_to_spare_everything_is_resident_and_nothing_gives(moe):
@@ -50,7 +50,12 @@ def test_with_room_to_spare_everything_is_resident_and_nothing_gives(moe):
     check(made, moe)
     assert made.notes == ("Running on the CPU (8 threads), because no NVIDIA GPU was found.",)
     sizes = made.capacity
-    assert (sizes.context, sizes.window, sizes.chunk, sizes.state_slots) == (32768, 32768, 512, 5)
+    assert (sizes.context, sizes.pass_tokens, sizes.chunk, sizes.state_slots) == (
+        32768,
+        32768,
+        512,
+        5,
+    )
     assert made.host.slot_bytes == made.ram.footprint.full_slot_bytes
 
 
@@ -58,7 +63,7 @@ def test_a_gpu_is_preferred_and_gets_large_chunks(moe):
     made = plan(moe, DESKTOP, vram=16 * GIB, exact=True, cpu_share=0.5)
     check(made, moe)
     assert (made.device, made.host_layers, made.cpu_share) == ("cuda", 0, 0)
-    assert (made.capacity.chunk, made.capacity.window) == (4096, 32768)
+    assert (made.capacity.chunk, made.capacity.pass_tokens) == (4096, 32768)
     assert made.vram.planned == 16 * GIB
     assert plan(moe, DESKTOP).notes == ("Running on Card, the fastest device here.",)
 
@@ -105,7 +110,7 @@ def test_ram_is_shared_between_the_cpus_layers_and_the_tier_behind_the_gpu(moe):
 
 def test_speculation_gets_its_block_and_state_slots(moe, dense):
     plain, drafting = plan(moe), plan(moe, speculate="auto")
-    assert drafting.host.blocks[-1] is moe.predictor.head
+    assert drafting.host.stage.mtp_step and not plain.host.stage.mtp_step
     assert drafting.capacity.state_slots == plain.capacity.state_slots + 4
     with pytest.raises(RequestError, match="no MTP block"):
         plan(dense, speculate="mtp")
@@ -208,3 +213,11 @@ def test_the_command_shows_the_nearest_plan_before_it_refuses(moe_path, capsys):
     assert sum(shown["ram"][part] for part in parts) == shown["ram"]["planned"] > GIB
     assert exit.value.code == 1 and not shown["fits"]
     assert errors.count("\n") == 1 and "does not fit --ram 1GiB" in errors
+
+
+def test_a_model_that_the_gpu_has_no_kernel_for_runs_on_the_cpu(tmp_path):
+    model = load_model(TinyModel(tmp_path, "qwen3", head_dim=80).gguf)
+    made = plan(model, DESKTOP)
+    assert made.device == "cpu" and "no kernel for attention heads of 80" in made.notes[0]
+    with pytest.raises(DeviceError, match="heads of 80"):
+        plan(model, DESKTOP, device="cuda")

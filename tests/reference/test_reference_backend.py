@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from support.forward import median_error, reference_logits, whole_placement
+from support.forward import logit_error, reference_logits, runner_on, whole_placement
 from support.tiny_models import load_model, quick_model, random_tokens
 
-from headrace.backends.blocks import GatedDeltaNet
 from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.backends.reference.maths import route
@@ -25,12 +24,7 @@ def backend(model):
 
 
 def step(backend, model, spans, tokens):
-    def forward(batch):
-        for layer in model.layers:
-            layer.forward(backend, batch)
-
-    hidden = backend.embed(model.embedding, tokens)
-    return backend.start_step(spans, hidden, forward, model.head, [GREEDY] * len(tokens))
+    return runner_on(backend, model).start_step(spans, tokens, [GREEDY] * len(tokens))
 
 
 def assert_last_row(result, row, model, tokens):
@@ -58,10 +52,8 @@ def test_a_trail_allows_going_back_to_any_token(backend, model, kept):
 
 def test_copies_fork_a_sequence(backend, model):
     step(backend, model, [Span(0, 10, [0], 0)], TOKENS[:10])
-    backend.copy_page(0, 1)
-    for block in backend.placement.blocks:
-        if isinstance(block, GatedDeltaNet):
-            backend.copy_state(block, 0, 1)
+    for store in backend.stores.values():
+        store.copy(0, 1)
     result = step(backend, model, [Span(10, 1, [0], 0), Span(10, 1, [1], 1)], [7, 8])
     assert_last_row(result, 0, model, [*TOKENS[:10], 7])
     assert_last_row(result, 1, model, [*TOKENS[:10], 8])
@@ -73,7 +65,7 @@ def test_reading_what_was_never_written_shows(backend, model):
 
 
 def test_q8_cache_rounds_a_little(model):
-    error = median_error(
+    error = logit_error(
         reference_logits(model, TOKENS, kv_type="q8"), reference_logits(model, TOKENS)
     )
     assert 1e-3 < error < 1e-2

@@ -16,15 +16,13 @@ PATIENCE_SECONDS = 300
 
 def reference_runner(model, host_layers=None, **sizes):
     """With `host_layers`, a second NumPy backend stands in for the GPU."""
-    blocks = [block for layer in model.layers for block in layer.blocks] + [model.head]
-    if model.predictor:
-        blocks += [*model.predictor.layer.blocks, model.predictor.head]
-    whole = Placement(model.hidden_size, tuple(blocks), small_capacity(**sizes))
+    capacity = small_capacity(**sizes)
+    host, gpu = (
+        ReferenceBackend(Placement(s, capacity)) for s in model.stages(host_layers, mtp=True)
+    )
     if host_layers is None:
-        return ModelRunner(model, whole.capacity, ReferenceBackend(whole))
-    first, rest = whole.blocks[: 2 * host_layers], whole.blocks[2 * host_layers :]
-    host, gpu = (ReferenceBackend(replace(whole, blocks=part)) for part in (first, rest))
-    return ModelRunner(model, whole.capacity, host, gpu, host_layers=host_layers)
+        return ModelRunner(model, capacity, host, mtp=True)
+    return ModelRunner(model, capacity, host, gpu, host_layers=host_layers, mtp=True)
 
 
 @dataclass

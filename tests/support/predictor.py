@@ -1,32 +1,19 @@
 """The multi-token predictor's logits: from our description of it, and from transformers' layers."""
 
-import numpy as np
-
-from headrace.backends.placement import PAGE_TOKENS, Placement
+from headrace.backends.placement import PAGE_TOKENS
 from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
-from support.forward import whole_placement
+from support.forward import runner_on, whole_placement
 
 
 def reference_predictor_logits(model, tokens):
     """Row i has seen tokens 0 to i + 1, and guesses token i + 2."""
-    predictor, trunk = model.predictor, whole_placement(model, len(tokens))
-    blocks = (*trunk.blocks, *predictor.layer.blocks)
-    backend = ReferenceBackend(Placement(model.hidden_size, blocks, trunk.capacity))
+    backend = ReferenceBackend(whole_placement(model, len(tokens), mtp=True))
+    stage, lookups = backend.placement.stage, runner_on(backend, model).lookups
     spans = [Span(0, len(tokens) - 1, range(-(-len(tokens) // PAGE_TOKENS)), 0)]
-    embedded = backend.embed(model.embedding, tokens)
-
-    batch = backend.batch(spans, embedded[:-1])
-    for layer in model.layers:
-        layer.forward(backend, batch)
-    hidden = backend.normalise(batch.hidden, model.head.norm)
-    halves = [
-        backend.normalise(embedded[1:], predictor.embedding_norm),
-        backend.normalise(hidden, predictor.hidden_norm),
-    ]
-    batch = backend.batch(spans, backend.linear(np.hstack(halves), predictor.combine))
-    predictor.layer.forward(backend, batch)
-    return backend.logits(batch, predictor.head, range(len(tokens) - 1))
+    _, hidden = backend.run(stage.step, spans, lookups(stage.step, tokens[:-1]))
+    inputs = {stage.mtp_step.input: hidden, **lookups(stage.mtp_step, tokens[1:])}
+    return backend.run(stage.mtp_step, spans, inputs)[0]
 
 
 def expected_predictor_logits(tiny, tokens):

@@ -6,28 +6,21 @@ slots: it raises if a sequence's state disagrees with its pages.
 """
 
 import time
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from headrace.backends.blocks import (
-    MLP,
-    Attention,
-    Embedding,
-    GatedDeltaNet,
-    GatedUnit,
-    LMHead,
-    Projection,
-    RMSNorm,
-    RoPE,
-)
+from headrace.backends.caches import between_snapshots
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.sampling import HostSampler, draw_token
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.engine.engine import Engine
 from headrace.engine.model_runner import ModelRunner
-from headrace.models.decoder import Layer, Model
+from headrace.layers.caches import Full
+from headrace.layers.ops import Attention, Embedding, GatedDeltaNet, Linear, RMSNorm, RoPE
+from headrace.models import Model
 
 UNWRITTEN = -1
 
@@ -41,17 +34,16 @@ def hollow_model(vocabulary_size, hybrid=False, layers=2):
     one = tensor(1, 1)
     norm = RMSNorm(one, 1e-6)
 
-    def layer(index):
-        inputs = Projection(norm, (one,))
+    def mixer(index):
         if hybrid and index % 2 == 0:
-            mixer = GatedDeltaNet(inputs, one, 1, 1, 1, 1, one, one, False, one, norm, False)
-        else:
-            mixer = Attention(inputs, one, 1, 1, 1, 1.0, RoPE((), False))
-        return Layer(mixer, MLP(norm, GatedUnit(one, one, one)))
+            return GatedDeltaNet(1, 1, 1, 1, one, one, False, one, norm, False)
+        return Attention(1, Full(1, 1), 1.0, RoPE(()))
 
     table = tensor(vocabulary_size, 1)
-    stack = tuple(layer(index) for index in range(layers))
-    return Model("scripted", 1 << 20, Embedding(table), stack, LMHead(norm, table))
+    streams = [Embedding(table)()]
+    for index in range(layers):
+        streams.append(mixer(index)(streams[-1]))
+    return Model("scripted", 1 << 20, tuple(streams[1:]), Linear(table)(streams[-1]))
 
 
 def small_capacity(context=4096, sequences=4, **changes):
@@ -60,33 +52,9 @@ def small_capacity(context=4096, sequences=4, **changes):
         "state_slots": sequences + 8,
         "step_rows": max(8, sequences),
         "chunk": 128,
-        "window": 1024,
+        "pass_tokens": 1024,
     }
     return Capacity(context=context, sequences=sequences, **sizes | changes)
-
-
-@dataclass
-class FakeBatch:
-    spans: list
-    tokens: list
-    histories: list = field(default_factory=list)  # per span: every token up to its end
-
-    def by_span(self):
-        row = 0
-        for span in self.spans:
-            yield span, self.tokens[row : row + span.length]
-            row += span.length
-
-    def observe(self, histories):
-        assert self.histories in ([], histories), "two layers disagree about a sequence's past"
-        self.histories = histories
-
-    def history(self, row):
-        for span, history in zip(self.spans, self.histories, strict=True):
-            if row < span.length:
-                return history[: span.start + row + 1]
-            row -= span.length
-        raise IndexError(row)
 
 
 @dataclass
@@ -104,101 +72,126 @@ class FakeStep:
         return self.all_logits[row]
 
 
+class FakeStore:
+    """A unit is a page of token ids, or the whole history behind a recurrent state."""
+
+    def __init__(self, backend):
+        self._backend = backend
+        self.units = defaultdict(lambda: [UNWRITTEN] * PAGE_TOKENS)
+
+    def copy(self, source, target):
+        self._backend.uses += 1
+        self.units[target] = list(self.units[source])
+
+
+class FakePrefill:
+    def __init__(self, backend):
+        self._backend = backend
+        self._streams = {}  # by each chunk's start
+        self._histories = {}
+
+    def run(self, trace, chunk, inputs):
+        backend = self._backend
+        assert backend.prompt is not None
+        for rows in inputs.values():
+            self._streams[chunk.start] = rows
+        (history,) = backend.histories(trace, [chunk], self._streams[chunk.start])
+        assert self._histories.setdefault(chunk.end, history) == history, "two layers disagree"
+        backend.pieces.append((trace.values[-1].op, chunk))
+        backend.before("piece")
+
+    def read(self, chunk):
+        return self._streams[chunk.start]
+
+    def logits(self, head, start, end):
+        history = self._histories[max(self._histories)]
+        return np.stack([self._backend.logits_after(history[: at + 1]) for at in range(start, end)])
+
+    def close(self):
+        self._backend.prompt = None
+
+
 class FakeBackend:
-    """`logits_after(history)` is the model. `before(kind)` runs ahead of each "step" and "piece",
-    and may sleep or raise."""
+    """`logits_after(history)` is the model. `before(kind)` runs ahead of each "step" and after each
+    "piece", a chunk's run through a layer, and may sleep or raise."""
 
     def __init__(self, capacity, logits_after, before=lambda kind: None):
         self.capacity = capacity
         self.logits_after = logits_after
         self.before = before
         self.steps = []  # the spans of each
-        self.pieces = []  # (mixer, span) of each
+        self.pieces = []  # (operation, span) of each
         self.uses = 0
         self.prompt = None
-        self._pages = {}
-        self._states = {}
+        self.stores = defaultdict(lambda: FakeStore(self))
 
-    def embed(self, embedding, tokens):
+    def lookup(self, embedding, tokens):
         return np.array(tokens, np.float32).reshape(-1, 1)
 
-    def batch(self, spans, hidden):
-        assert sum(span.length for span in spans) == len(hidden)
-        return FakeBatch(list(spans), hidden[:, 0].astype(int).tolist())
-
-    def read_hidden(self, batch):
-        return self.embed(None, batch.tokens)
-
-    def project(self, batch, projection):
+    def histories(self, trace, spans, rows):
+        """For each span, every token up to its end, as all of the trace's caches have it."""
+        assert sum(span.length for span in spans) == len(rows)
         self.uses += 1
+        tokens, histories = iter(rows[:, 0].astype(int).tolist()), []
+        for span in spans:
+            own = [next(tokens) for _ in range(span.length)]
+            first, *others = (
+                (self._append if cache.paged else self._recur)(self.stores[cache].units, span, own)
+                for cache in trace.caches
+            )
+            assert all(other == first for other in others), "two layers disagree about the past"
+            histories.append(first)
+        return histories
 
-    def attend(self, batch, block, projected):
-        self._mixer = block
-        if block not in self._pages:
-            self._pages[block] = np.full((self.capacity.pages, PAGE_TOKENS), UNWRITTEN)
-        cache = self._pages[block]
-        for span, tokens in batch.by_span():
-            positions = np.arange(span.start, span.start + span.length)
-            cache[np.array(span.pages)[positions // PAGE_TOKENS], positions % PAGE_TOKENS] = tokens
-        pasts = [cache[list(s.pages)].ravel()[: s.start + s.length] for s in batch.spans]
-        assert all(past.min() != UNWRITTEN for past in pasts), "a page was read before written"
-        batch.observe([past.tolist() for past in pasts])
+    def _append(self, pages, span, tokens):
+        for position, token in enumerate(tokens, span.start):
+            page = span.pages[position // PAGE_TOKENS]
+            assert 0 <= page < self.capacity.pages
+            pages[page][position % PAGE_TOKENS] = token
+        past = [token for page in span.pages for token in pages[page]][: span.end]
+        assert UNWRITTEN not in past, "a page was read before written"
+        return past
 
-    def delta_rule(self, batch, block, projected):
-        self._mixer = block
-        histories = []
-        for span, tokens in batch.by_span():
-            assert all(0 <= slot < self.capacity.state_slots for slot in (span.state, *span.trail))
-            past = self._states[block, span.state] if span.start else []
-            assert len(past) == span.start, "the state is from another position"
-            histories.append(past + tokens)
-            for index, slot in enumerate(span.trail):
-                self._states[block, slot] = past + tokens[: index + 1]
-            if not span.trail:
-                self._states[block, span.state] = past + tokens
-        batch.observe(histories)
+    def _recur(self, states, span, tokens):
+        assert all(0 <= slot < self.capacity.state_slots for slot in (span.state, *span.trail))
+        past = states[span.state] if span.start else []
+        assert len(past) == span.start and UNWRITTEN not in past, "the state is from elsewhere"
+        history = past + tokens
+        for part, slot in between_snapshots(span):
+            if slot is not None:
+                states[slot] = history[: part.end]
+        for end, slot in enumerate(span.trail, span.start + 1):
+            states[slot] = history[:end]
+        if not span.trail:
+            states[span.state] = history
+        return history
 
-    def add_projection(self, batch, matrix, inputs, scale):
-        pass
+    def forward(self, trace, spans, inputs):
+        (rows,) = inputs.values()
+        self.histories(trace, spans, rows)
+        return rows
 
-    def add_feed_forward(self, batch, block, scale):
-        pass
-
-    def start_step(self, spans, hidden, forward, head, draws):
+    def start_step(self, trace, spans, inputs, draws):
+        (rows,) = inputs.values()
         assert len(spans) <= self.capacity.sequences
-        assert len(draws) == len(hidden) <= self.capacity.step_rows
-        assert all(span.start + span.length <= self.capacity.context for span in spans)
+        assert len(draws) == len(rows) <= self.capacity.step_rows
+        assert all(span.end <= self.capacity.context for span in spans)
         self.before("step")
         self.steps.append(list(spans))
-        batch = self.batch(spans, hidden)
-        forward(batch)
-        logits = self.logits(batch, head, range(len(draws)))
+        logits = np.stack(
+            [
+                self.logits_after(history[: at + 1])
+                for span, history in zip(spans, self.histories(trace, spans, rows), strict=True)
+                for at in range(span.start, span.end)
+            ]
+        )
         return FakeStep(self, logits, HostSampler(logits, draws, draw_token), self.uses)
 
-    def begin_prompt(self, prompt, longest_piece):
+    def begin_prefill(self, span, longest_chunk):
         assert self.prompt is None, "two prompts are open"
-        assert prompt.length <= self.capacity.window and longest_piece <= self.capacity.chunk
-        self.prompt = prompt
-
-    def end_piece(self, batch):
-        assert self.prompt is not None
-        self.pieces.append((self._mixer, batch.spans[0]))
-        self.before("piece")
-
-    def end_prompt(self):
-        self.prompt = None
-
-    def logits(self, batch, head, rows):
-        return np.stack([self.logits_after(batch.history(row)) for row in rows])
-
-    def copy_state(self, block, source, target):
-        self.uses += 1
-        self._states[block, target] = self._states[block, source]
-
-    def copy_page(self, source, target):
-        self.uses += 1
-        for cache in self._pages.values():
-            cache[target] = cache[source]
+        assert span.length <= self.capacity.pass_tokens and longest_chunk <= self.capacity.chunk
+        self.prompt = span
+        return FakePrefill(self)
 
     def close(self):
         pass

@@ -8,7 +8,7 @@ import numpy as np
 from headrace.checkpoint.quant_types import QuantType
 from support import tiny_vocabulary
 from support.random_tensors import FLOAT_ENCODINGS, encode_floats, random_bytes
-from support.tiny_weights import expert_count, head_dim, is_hybrid
+from support.tiny_weights import expert_count, head_dim, is_gemma, is_hybrid, norms_add_one
 
 MTP_NAMES = {
     "mtp.fc.weight": "eh_proj",
@@ -16,6 +16,7 @@ MTP_NAMES = {
     "mtp.pre_fc_norm_hidden.weight": "hnorm",
     "mtp.norm.weight": "shared_head_norm",
 }
+GGUF_NAMES = {"mixtral": "llama"}
 KEPT_IN_F32 = ("ffn_gate_inp", "ssm_conv1d", "ssm_alpha", "ssm_beta")
 FUSIONS = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -28,7 +29,9 @@ FUSIONS = {
 def converted_tensors(architecture, config, weights):
     """Names come from the gguf package's tables, so they do not repeat ours."""
     depth = config["num_hidden_layers"]
-    family = {name: family for family, name in gguf.MODEL_ARCH_NAMES.items()}[architecture]
+    family = {name: family for family, name in gguf.MODEL_ARCH_NAMES.items()}[
+        GGUF_NAMES.get(architecture, architecture)
+    ]
     names = gguf.get_tensor_name_map(family, depth + 1)
     tensors = {}
     for name, values in weights.items():
@@ -46,18 +49,18 @@ def converted_tensors(architecture, config, weights):
             tensors[f"{block}.ssm_dt.bias"] = values
         else:
             tensors[names.get_name(source, try_suffixes=(".weight", ".bias"))] = values
-    if scaling := config.get("rope_scaling"):
+    if (scaling := config.get("rope_scaling") or {}).get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(config, scaling)
     return tensors
 
 
 def _converted_values(config, name, values):
-    if config["model_type"] in ("llama", "granitemoe") and re.search(r"[qk]_proj.weight", name):
-        halves = values.reshape(-1, 2, head_dim(config) // 2, values.shape[1])
+    if config["model_type"] in ("llama", "mixtral", "granitemoe") and re.search(r"[qk]_proj", name):
+        halves = values.reshape(-1, 2, head_dim(config) // 2, *values.shape[1:])
         return halves.swapaxes(1, 2).reshape(values.shape)
     if "linear_attn" in name:
         return _tiled(config, name, values)
-    if is_hybrid(config) and "norm" in name:
+    if norms_add_one(config) and "norm" in name:
         return values + 1
     return values.reshape(-1) if "shared_expert_gate" in name else values
 
@@ -92,10 +95,11 @@ def fuse(tensors):
     tensors = dict(tensors)
     for block in {name.split(".")[1] for name in tensors if name.startswith("blk.")}:
         for whole, parts in FUSIONS.items():
-            names = [f"blk.{block}.{part}.weight" for part in parts]
-            if all(name in tensors for name in names):
-                pieces = [tensors.pop(name) for name in names]
-                tensors[f"blk.{block}.{whole}.weight"] = np.concatenate(pieces, axis=-2)
+            for kind, axis in ("weight", -2), ("bias", -1):
+                names = [f"blk.{block}.{part}.{kind}" for part in parts]
+                if all(name in tensors for name in names):
+                    pieces = [tensors.pop(name) for name in names]
+                    tensors[f"blk.{block}.{whole}.{kind}"] = np.concatenate(pieces, axis=axis)
     return tensors
 
 
@@ -115,6 +119,12 @@ def add_settings(writer, config):
         writer.add_ssm_inner_size(
             config["linear_num_value_heads"] * config["linear_value_head_dim"]
         )
+    if is_gemma(config):
+        writer.add_sliding_window(config["sliding_window"])
+        writer.add_sliding_window_pattern(config["sliding_window_pattern"])
+        writer.add_rope_freq_base_swa(config["rope_local_base_freq"])
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config["rope_scaling"]["factor"])
     for name, add in {
         "max_position_embeddings": writer.add_context_length,
         "hidden_size": writer.add_embedding_length,
@@ -148,7 +158,10 @@ def write_gguf(path, architecture, config, tensors, quant_type=QuantType.F32, sh
     """
     per_shard = -(-len(tensors) // (shards - 1)) if shards > 1 else 0
     writer = gguf.GGUFWriter(
-        path, architecture, split_max_tensors=per_shard, small_first_shard=shards > 1
+        path,
+        GGUF_NAMES.get(architecture, architecture),
+        split_max_tensors=per_shard,
+        small_first_shard=shards > 1,
     )
     add_settings(writer, config)
     tiny_vocabulary.add_to_gguf(writer, config)

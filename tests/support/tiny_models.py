@@ -23,7 +23,8 @@ from support.tiny_safetensors import encoded_entries, separate_experts, write_fo
 from support.tiny_weights import CONFIGS, tiny_config, tiny_weights
 
 ARCHITECTURES = tuple(CONFIGS)
-MOE_ARCHITECTURES = ("qwen35moe", "qwen3moe", "granitemoe")
+MOE_ARCHITECTURES = ("qwen35moe", "qwen3moe", "granitemoe", "mixtral")
+MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 CONTAINERS = ("gguf", "safetensors")
 
 
@@ -50,6 +51,14 @@ class TinyModel:
         self.weights = tiny_weights(self.config, seed)
 
     @property
+    def separate_weights(self):
+        weights = separate_experts(self.weights)
+        if self.architecture == "mixtral":
+            for old, new in MIXTRAL_NAMES.items():
+                weights = {name.replace(old, new): values for name, values in weights.items()}
+        return weights
+
+    @property
     def gguf_tensors(self):
         return converted_tensors(self.architecture, self.config, self.weights)
 
@@ -67,8 +76,8 @@ class TinyModel:
 
     @cached_property
     def safetensors(self):
-        published_apart = self.architecture == "qwen3moe"
-        weights = separate_experts(self.weights) if published_apart else self.weights
+        published_apart = self.architecture in ("qwen3moe", "mixtral")
+        weights = self.separate_weights if published_apart else self.weights
         return self.write_safetensors(self.name, weights)
 
     def path(self, container):

@@ -71,6 +71,26 @@ CONFIGS = {
         "logits_scaling": 2.0,
         "tie_word_embeddings": True,
     },
+    "qwen2": {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]},
+    "mixtral": {
+        "model_type": "mixtral",
+        "architectures": ["MixtralForCausalLM"],
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 64,
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+        "num_hidden_layers": 3,
+        "head_dim": 64,
+        "query_pre_attn_scalar": 64,
+        "sliding_window": 20,
+        "sliding_window_pattern": 3,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "tie_word_embeddings": True,
+    },
     "llama": {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -100,6 +120,14 @@ def is_hybrid(config):
     return "linear_num_key_heads" in config
 
 
+def is_gemma(config):
+    return config["model_type"].startswith("gemma")
+
+
+def norms_add_one(config):
+    return is_hybrid(config) or is_gemma(config)
+
+
 def head_dim(config):
     return config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
 
@@ -125,8 +153,13 @@ class WeightMaker:
     def linear(self, name, *shape, gain=1.0):
         self.add(name, shape, gain * shape[-1] ** -0.5)
 
+    def bias(self, name):
+        self.add(f"{name}.bias", self.weights[f"{name}.weight"].shape[:1], 0.5)
+
     def norm(self, name, width=None):
-        self.add(f"{name}.weight", (width or self.hidden,), 0.2, 0 if is_hybrid(self.config) else 1)
+        self.add(
+            f"{name}.weight", (width or self.hidden,), 0.2, 0 if norms_add_one(self.config) else 1
+        )
 
     def attention(self, prefix):
         config, size = self.config, head_dim(self.config)
@@ -136,7 +169,12 @@ class WeightMaker:
         self.linear(f"{prefix}.k_proj.weight", keys, self.hidden)
         self.linear(f"{prefix}.v_proj.weight", keys, self.hidden)
         self.linear(f"{prefix}.o_proj.weight", self.hidden, queries, gain=2.0 if gated else 1.0)
-        if config["model_type"].startswith("qwen"):
+        biased = (
+            "qkv" if config["model_type"] == "qwen2" else "qkvo" * config.get("attention_bias", 0)
+        )
+        for part in biased:
+            self.bias(f"{prefix}.{part}_proj")
+        if config["model_type"].startswith(("qwen3", "gemma")):
             self.norm(f"{prefix}.q_norm", size)
             self.norm(f"{prefix}.k_norm", size)
 
@@ -156,6 +194,8 @@ class WeightMaker:
         self.linear(f"{prefix}.gate_proj.weight", width, self.hidden)
         self.linear(f"{prefix}.up_proj.weight", width, self.hidden)
         self.linear(f"{prefix}.down_proj.weight", self.hidden, width, gain=0.4)
+        for part in ("gate", "up", "down") if self.config.get("mlp_bias") else ():
+            self.bias(f"{prefix}.{part}_proj")
 
     def feed_forward(self, prefix):
         config, experts = self.config, expert_count(self.config)
@@ -181,6 +221,10 @@ class WeightMaker:
             self.attention(f"{prefix}.self_attn")
         self.norm(f"{prefix}.post_attention_layernorm")
         self.feed_forward(prefix)
+        if is_gemma(self.config):
+            self.norm(f"{prefix}.pre_feedforward_layernorm")
+            for part in "attention", "feedforward":
+                self.add(f"{prefix}.post_{part}_layernorm.weight", (self.hidden,), 0.1, -0.5)
 
     def predictor(self):
         self.linear("mtp.fc.weight", self.hidden, 2 * self.hidden)
@@ -192,14 +236,17 @@ class WeightMaker:
 def tiny_weights(config, seed=0):
     maker = WeightMaker(config, seed)
     shape = config["vocab_size"], config["hidden_size"]
-    maker.add("model.embed_tokens.weight", shape, 1 / config.get("embedding_multiplier", 1))
+    multiplier = shape[1] ** 0.5 if is_gemma(config) else config.get("embedding_multiplier", 1)
+    maker.add("model.embed_tokens.weight", shape, 1 / multiplier)
     for index in range(config["num_hidden_layers"]):
         recurrent = (index + 1) % config.get("full_attention_interval", 1) != 0
         maker.layer(f"model.layers.{index}", recurrent)
     maker.norm("model.norm")
     if config["tie_word_embeddings"]:
         # With gains of one sign, a tied head would only ever repeat its input.
-        maker.weights["model.norm.weight"] *= maker.rng.choice(np.float32([-0.25, 0.25]), shape[1])
+        signs = maker.rng.choice(np.float32([-0.25, 0.25]), shape[1])
+        gains = maker.weights["model.norm.weight"]
+        gains[:] = 4 * signs - 1 if norms_add_one(config) else gains * signs
     else:
         maker.linear("lm_head.weight", *shape, gain=2.0)
     if config.get("mtp_num_hidden_layers"):

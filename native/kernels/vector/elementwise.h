@@ -25,6 +25,15 @@ void silu_gate(const float* gate, const float* values, int count, float* out) {
   });
 }
 
+// GELU's tanh form, since (1 + tanh(y)) / 2 = sigmoid(2y).
+void gelu_gate(const float* gate, const float* values, int count, float* out) {
+  for_vectors(count, [&](int i, int lanes) {
+    const Floats x = load(gate + i, lanes);
+    const Floats doubled = 1.5957691216f * x * (1 + 0.044715f * x * x);
+    store(out + i, x * sigmoid(doubled) * load(values + i, lanes), lanes);
+  });
+}
+
 void sigmoid_gate(const float* gate, const float* values, int count, float* out) {
   for_vectors(count, [&](int i, int lanes) {
     store(out + i, sigmoid(load(gate + i, lanes)) * load(values + i, lanes), lanes);

@@ -64,15 +64,15 @@ template <class T>
 void multiply_float_rows(const Product& product, int first_output, int end_output) {
   const Matrix& matrix = product.matrix;
   const int tile = matrix.scales ? matrix.tile_columns : matrix.columns;
-  for_streams(product, first_output, end_output, [&](const int (&outputs)[STREAMS], const Row& row,
-                                                     float (&results)[STREAMS]) {
-    Floats totals[STREAMS] = {};
-    for (int first = 0; first < matrix.columns; first += tile) {
-      const int end = lesser(first + tile, matrix.columns);
-      add_tile_products<T>(matrix, outputs, row.floats, first, end, totals);
-    }
-    UNROLLED for (int r = 0; r < STREAMS; ++r) results[r] = sum(totals[r]);
-  });
+  for_streams(product, first_output, end_output,
+              [&](const int (&outputs)[STREAMS], const Row& row, float (&results)[STREAMS]) {
+                Floats totals[STREAMS] = {};
+                for (int first = 0; first < matrix.columns; first += tile) {
+                  const int end = lesser(first + tile, matrix.columns);
+                  add_tile_products<T>(matrix, outputs, row.floats, first, end, totals);
+                }
+                UNROLLED for (int r = 0; r < STREAMS; ++r) results[r] = sum(totals[r]);
+              });
 }
 
 template <class T>

@@ -58,7 +58,8 @@ class StripReader {
     const int skipped = strip * E::SCALE_BYTES;
     const uint8_t* scales = nullptr;
     if (E::SCALE_BYTES) scales = matrix_.scales + row * scale_row_bytes_ + skipped;
-    if (strip < whole_strips_) [[likely]] return {data, scales, matrix_.grid};
+    if (strip < whole_strips_) [[likely]]
+      return {data, scales, matrix_.grid};
     uint8_t* padded = padded_[stream];
     pad(padded, data, scales, strip);
     return {padded, padded + E::BYTES, matrix_.grid};
@@ -112,19 +113,19 @@ template <class E>
 void multiply_integer_rows(const Product& product, int first_output, int end_output) {
   StripReader<E> reader(product.matrix);
   const int strips = strips_in(product.matrix.columns);
-  for_streams(product, first_output, end_output, [&](const int (&outputs)[STREAMS], const Row& row,
-                                                     float (&results)[STREAMS]) {
-    Eight sums[STREAMS] = {};
-    for (int strip = 0; strip < strips; ++strip) {
-      Stored stored[STREAMS];
-      UNROLLED for (int r = 0; r < STREAMS; ++r) {
-        stored[r] = reader.at(outputs[r], strip, r);
-        prefetch(stored[r].data, PREFETCH_BYTES, E::BYTES);
-      }
-      add_strip_products<E>(stored, row.strips[strip], sums);
-    }
-    UNROLLED for (int r = 0; r < STREAMS; ++r) results[r] = sum_of_eight(sums[r]);
-  });
+  for_streams(product, first_output, end_output,
+              [&](const int (&outputs)[STREAMS], const Row& row, float (&results)[STREAMS]) {
+                Eight sums[STREAMS] = {};
+                for (int strip = 0; strip < strips; ++strip) {
+                  Stored stored[STREAMS];
+                  UNROLLED for (int r = 0; r < STREAMS; ++r) {
+                    stored[r] = reader.at(outputs[r], strip, r);
+                    prefetch(stored[r].data, PREFETCH_BYTES, E::BYTES);
+                  }
+                  add_strip_products<E>(stored, row.strips[strip], sums);
+                }
+                UNROLLED for (int r = 0; r < STREAMS; ++r) results[r] = sum_of_eight(sums[r]);
+              });
 }
 
 struct alignas(64) UnpackedStrip {

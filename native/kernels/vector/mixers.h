@@ -65,8 +65,9 @@ class PageAttention {
     float kept[ROWS];
     const float* scales = reinterpret_cast<const float*>(head + layout_.scales_offset);
     for (int r = 0; r < ROWS; ++r) {
-      const int visible = tile_.queries[first + r].position + 1 - start;
-      kept[r] = weigh(first + r, scores[r], scales, visible, padded);
+      const Query& query = tile_.queries[first + r];
+      const int passed = query.first_position - start, visible = query.position + 1 - start;
+      kept[r] = weigh(first + r, scores[r], scales, passed, visible, padded);
       rows[r] = scores[r];
     }
 
@@ -89,13 +90,16 @@ class PageAttention {
     }
   }
 
-  // Turns a query's scores into weights. Returns the share that its earlier sums keep.
-  ALWAYS_INLINE float weigh(int q, float* scores, const float* scales, int visible, int count) {
+  // Turns a query's scores from `passed` to `visible` into weights. Returns the share that its
+  // earlier sums keep.
+  ALWAYS_INLINE float weigh(int q, float* scores, const float* scales, int passed, int visible,
+                            int count) {
     Floats peaks = splat(peaks_[q]);
     for (int i = 0; i < count; i += LANES) {
       Floats x = load(scores + i);
       if (SCALED) x *= load(scales + i);
       if (i + LANES > visible) x = lane_numbers() < visible - i ? x : splat(NEGATIVE_INFINITY);
+      if (i < passed) x = lane_numbers() < passed - i ? splat(NEGATIVE_INFINITY) : x;
       store(scores + i, x);
       peaks = greater(peaks, x);
     }

@@ -55,6 +55,7 @@ extern const Kernels HEADRACE_VARIANT = {
     .round_inputs = round_inputs,
     .normalise = normalise,
     .silu_gate = silu_gate,
+    .gelu_gate = gelu_gate,
     .sigmoid_gate = sigmoid_gate,
     .add_scaled = add_scaled,
     .peak = peak,

@@ -3,19 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from headrace.backends.blocks import Block, LMHead, MoE
+from headrace.layers.ops import MoE
+from headrace.layers.trace import Stage
 
 PAGE_TOKENS = 64
 
 KvType = Literal["f16", "q8"]
 GraphDedup = Literal["off", "exact", "coarse"]
+Use = Literal["dense", "kv", "state", "workspace"]  # the fields of Footprint that are allocated
 
 
 @dataclass(frozen=True)
 class Capacity:
     """Sizes that every backend of one engine shares.
 
-    Page ids are `range(pages)` and recurrent-state slots `range(state_slots)`; a backend that
+    Page ids are `range(pages)` and state slots `range(state_slots)`; a backend that
     needs spare ones for padding adds its own.
     """
 
@@ -24,28 +26,23 @@ class Capacity:
     state_slots: int
     sequences: int  # most spans in one step
     step_rows: int  # most tokens in one step, over all its spans
-    chunk: int  # most tokens in one piece of a prompt
-    window: int  # most tokens of a prompt that go through the layers together
+    chunk: int  # most tokens in one kernel call of a prompt
+    pass_tokens: int  # most tokens of a prompt that go through the layers together
     kv_type: KvType = "f16"
     ram_state_slots: int = 0  # beside a GPU, for more snapshots; the backends never see them
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The blocks one device runs, in order, and the memory it may cache experts in."""
+    """The layers one device runs, and the memory it may cache experts in."""
 
-    hidden_size: int
-    blocks: tuple[Block, ...]
+    stage: Stage
     capacity: Capacity
     slot_bytes: int = 0
 
     @property
     def moes(self) -> tuple[MoE, ...]:
-        return tuple(block for block in self.blocks if isinstance(block, MoE))
-
-    @property
-    def vocabulary_size(self) -> int:
-        return max((b.matrix.shape[0] for b in self.blocks if isinstance(b, LMHead)), default=1)
+        return self.stage.moes
 
 
 @dataclass(frozen=True)

@@ -1,35 +1,30 @@
-"""The operations every backend provides. One thread at a time may call a backend."""
+"""What every backend provides. One thread at a time may call a backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-from headrace.arrays import Floats
-from headrace.backends.blocks import (
-    MLP,
-    Attention,
-    Embedding,
-    GatedDeltaNet,
-    LMHead,
-    MoE,
-    Projection,
-)
+from headrace.arrays import Bytes, Floats
 from headrace.backends.sampling import SamplingMetadata, StepSampler
-from headrace.checkpoint.tensor import Tensor
+from headrace.layers.caches import CacheSpec
+from headrace.layers.ops import Embedding
+from headrace.layers.trace import Trace
+from headrace.layers.values import Value
 
-# A backend's own handle on some spans and their residual stream, one row per token.
-Batch = Any
-# A backend's own intermediate result, valid only as the input of the next operation.
-Activations = Any
+# The rows of a trace's lookups, and of its input unless the backend has them already.
+Inputs = Mapping[Value, Floats]
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
     """Consecutive tokens of one sequence, at positions `start` to `start + length`.
 
-    Position p lives in page `pages[p // PAGE_TOKENS]`. Recurrent state is read from slot `state`
-    (as zeros when `start` is 0) and written back there. With a `trail`, the state after token i
-    goes to slot `trail[i]` instead, so that the engine can go back to any of them.
+    Position p lives in page `pages[p // PAGE_TOKENS]`. Windows and recurrent state live in slot
+    `state`, which is taken as empty when `start` is 0.
+
+    In a step with a `trail`, the recurrent state after token i goes to slot `trail[i]` instead, so
+    that the engine can go back to any of them. In a prompt, each (position, slot) of `snapshots`
+    gets a copy of the sequence's slot as it is before that position.
     """
 
     start: int
@@ -37,27 +32,30 @@ class Span:
     pages: Sequence[int]
     state: int
     trail: Sequence[int] = ()
+    snapshots: Sequence[tuple[int, int]] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
-class Operations(Protocol):
-    """What a layer is written in. The `add_` operations add `scale` times their result to the
-    batch's residual stream."""
+class Lap(NamedTuple):
+    """The time of one kernel, and the least traffic that it causes if that is known."""
 
-    def project(self, batch: Batch, projection: Projection) -> Activations: ...
+    label: str
+    seconds: float
+    nbytes: float | None = None
 
-    def attend(self, batch: Batch, block: Attention, projected: Activations) -> Activations:
-        """Append keys and values to the block's pages; return the gated heads."""
 
-    def delta_rule(self, batch: Batch, block: GatedDeltaNet, projected: Activations) -> Activations:
-        """Advance the block's recurrent state; return the normalised, gated heads."""
+class CacheStore(Protocol):
+    """One cache's pages or state slots. Exported units are laid out as `backends/caches.py`
+    says, so any backend can import them."""
 
-    def add_projection(
-        self, batch: Batch, matrix: Tensor, inputs: Activations, scale: float
-    ) -> None: ...
+    def copy(self, source: int, target: int) -> None: ...
 
-    def add_feed_forward(self, batch: Batch, block: MLP, scale: float) -> None: ...
+    def export(self, unit: int) -> Bytes: ...
 
-    def add_mixture(self, batch: Batch, block: MoE, scale: float) -> None: ...
+    def import_(self, unit: int, data: Bytes) -> None: ...
 
 
 class Step(Protocol):
@@ -72,56 +70,52 @@ class Step(Protocol):
     def logits(self, row: int) -> Floats: ...
 
     def hidden(self) -> Floats:
-        """The residual stream that the head read, [rows, hidden]."""
+        """The trace's second output, which an MTP block reads."""
 
 
-class Backend(Operations, Protocol):
+class Prefill(Protocol):
+    """One pass over part of a prompt. It keeps each chunk's stream from one layer to the next.
+
+    All chunks pass a layer, in order, before any starts the next. Steps may come in between.
+    """
+
+    def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
+        """The trace's output, if it has one, becomes the chunk's stream."""
+
+    def read(self, chunk: Span) -> Floats: ...
+
+    def logits(self, head: Trace, start: int, end: int) -> Floats:
+        """Of these positions, once they have passed the last layer."""
+
+    def close(self) -> None:
+        """Give back what the pass took; also after a failure or a cancellation."""
+
+
+class Backend(Protocol):
+    """Runs the traces of its placement's stage."""
+
+    @property
+    def stores(self) -> Mapping[CacheSpec, CacheStore]: ...
+
     def start_step(
         self,
+        trace: Trace,
         spans: Sequence[Span],
-        hidden: Floats,
-        forward: Callable[[Batch], None],
-        head: LMHead,
+        inputs: Inputs,
         draws: Sequence[SamplingMetadata],
     ) -> Step:
-        """Run `forward` and `head` on a few rows, and draw a token for each row.
+        """Run a trace that ends in logits on a few rows, and draw a token for each."""
 
-        A backend may record `forward` once and replay it, so pass the same object each time.
-        Steps may come between the pieces of a prompt.
-        """
-
-    def begin_prompt(self, prompt: Span, longest_piece: int) -> None:
-        """Make room for the residual stream of at most `window` tokens. One prompt at a time.
-
-        All its pieces pass a layer, in order, before any is read or starts the next layer.
-        """
-
-    def batch(self, spans: Sequence[Span], hidden: Floats) -> Batch:
-        """A piece of the open prompt (one span), which lasts until `end_prompt`.
-
-        A host backend also takes a step's spans, to run its layers ahead of the GPU's.
-        """
-
-    def end_piece(self, batch: Batch) -> None:
-        """Called after each layer of a prompt's piece, before any other batch is touched."""
-
-    def end_prompt(self) -> None:
-        """Give back what `begin_prompt` took; also after a failure or a cancellation."""
-
-    def read_hidden(self, batch: Batch) -> Floats: ...
-
-    def logits(self, batch: Batch, head: LMHead, rows: range) -> Floats: ...
-
-    def copy_state(self, block: GatedDeltaNet, source: int, target: int) -> None: ...
-
-    def copy_page(self, source: int, target: int) -> None:
-        """Copy one page of every attention block."""
+    def begin_prefill(self, span: Span, longest_chunk: int) -> Prefill:
+        """One at a time, of at most the capacity's `pass_tokens`."""
 
     def close(self) -> None: ...
 
 
 class HostBackend(Backend, Protocol):
-    """A backend on the CPU. It always runs the first layers, if only the embedding."""
+    """A backend on the CPU. It runs the first layers, if any, and every lookup."""
 
-    def embed(self, embedding: Embedding, tokens: Sequence[int]) -> Floats:
-        """The rows are read from the file, so the table takes no memory."""
+    def lookup(self, embedding: Embedding, tokens: Sequence[int]) -> Floats: ...
+
+    def forward(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> Floats:
+        """Run a step's layers ahead of the GPU's."""

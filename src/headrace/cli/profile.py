@@ -35,7 +35,7 @@ def command(
         raise RequestError("profile splits plain steps of one token; drop --speculate")
     workload = Workload(prompt, decode, sequences)
     engine_args = with_room(engine_args, [replace(workload, decode=decode + KERNEL_STEPS)])
-    stopwatch = Stopwatch(engine_args.kv_type)
+    stopwatch = Stopwatch()
     with load(open_to_run(model, engine_args), engine_args, tell, wrap=stopwatch.wrap) as engine:
         seconds_to_first_token(engine)
         result = profile(engine, stopwatch, workload)

@@ -37,8 +37,8 @@ class EngineCore:
         disk: DiskCache | None = None,
         job_turn_seconds: float = 0.025,
     ) -> None:
-        """Between two steps, a job runs pieces for at least `job_turn_seconds`."""
-        memory = KVCacheManager(runner.capacity, runner.recurrent, self._try_copy_state, disk)
+        """Between two steps, a job runs chunks for at least `job_turn_seconds`."""
+        memory = KVCacheManager(runner.capacity, runner.caches, self._try_copy_state, disk)
         self.scheduler = Scheduler(runner.capacity, memory, self._complete_pages)
         self.totals = Totals()
         self.queues = Queues()
@@ -53,7 +53,7 @@ class EngineCore:
         self._job_turn_seconds = job_turn_seconds
         self._job: PrefillJob | None = None
         self._job_due = 0.0
-        self._pass_limits = PassLimits(runner.capacity.chunk, runner.capacity.window)
+        self._pass_limits = PassLimits(runner.capacity.chunk, runner.capacity.pass_tokens)
         self._step_seconds = 0.0
         self._failures_in_a_row = 0
         self._progress_due = 0.0
@@ -63,7 +63,7 @@ class EngineCore:
         return bool(self.scheduler.running or self.scheduler.waiting or self.queues.news)
 
     def turn(self) -> None:
-        """Steps for the sequences that are ready, then some pieces of the prefill job."""
+        """Steps for the sequences that are ready, then some chunks of the prefill job."""
         if self.queues.news:
             self._read_mail()
         while self._admit():
@@ -173,7 +173,7 @@ class EngineCore:
         moment = None
         for generation in generations:
             if (slot := generation.snapshots.get(generation.computed)) is not None:
-                self._runner.copy_state(generation.state, slot)
+                self._runner.states.copy(generation.state, slot)
                 self.scheduler.publish(generation)
             if generation.first_token is None and generation.generated_tokens:
                 moment = moment or Moment(now, self._runner.counters())
@@ -235,14 +235,14 @@ class EngineCore:
         if restore.scores:
             self.queues.post(generation, restore.scores)
         if restore.page:
-            self._runner.copy_page(*restore.page)
+            self._runner.pages.copy(*restore.page)
         if restore.state:
-            self._runner.copy_state(*restore.state)
+            self._runner.states.copy(*restore.state)
         return not (restore.stored and self._disk) or self._disk.load(restore.stored, generation)
 
     def _advance_job(self, job: PrefillJob) -> None:
         # On a CPU a step can be long, and the job gets as long. A GPU's step also waits for the
-        # pieces queued before it, so its duration says nothing.
+        # chunks queued before it, so its duration says nothing.
         on_cpu = self._runner.gpu is None and len(self.scheduler.running) > 1
         began = perf_counter()
         deadline = began + max(self._job_turn_seconds, self._step_seconds if on_cpu else 0)
@@ -275,7 +275,7 @@ class EngineCore:
 
     def _try_copy_state(self, source: int, target: int) -> bool:
         try:
-            self._runner.copy_state(source, target)
+            self._runner.states.copy(source, target)
         except Exception as error:  # only a snapshot is lost
             self._note_failure(as_user_error(error))
             return False

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from headrace.backends.cpu.backend import CpuBackend
-from headrace.backends.cpu.matrix import HostMatrix
 from headrace.backends.protocol import HostBackend
 from headrace.checkpoint import Checkpoint
 from headrace.engine.engine import Engine
@@ -16,6 +15,7 @@ from headrace.engine.speculative.speculator import Speculator
 from headrace.experts.store import ExpertStore
 from headrace.models import build_model
 from headrace.planner import EngineArgs, Plan, make_plan, probe_machine
+from headrace.planner.needs import most_drafts_of
 
 Report = Callable[[str], None]
 
@@ -61,17 +61,15 @@ def load(
             wrap(host),
             gpu and wrap(gpu),
             host_layers=plan.host_layers,
+            mtp=plan.drafts_with_mtp,
             tiers=tiers,
         )
-        drafter = _open_drafter(runner, plan, opened)
         if gpu:
-            gpu.prepare(runner.last, model.head)
-            if drafter:
-                gpu.prepare(drafter.stage, drafter.head)
+            gpu.prepare()
         speculator = None
         if engine_args.speculate != "off":
-            # Each draft of a recurrent model costs a state slot.
-            most_drafts = min(3 if runner.recurrent else 7, plan.capacity.step_rows - 1)
+            drafter = MtpDrafter(runner) if plan.drafts_with_mtp else None
+            most_drafts = most_drafts_of(runner.caches, plan.capacity.step_rows)
             speculator = Speculator(engine_args.speculate, most_drafts, drafter)
         checkpoint.require_same_files()
         return Engine(
@@ -92,11 +90,3 @@ def _open_host(
         opened.callback(store.close)
         tiers.append(store)
     return opened.enter_context(closing(CpuBackend(plan.host, store, plan.threads)))
-
-
-def _open_drafter(runner: ModelRunner, plan: Plan, opened: ExitStack) -> MtpDrafter | None:
-    predictor = runner.model.predictor
-    if predictor is None or predictor.head not in (plan.gpu or plan.host).blocks:
-        return None
-    combine = opened.enter_context(closing(HostMatrix(predictor.combine, plan.threads)))
-    return MtpDrafter(runner, predictor, combine)

@@ -1,15 +1,22 @@
 """A model laid over its backends: the host runs the first layers, and a GPU the rest."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Protocol
 
+import numpy as np
+
 from headrace.arrays import Bytes, Floats
-from headrace.backends.blocks import Attention, GatedDeltaNet, Mixer
+from headrace.backends.caches import exported_bytes
 from headrace.backends.placement import Capacity
-from headrace.backends.protocol import Backend, Batch, HostBackend, Span, Step
+from headrace.backends.protocol import Backend, CacheStore, HostBackend, Span, Step
 from headrace.backends.sampling import SamplingMetadata
 from headrace.experts.counters import TierCounters
-from headrace.models.decoder import Layer, Model
+from headrace.layers.caches import CacheSpec
+from headrace.layers.ops import Embedding
+from headrace.layers.trace import Trace
+from headrace.layers.values import Value
+from headrace.models import Model
 
 
 class Tiers(Protocol):
@@ -20,29 +27,37 @@ class Tiers(Protocol):
     def residency(self) -> dict[int, Bytes]: ...
 
 
-def remember(backend: Backend, mixer: Mixer, batch: Batch) -> None:
-    """All that later tokens need of a layer whose output nobody reads: its KV or its state."""
-    projected = backend.project(batch, mixer.inputs)
-    if isinstance(mixer, Attention):
-        backend.attend(batch, mixer, projected)
-    else:
-        backend.delta_rule(batch, mixer, projected)
+class CacheGroup:
+    """The caches that one page number, or one state slot, spans. An exported unit is their own,
+    in the model's order, however the layers are divided among devices."""
 
+    def __init__(self, stores: dict[CacheSpec, CacheStore], capacity: Capacity) -> None:
+        self._stores = tuple(stores.values())
+        *self._starts, self.unit_bytes = accumulate(
+            (exported_bytes(cache, capacity) for cache in stores), initial=0
+        )
 
-class Stage:
-    """Consecutive layers on one backend. Calling it runs them."""
+    def copy(self, source: int, target: int) -> None:
+        for store in self._stores if source != target else ():
+            store.copy(source, target)
 
-    def __init__(self, backend: Backend, layers: Sequence[Layer]) -> None:
-        self.backend = backend
-        self.layers = tuple(layers)
+    def export(self, unit: int, out: Bytes) -> None:
+        for store, part in zip(self._stores, self._parts(out), strict=False):
+            part[:] = store.export(unit)
 
-    def __call__(self, batch: Batch) -> None:
-        for layer in self.layers:
-            layer.forward(self.backend, batch)
+    def import_(self, unit: int, data: Bytes) -> None:
+        for store, part in zip(self._stores, self._parts(data), strict=False):
+            store.import_(unit, part)
+
+    def _parts(self, data: Bytes) -> list[Bytes]:
+        if len(data) != self.unit_bytes:
+            raise ValueError(f"a unit of these caches has {self.unit_bytes} bytes, not {len(data)}")
+        return np.split(data, self._starts[1:])
 
 
 class ModelRunner:
-    """With a `gpu`, the host runs the first `host_layers` layers."""
+    """With a `gpu`, the host runs the first `host_layers` layers. Each backend must have been
+    given its one of `model.stages`."""
 
     def __init__(
         self,
@@ -52,54 +67,37 @@ class ModelRunner:
         gpu: Backend | None = None,
         *,
         host_layers: int = 0,
+        mtp: bool = False,
         tiers: Iterable[Tiers] = (),
     ) -> None:
         self.model = model
         self.capacity = capacity
         self.host = host
         self.gpu = gpu
-        if gpu is None:
-            self.stages: tuple[Stage, ...] = (Stage(host, model.layers),)
-        else:
-            rest = Stage(gpu, model.layers[host_layers:])
-            self.stages = (
-                (Stage(host, model.layers[:host_layers]), rest) if host_layers else (rest,)
-            )
-        self.last = self.stages[-1]
+        placed = zip((host, gpu), model.stages(host_layers if gpu else None, mtp=mtp), strict=True)
+        self.stages = [(backend, stage) for backend, stage in placed if backend and stage.layers]
         self._tiers = tuple(tiers)
-        self._recurrences = [
-            (stage.backend, layer.mixer)
-            for stage in self.stages
-            for layer in stage.layers
-            if isinstance(layer.mixer, GatedDeltaNet)
-        ]
+        stores = {c: backend.stores[c] for backend, stage in self.stages for c in stage.caches}
+        self.caches = tuple(stores)
+        self.pages = CacheGroup({c: stores[c] for c in stores if c.paged}, capacity)
+        self.states = CacheGroup({c: stores[c] for c in stores if not c.paged}, capacity)
 
-    @property
-    def recurrent(self) -> bool:
-        return bool(self._recurrences)
-
-    def embed(self, tokens: Sequence[int]) -> Floats:
-        return self.host.embed(self.model.embedding, tokens)
+    def lookups(self, trace: Trace, tokens: Sequence[int]) -> dict[Value, Floats]:
+        return {
+            value: self.host.lookup(value.op, tokens)
+            for value in trace.lookups
+            if isinstance(value.op, Embedding)
+        }
 
     def start_step(
         self, spans: Sequence[Span], tokens: Sequence[int], draws: Sequence[SamplingMetadata]
     ) -> Step:
-        hidden = self.embed(tokens)
-        for stage in self.stages[:-1]:
-            batch = stage.backend.batch(spans, hidden)
-            stage(batch)
-            hidden = stage.backend.read_hidden(batch)
-        return self.last.backend.start_step(spans, hidden, self.last, self.model.head, draws)
-
-    def copy_state(self, source: int, target: int) -> None:
-        if source != target:
-            for backend, block in self._recurrences:
-                backend.copy_state(block, source, target)
-
-    def copy_page(self, source: int, target: int) -> None:
-        if source != target:
-            for stage in self.stages:
-                stage.backend.copy_page(source, target)
+        backend, last = self.stages[-1]
+        assert last.step
+        inputs = self.lookups(last.step, tokens)
+        if last.step.input and (first := self.stages[0][1].step):
+            inputs[last.step.input] = self.host.forward(first, spans, self.lookups(first, tokens))
+        return backend.start_step(last.step, spans, inputs, draws)
 
     def counters(self) -> TierCounters:
         return sum((tiers.counters() for tiers in self._tiers), TierCounters())

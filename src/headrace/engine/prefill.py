@@ -1,29 +1,27 @@
-"""Prefill as a resumable job. A window of the prompt passes through one layer at a time, in
-pieces, so that each layer's experts are fetched once per window rather than once per piece."""
+"""Prefill as a resumable job. Each pass takes part of the prompt through one layer at a time, in
+chunks, so that each layer's experts are fetched once a pass rather than once a chunk."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
 from itertools import pairwise
 
 import numpy as np
 
-from headrace.arrays import Floats
-from headrace.backends.blocks import GatedDeltaNet
-from headrace.backends.protocol import Batch, Span
+from headrace.backends.protocol import Prefill, Span
 from headrace.backends.sampling import logprobs_of
-from headrace.engine.model_runner import ModelRunner, Stage, remember
+from headrace.engine.model_runner import ModelRunner
 from headrace.engine.request_state import RequestState
 from headrace.engine.requests import PromptScores
 from headrace.engine.sampling.sampler import not_finite_error
 from headrace.engine.speculative.mtp import MtpDrafter
+from headrace.layers.trace import Stage, Trace
 
 # Logits of a prompt are taken about this many at a time, to keep them out of the memory plan.
 _LOGITS_AT_ONCE = 2**21
 
 
-def cut(start: int, end: int, longest: int, also_at: Iterable[int] = ()) -> list[tuple[int, int]]:
-    cuts = {*range(start, end, longest), end, *(at for at in also_at if start < at < end)}
-    return list(pairwise(sorted(cuts)))
+def cut(start: int, end: int, longest: int) -> list[tuple[int, int]]:
+    return list(pairwise([*range(start, end, longest), end]))
 
 
 class PrefillJob:
@@ -41,86 +39,74 @@ class PrefillJob:
         self.generation = generation
         self._runner = runner
         self._mtp = mtp
-        output_is_read = generation.owes_scores or mtp is not None
-        self._unread_layer = None if output_is_read else runner.model.layers[-1]
         self._longest_pass = longest_pass
         self._publish = publish
         self._report = report
         self._tokens = len(generation.tokens) - 1 - generation.computed
         self.tokens_done = 0.0  # a token counts by the share of the layers it has passed
-        self._pieces = self._run()
+        self._chunks = self._run()
 
     @property
     def fraction(self) -> float:
         return min(1.0, self.tokens_done / self._tokens)
 
     def advance(self) -> bool:
-        """Run one piece. False once there are none left."""
-        return next(self._pieces, False) is None
+        """Run one chunk through one layer. False once there are none left."""
+        return next(self._chunks, False) is None
 
     def close(self) -> None:
-        self._pieces.close()
+        self._chunks.close()
 
     def _run(self) -> Generator[None, None, None]:
-        generation, window = self.generation, self._longest_pass
-        for start, end in cut(generation.computed, len(generation.tokens) - 1, window):
-            yield from self._run_window(start, end)
+        generation, longest = self.generation, self._longest_pass
+        for start, end in cut(generation.computed, len(generation.tokens) - 1, longest):
+            yield from self._run_pass(start, end)
             generation.computed = end
             self._publish(generation)
 
-    def _run_window(self, start: int, end: int) -> Iterator[None]:
-        generation, runner = self.generation, self._runner
-        pages, state = generation.pages, generation.state
-        cuts = cut(start, end, runner.capacity.chunk, generation.snapshots)
-        pieces = [Span(first, last - first, pages, state) for first, last in cuts]
-        hidden: Iterator[Floats] = (runner.embed(generation.tokens[a:b]) for a, b in cuts)
-        with ExitStack() as open_prompts:
-            for stage in runner.stages:
-                backend = stage.backend
-                open_prompts.callback(backend.end_prompt)
-                whole = Span(start, end - start, pages, state)
-                backend.begin_prompt(whole, max(piece.length for piece in pieces))
-                batches = yield from self._run_stage(stage, pieces, hidden)
-                hidden = map(backend.read_hidden, batches)
-            for piece, batch in zip(pieces, batches, strict=True):
-                if generation.owes_scores:
-                    yield from self._score(piece, batch)
+    def _run_pass(self, start: int, end: int) -> Iterator[None]:
+        chunks = [self._span(*bounds) for bounds in cut(start, end, self._runner.capacity.chunk)]
+        with ExitStack() as passes:
+            before = None
+            for backend, stage in self._runner.stages:
+                prefill = backend.begin_prefill(self._span(start, end), chunks[0].length)
+                passes.enter_context(closing(prefill))
+                yield from self._run_stage(prefill, stage, chunks, before)
+                before = prefill
+            for chunk in chunks:
+                if self.generation.owes_scores and stage.head:
+                    yield from self._score(prefill, stage.head, chunk)
                 if self._mtp:
-                    self._mtp.read_piece(generation, piece, batch)
+                    self._mtp.read_chunk(self.generation, prefill, chunk)
                     yield
 
     def _run_stage(
-        self, stage: Stage, pieces: list[Span], hidden: Iterator[Floats]
-    ) -> Generator[None, None, list[Batch]]:
-        backend, snapshots = stage.backend, self.generation.snapshots
-        batches: list[Batch] = []
-        for layer in stage.layers:
-            for index, piece in enumerate(pieces):
-                # Made only now, so that embedding one piece overlaps the GPU's work on another.
-                if index == len(batches):
-                    batches.append(backend.batch([piece], next(hidden)))
-                if layer is self._unread_layer:
-                    remember(backend, layer.mixer, batches[index])
-                else:
-                    layer.forward(backend, batches[index])
-                backend.end_piece(batches[index])
-                slot = snapshots.get(piece.start + piece.length)
-                if slot is not None and isinstance(layer.mixer, GatedDeltaNet):
-                    backend.copy_state(layer.mixer, piece.state, slot)
-                self.tokens_done += piece.length / len(self._runner.model.layers)
+        self, prefill: Prefill, stage: Stage, chunks: list[Span], before: Prefill | None
+    ) -> Iterator[None]:
+        layers, runner = list(stage.layers), self._runner
+        if stage.last_writes and not self.generation.owes_scores:
+            layers[-1] = stage.last_writes
+        for layer in layers:
+            for chunk in chunks:
+                # Read only now, so that it overlaps the GPU's work on the chunk before.
+                inputs = runner.lookups(layer, self.generation.tokens[chunk.start : chunk.end])
+                if before and layer.input and layer is layers[0]:
+                    inputs[layer.input] = before.read(chunk)
+                prefill.run(layer, chunk, inputs)
+                self.tokens_done += chunk.length / len(runner.model.layers)
                 yield
-        if not stage.layers:  # a GPU may hold only the head
-            batches = [backend.batch([piece], next(hidden)) for piece in pieces]
-        return batches
 
-    def _score(self, piece: Span, batch: Batch) -> Iterator[None]:
-        generation, model = self.generation, self._runner.model
-        request = generation.request
-        at_once = max(1, _LOGITS_AT_ONCE // model.vocabulary_size)
-        first = max(generation.scored, piece.start)
-        for start, end in cut(first, max(first, piece.start + piece.length), at_once):
-            rows = range(start - piece.start, end - piece.start)
-            logits = self._runner.last.backend.logits(batch, model.head, rows)
+    def _span(self, start: int, end: int) -> Span:
+        generation = self.generation
+        snapshots = [(at, slot) for at, slot in generation.snapshots.items() if start < at <= end]
+        return Span(start, end - start, generation.pages, generation.state, snapshots=snapshots)
+
+    def _score(self, prefill: Prefill, head: Trace, chunk: Span) -> Iterator[None]:
+        generation, request = self.generation, self.generation.request
+        at_once = max(1, _LOGITS_AT_ONCE // self._runner.model.vocabulary_size)
+        first = max(generation.scored, chunk.start)
+        for start, end in cut(first, max(first, chunk.end), at_once):
+            logits = prefill.logits(head, start, end)
             if not np.isfinite(logits.max(axis=1)).all():
                 raise not_finite_error()
             logprobs = None

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from headrace.backends.blocks import MoE
+from headrace.backends.cpu.ops.moe import LABEL as EXPERTS
+from headrace.backends.protocol import Lap
 from headrace.engine import Engine
-from headrace.measure.stopwatch import EXPERTS, Lap, Stopwatch
+from headrace.measure.stopwatch import Stopwatch
 from headrace.measure.timing import run_pass
-from headrace.measure.traffic import dense_bytes, expert_bytes
+from headrace.measure.traffic import expert_bytes
 from headrace.measure.workload import Workload
-from headrace.models.decoder import Model
+from headrace.models import Model
 
 Kind = Literal["operation", "transfer", "wait", "remainder"]
 
@@ -49,7 +50,7 @@ def profile(engine: Engine, stopwatch: Stopwatch, workload: Workload) -> Profile
     laps = [lap for ended, lap in stopwatch.laps if begin < ended <= end]
     parts = [*_mean_parts(laps, steps), *_mean_parts(stopwatch.kernels, KERNEL_STEPS)]
     if not on_gpu:  # with a GPU, the counters mix both devices' experts
-        counted = _mixture_bytes(engine.model, counters.uses / steps)
+        counted = _moe_bytes(engine.model, counters.uses / steps)
         parts = [replace(p, nbytes=counted) if p.label == EXPERTS else p for p in parts]
     parts.sort(key=lambda part: -part.seconds)
     step_seconds = (end - begin) / steps
@@ -75,8 +76,7 @@ def _kind(label: str) -> Kind:
     return "wait" if label.startswith("wait") else "operation"
 
 
-def _mixture_bytes(model: Model, uses: float) -> float | None:
+def _moe_bytes(model: Model, uses: float) -> float | None:
     routed = expert_bytes(model, uses)
-    moes = [layer.feed_forward for layer in model.layers]
-    dense = sum(dense_bytes(block) for block in moes if isinstance(block, MoE))
+    dense = sum(moe.dense_bytes for layer in model.layers for moe in layer.moes)
     return None if routed is None else dense + routed

@@ -2,21 +2,15 @@
 
 from statistics import fmean
 
-from headrace.backends.blocks import Block, MoE, matrices_of
 from headrace.experts.counters import TierCounters
-from headrace.models.decoder import Model
+from headrace.models import Model
 
 GB = 1e9
 
 
-def dense_bytes(block: Block) -> int:
-    return sum(matrix.nbytes for matrix in matrices_of(block))
-
-
 def expert_bytes(model: Model, uses: float) -> float | None:
     """None where the model has experts but no use was counted."""
-    blocks = [layer.feed_forward for layer in model.layers]
-    sizes = [block.experts.expert_bytes for block in blocks if isinstance(block, MoE)]
+    sizes = [moe.experts.expert_bytes for layer in model.layers for moe in layer.moes]
     if not sizes:
         return 0
     return uses * fmean(sizes) if uses else None
@@ -24,8 +18,7 @@ def expert_bytes(model: Model, uses: float) -> float | None:
 
 def weight_bytes(model: Model, steps: int, counters: TierCounters) -> float | None:
     """Every dense matrix once a step, and every counted use of an expert."""
-    blocks: list[Block] = [block for layer in model.layers for block in layer.blocks]
-    dense = sum(dense_bytes(block) for block in blocks) + dense_bytes(model.head)
+    dense = sum(op.dense_bytes for op in model.stages()[0].ops)
     routed = expert_bytes(model, counters.uses)
     return None if routed is None else steps * dense + routed
 

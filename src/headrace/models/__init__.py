@@ -1,5 +1,6 @@
-"""One file per architecture, written against the backends' operations."""
+"""One file for each family, in `families/`, written in the operations of `layers/`."""
 
-from headrace.models.architectures import build_model
+from headrace.models.model import Model
+from headrace.models.registry import build_model
 
-__all__ = ["build_model"]
+__all__ = ["Model", "build_model"]

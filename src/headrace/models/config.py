@@ -1,119 +1,146 @@
-"""A model's hyper-parameters, by their config.json names, from either container."""
+"""A model's hyper-parameters, from either container, with a record of which were read."""
 
-from typing import Any
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, Self
 
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
 from headrace.errors import ModelError
 
-# Each follows the architecture's name and a dot.
-GGUF_KEYS = {
-    "hidden_size": "embedding_length",
-    "num_hidden_layers": "block_count",
-    "mtp_num_hidden_layers": "nextn_predict_layers",
-    "max_position_embeddings": "context_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "num_experts_per_tok": "expert_used_count",
-    "norm_topk_prob": "expert_weights_norm",
-    "rope_theta": "rope.freq_base",
-    "rope_type": "rope.scaling.type",
-    "factor": "rope.scaling.factor",
-    "linear_num_key_heads": "ssm.group_count",
-    "linear_num_value_heads": "ssm.time_step_rank",
-    "linear_key_head_dim": "ssm.state_size",
-    "linear_value_head_dim": "ssm.state_size",
-    "linear_conv_kernel_dim": "ssm.conv_kernel",
-    "attention_multiplier": "attention.scale",
-    "embedding_multiplier": "embedding_scale",
-    "residual_multiplier": "residual_scale",
-    "logits_scaling": "logit_scale",
-}
-# Settings that change results in ways no backend implements, with their harmless values.
-NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+Allowed = Mapping[str, tuple[object, ...]]
+
+# Keys that change the results, with their harmless values. A family that implements one reads it.
+NEUTRAL: Allowed = {
     "hidden_act": ("silu", "swish"),
     "use_sliding_window": (False,),
-    "attn_output_gate": (True,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "use_bidirectional_attention": (False,),
     "attention.sliding_window": (0,),
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
-    "attn_logit_softcapping": (0,),
-    "final_logit_softcapping": (0,),
     "expert_weights_scale": (0, 1),
     "expert_gating_func": (0, 1),
     "rope.scaling.attn_factor": (1,),
     "rope.scale_linear": (0, 1),
     "prism.hadamard.version": (),
 }
+# Keys of training, of other tools and of other modalities, and sizes that the tensors show.
+HARMLESS = re.compile(
+    r"""_.* | architectures | model_type | auto_map | (torch_)?dtype | transformers.* | unsloth.*
+    | use_cache | cache_implementation | initializer_range | pretraining_tp | .*dropout | id2label
+    | label2id | return_dict | router_(aux_loss_coef|jitter_noise) | output_router_logits
+    | .*_token_(id|index) | (vision|audio|quantization)_config | mm_tokens_per_image | vision\..*
+    | vocab_size | .*intermediate_size | num_(local_)?experts | .*feed_forward_length
+    | expert_count | attention\.value_length | pooling_type""",
+    re.VERBOSE,
+)
+
+
+class Key(NamedTuple):
+    """What each container calls a setting. GGUF's name follows the architecture and a dot."""
+
+    json: str = ""
+    gguf: str = ""
 
 
 class ModelConfig:
-    """A name that is not in GGUF_KEYS is looked up as it is, in both containers."""
+    def __init__(self, values: Mapping[str, Any], source: str, gguf_prefix: str | None) -> None:
+        self.is_gguf = gguf_prefix is not None
+        self._values = {name: value for name, value in values.items() if name}  # "" is no key
+        self._source = source
+        self._gguf_prefix = gguf_prefix
+        self._read: set[str] = set()
 
-    def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
-        self.architecture = architecture
-        self._checkpoint = checkpoint
-        self._config = dict(checkpoint.config)
-        for section in ("text_config", "rope_scaling", "rope_parameters"):
-            nested = self._config.get(section) or {}
-            if not isinstance(nested, dict):
-                raise self.invalid(section, "an object")
-            self._config.update(nested)
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, architecture: str, defaults: Mapping[str, Any]) -> Self:
+        """`defaults` stand in for what a config.json leaves out."""
+        if not checkpoint.folder:
+            prefix, metadata = f"{architecture}.", checkpoint.metadata
+            own = (key for key in metadata if key.startswith(prefix) or key in NEUTRAL)
+            values = {key.removeprefix(prefix): metadata[key] for key in own}
+            return cls(values, str(checkpoint.files[0]), prefix)
+        values, source = dict(checkpoint.config), str(checkpoint.folder / "config.json")
+        text = cls(values, source, None).section("text_config")
+        values.pop("text_config", None)
+        # A multimodal config can tie the head at either of its levels.
+        tied = {key: True for key in ["tie_word_embeddings"] if values.get(key)}
+        return cls({**defaults, **values, **text, **tied}, source, None)
 
-    def get(self, name: str, default: Any = None) -> Any:
-        if self._checkpoint.is_gguf:
-            metadata = self._checkpoint.metadata
-            value = metadata.get(self._key(name), metadata.get(name))
-        else:
-            value = self._config.get(name)
+    def over(self, values: Mapping[str, Any]) -> Self:
+        """The same checks and messages for a part of config.json."""
+        return type(self)(values, self._source, None)
+
+    def has(self, key: Key) -> bool:
+        """True for a null as well."""
+        return self._name(key) in self._values
+
+    def get(self, key: Key, default: Any = None) -> Any:
+        self._read.add(self._name(key))
+        value = self._values.get(self._name(key))
         return default if value is None else value
 
-    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
-        value = self.get(name, default)
+    def section(self, name: str) -> dict[str, Any]:
+        if not isinstance(values := self.get(Key(name)) or {}, dict):
+            raise self.invalid(Key(name), "an object")
+        return values
+
+    def count(self, key: Key, default: int | None = None, least: int = 1) -> int:
+        value = self.get(key, default)
         if type(value) is not int or not least <= value < 1 << 31:
-            raise self.invalid(name, f"a whole number from {least} up")
+            raise self.invalid(key, f"a whole number from {least} up")
         return value
 
-    def number(self, name: str, default: float | None = None) -> float:
-        value = self.get(name, default)
+    def count_in(self, layer: int, key: Key, default: int | None = None) -> int:
+        """For a key that may hold one number for each layer."""
+        values = self.get(key)
+        if values is None or isinstance(values, str | dict) or not hasattr(values, "__len__"):
+            return self.count(key, default)
+        if layer >= len(values) or not str(values[layer]).isdigit() or not int(values[layer]):
+            raise self.invalid(key, f"a whole number from 1 up in layer {layer}")
+        return int(values[layer])
+
+    def number(self, key: Key, default: float | None = None) -> float:
+        """The default is for an absent key. A null is refused, as transformers fails on one."""
+        value = self.get(key, None if self.has(key) else default)
         if type(value) not in (int, float) or not 1e-30 < value < 1e30:
-            raise self.invalid(name, "a positive number")
+            raise self.invalid(key, "a positive number")
         return float(value)
 
-    @property
-    def may_tie_head(self) -> bool:
-        """A multimodal config can say so at either of its levels."""
-        key = "tie_word_embeddings"
-        return bool(self._checkpoint.is_gguf or self._checkpoint.config.get(key) or self.get(key))
-
-    def invalid(self, name: str, expected: str) -> ModelError:
-        value = self.get(name)
-        found = "missing" if value is None else shown(value)
+    def invalid(self, key: Key, expected: str) -> ModelError:
+        value = self.get(key)
+        found = shown(value) if value is not None else "null" if self.has(key) else "missing"
         return ModelError(
-            f"{self._source} needs {expected} for {self._key(name)}, which is {found}. "
-            "Download or convert the model again."
+            f"{self._source} needs {expected} for {self._shown(self._name(key))}, which is "
+            f"{found}. Download or convert the model again."
         )
 
-    def unsupported(self, name: str) -> ModelError:
+    def unsupported(self, key: Key) -> ModelError:
         return ModelError(
-            f"{self._source} sets {self._key(name)} to {shown(self.get(name))}, which is not "
-            "supported. Use a release of the model without it."
+            f"{self._source} sets {self._shown(self._name(key))} to {shown(self.get(key))}, which "
+            "is not supported. Use a release of the model without it."
         )
 
-    def refuse_unsupported(self) -> None:
-        for name, neutral in NEUTRAL_VALUES.items():
-            if self.get(name) not in (None, *neutral):
-                raise self.unsupported(name)
+    def account_for_unread(self, fixed: Allowed, ignored: Collection[str]) -> list[str]:
+        """Refuse an unread key that is known to change the results. Returns a note on the rest."""
+        unknown = []
+        for name, value in self._values.items():
+            if name in self._read or value is None:
+                continue
+            if (allowed := fixed.get(name, NEUTRAL.get(name))) is not None:
+                if not isinstance(value, str | int | float) or value not in allowed:
+                    raise self.unsupported(Key(name, name))
+            elif value is not False and name not in ignored and not HARMLESS.fullmatch(name):
+                unknown.append(shown(self._shown(name)))
+        if not unknown:
+            return []
+        more = f" and {len(unknown) - 8} more" if len(unknown) > 8 else ""
+        return [f"Settings that this architecture does not use: {', '.join(unknown[:8])}{more}."]
 
-    @property
-    def _source(self) -> str:
-        checkpoint = self._checkpoint
-        return str(checkpoint.folder / "config.json" if checkpoint.folder else checkpoint.files[0])
+    def _name(self, key: Key) -> str:
+        return key.gguf if self.is_gguf else key.json
 
-    def _key(self, name: str) -> str:
-        if not self._checkpoint.is_gguf or name in self._checkpoint.metadata:
-            return name
-        return f"{self.architecture}.{GGUF_KEYS.get(name, name)}"
+    def _shown(self, name: str) -> str:
+        return (self._gguf_prefix or "") + name

@@ -1,65 +1,100 @@
-"""The decoder stack that every architecture fills in."""
+"""What every family starts from: an embedding, a stack of layers and a head."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from headrace.backends.blocks import MLP, Attention, Embedding, LMHead, Mixer, MoE, RMSNorm
-from headrace.backends.protocol import Batch, Operations
-from headrace.checkpoint.tensor import Tensor
+from headrace.checkpoint.container import Checkpoint
+from headrace.errors import ModelError
+from headrace.layers.ops import Embedding, Linear, RMSNorm
+from headrace.layers.values import Value
+from headrace.models.config import Allowed, Key, ModelConfig
+from headrace.models.loader import Name, WeightLoader
+from headrace.models.model import MTP, Model
 
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    mixer: Mixer
-    feed_forward: MLP | MoE
-    residual_scale: float = 1.0
-
-    @property
-    def blocks(self) -> tuple[Mixer, MLP | MoE]:
-        return self.mixer, self.feed_forward
-
-    def forward(self, ops: Operations, batch: Batch) -> None:
-        projected = ops.project(batch, self.mixer.inputs)
-        if isinstance(self.mixer, Attention):
-            mixed = ops.attend(batch, self.mixer, projected)
-        else:
-            mixed = ops.delta_rule(batch, self.mixer, projected)
-        ops.add_projection(batch, self.mixer.output, mixed, self.residual_scale)
-        if isinstance(self.feed_forward, MoE):
-            ops.add_mixture(batch, self.feed_forward, self.residual_scale)
-        else:
-            ops.add_feed_forward(batch, self.feed_forward, self.residual_scale)
+LAYERS = Key("num_hidden_layers", "block_count")
+MTP_LAYERS = Key("mtp_num_hidden_layers", "nextn_predict_layers")
 
 
-@dataclass(frozen=True, eq=False)
-class MTP:
-    """A multi-token prediction (MTP) block, which guesses the token after the next.
+class Decoder(ABC):
+    """A family writes `layer`, and overrides whatever else it does differently."""
 
-    Its input is `combine` applied to two vectors side by side: the next token's embedding through
-    `embedding_norm`, then the model's residual stream through the model's head norm and then
-    `hidden_norm`. `layer` is attention with a KV cache of its own. `head` has its own norm and
-    the model's matrix; to guess further, its norm takes the place of the model's.
-    """
+    gguf_names: ClassVar[tuple[str, ...]] = ()  # its general.architecture
+    model_types: ClassVar[tuple[str, ...]] = ()  # its model_type in config.json
+    defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' own, for keys that are left out
+    fixed: ClassVar[Allowed] = {}  # keys that it defines but are implemented for these values only
+    ignored: ClassVar[tuple[str, ...]] = ()  # keys that it defines, and that change nothing
+    norms_add_one: ClassVar[bool] = False  # as trained; llama.cpp's converter adds it to them
 
-    embedding_norm: RMSNorm
-    hidden_norm: RMSNorm
-    combine: Tensor
-    layer: Layer
-    head: LMHead
+    def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
+        self.architecture = architecture
+        self.is_gguf = checkpoint.is_gguf
+        self.config = ModelConfig.of(checkpoint, architecture, self.defaults)
+        self.weights = WeightLoader(checkpoint)
+        self.hidden = self.config.count(Key("hidden_size", "embedding_length"))
+        epsilon = Key("rms_norm_eps", "attention.layer_norm_rms_epsilon")
+        self.epsilon = self.config.number(epsilon, 1e-6)
+        self.depth = self._count_layers()
+        self.table = self.weights.plain(
+            Name("token_embd", "embed_tokens").dot("weight"), None, self.hidden
+        )
 
+    @classmethod
+    def fits(cls, checkpoint: Checkpoint) -> bool:
+        """Whether a checkpoint that has one of its names is its own."""
+        return True
 
-@dataclass(frozen=True, eq=False)
-class Model:
-    architecture: str
-    trained_context: int
-    embedding: Embedding
-    layers: tuple[Layer, ...]
-    head: LMHead
-    predictor: MTP | None = None
+    def embed(self) -> Value:
+        return Embedding(self.table)()
 
-    @property
-    def hidden_size(self) -> int:
-        return self.embedding.table.shape[1]
+    @abstractmethod
+    def layer(self, w: WeightLoader, h: Value) -> Value:
+        """From one layer's input to its output. `w` has that layer's tensors."""
 
-    @property
-    def vocabulary_size(self) -> int:
-        return self.head.matrix.shape[0]
+    def final_norm(self, h: Value) -> Value:
+        return self.norm(self.weights, Name("output_norm", "norm"))(h)
+
+    def lm_head(self) -> Linear:
+        name = Name("output", "lm_head")
+        may_tie = self.config.get(Key("tie_word_embeddings")) or self.is_gguf
+        if may_tie and not self.weights.has(name.dot("weight")):
+            return Linear(self.table)
+        return self.weights.linear(name, self.table.shape[0], self.hidden)
+
+    def head(self, x: Value) -> Value:
+        return self.lm_head()(x)
+
+    def mtp(self, normalised: Value) -> MTP | None:
+        """`normalised` is what the head reads. None if the file has no such block."""
+        return None
+
+    def norm(self, w: WeightLoader, name: Name, width: int | None = None) -> RMSNorm:
+        weight = w.plain(name.dot("weight"), width or self.hidden)
+        return RMSNorm(weight, self.epsilon, float(self.norms_add_one and not self.is_gguf))
+
+    def build(self) -> Model:
+        streams = [self.embed()]
+        for index in range(self.depth):
+            streams.append(self.layer(self.weights.layer(index), streams[-1]))
+        normalised = self.final_norm(streams[-1])
+        context = self.config.count(Key("max_position_embeddings", "context_length"))
+        model = Model(
+            self.architecture, context, tuple(streams[1:]), self.head(normalised), self.is_gguf
+        )
+        try:
+            model = replace(model, mtp=self.mtp(normalised))
+        except ModelError as error:  # the model's own answers do not depend on the block
+            model = replace(model, mtp_problem=f"The MTP block cannot be used. {error}")
+        notes = self.config.account_for_unread(self.fixed, self.ignored)
+        self.weights.refuse_leftovers()
+        return replace(model, notes=tuple(notes))
+
+    def _count_layers(self) -> int:
+        depth, extra = self.config.count(LAYERS), self.config.count(MTP_LAYERS, 0, least=0)
+        if not (self.is_gguf and extra):
+            return depth
+        if extra >= depth:
+            raise self.config.invalid(LAYERS, "more blocks than the MTP's")
+        self.weights.ignore_layers_from(depth - extra)
+        return depth - extra

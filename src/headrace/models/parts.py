@@ -1,128 +1,141 @@
-"""The blocks that architectures have in common, built from a checkpoint."""
+"""The parts that families share, under the names that Llama gave their tensors and settings."""
 
 from collections.abc import Callable
 
-from headrace.backends.blocks import (
+from headrace.checkpoint.expert_set import ExpertSet
+from headrace.checkpoint.slices import Stack
+from headrace.checkpoint.tensor import Tensor
+from headrace.layers.caches import Full, Window
+from headrace.layers.ops import (
     MLP,
+    SWIGLU,
+    Activation,
     Attention,
-    Embedding,
-    GatedUnit,
-    LMHead,
-    MoE,
-    Projection,
-    RMSNorm,
+    Linear,
+    MergedLinear,
     RoPE,
+    Router,
 )
-from headrace.models.config import ModelConfig
-from headrace.models.decoder import Layer, Model
-from headrace.models.loader import Place, WeightLoader
-from headrace.models.rope import build_rotary
+from headrace.layers.values import Value
+from headrace.models.config import Key
+from headrace.models.decoder import Decoder
+from headrace.models.loader import Name, WeightLoader
+from headrace.models.rope import rope
+
+ATTENTION_NORM = Name("attn_norm", "input_layernorm")
+MLP_NORM = Name("ffn_norm", "post_attention_layernorm")
+HEADS = Key("num_attention_heads", "attention.head_count")
+KV_HEADS = Key("num_key_value_heads", "attention.head_count_kv")
+HEAD_DIM = Key("head_dim", "attention.key_length")
+SLIDING_WINDOW = Key("sliding_window", "attention.sliding_window")
+TOP_K = Key("num_experts_per_tok", "expert_used_count")
 
 
-class Parts:
-    """An architecture sets the attributes in which it is unusual, then asks for blocks."""
+def attention(
+    model: Decoder,
+    w: WeightLoader,
+    x: Value,
+    *,
+    rope: Callable[[Decoder, int], RoPE] = rope,
+    window: int = 0,
+    qkv_bias: bool = False,
+    head_norms: bool = False,
+    gated: bool = False,
+    score_scale: float | None = None,
+) -> Value:
+    """Self-attention with its input and output projections. `rope` is given the head's width."""
+    config, w = model.config, w.within(Name(safetensors="self_attn"))
+    heads = config.count_in(w.index, HEADS)
+    kv_heads = config.count_in(w.index, KV_HEADS, heads)
+    head_dim = config.count(HEAD_DIM, model.hidden // heads)
+    if heads % kv_heads:
+        raise config.invalid(KV_HEADS, f"a divisor of the {heads} heads")
+    bias = bool(config.get(Key("attention_bias"))) and not qkv_bias
+    rows = {
+        Name("attn_q", "q_proj"): heads * head_dim * (2 if gated else 1),
+        Name("attn_k", "k_proj"): kv_heads * head_dim,
+        Name("attn_v", "v_proj"): kv_heads * head_dim,
+    }
+    # The shapes vouch for head_dim before anything is sized by it.
+    qkv = MergedLinear(tuple(w.linears(rows, x.width, Name("attn_qkv"), bias or qkv_bias)))
+    attend = Attention(
+        heads=heads,
+        cache=Window(kv_heads, head_dim, window) if window else Full(kv_heads, head_dim),
+        score_scale=score_scale or head_dim**-0.5,
+        rope=rope(model, head_dim),
+        query_norm=model.norm(w, Name("attn_q_norm", "q_norm"), head_dim) if head_norms else None,
+        key_norm=model.norm(w, Name("attn_k_norm", "k_norm"), head_dim) if head_norms else None,
+        gated=gated,
+    )
+    output = w.linear(Name("attn_output", "o_proj"), model.hidden, heads * head_dim, bias)
+    return output(attend(qkv(x)))
 
-    def __init__(self, settings: ModelConfig, weights: WeightLoader) -> None:
-        self.settings = settings
-        self.weights = weights
-        self.hidden = settings.count("hidden_size")
-        self.epsilon = settings.number("rms_norm_eps", 1e-6)
-        self.norm_offset = 0.0
-        self.rotary_share = 1.0
-        self.rotary_interleaved = False
-        self._rotary: RoPE | None = None
 
-    def norm(self, role: str, place: Place | None, width: int | None = None) -> RMSNorm:
-        weight = self.weights.plain(role, place, width or self.hidden)
-        return RMSNorm(weight, self.epsilon, self.norm_offset)
+def mlp(
+    model: Decoder,
+    w: WeightLoader,
+    activation: Activation = SWIGLU,
+    name: Name = Name("", "mlp"),  # noqa: B008
+) -> MLP:
+    """In GGUF, `name` follows the name of each matrix."""
+    bias = bool(model.config.get(Key("mlp_bias")))
 
-    def attention(
-        self,
-        place: Place,
-        *,
-        head_norms: bool = False,
-        gated: bool = False,
-        score_scale: float | None = None,
-    ) -> Attention:
-        settings, weights = self.settings, self.weights
-        heads = settings.count("num_attention_heads")
-        kv_heads = settings.count("num_key_value_heads", heads)
-        head_dim = settings.count("head_dim", self.hidden // heads)
-        if heads % kv_heads:
-            raise settings.invalid("num_key_value_heads", f"a divisor of the {heads} heads")
-        rows = {
-            "attn_q": heads * head_dim * (2 if gated else 1),
-            "attn_k": kv_heads * head_dim,
-            "attn_v": kv_heads * head_dim,
-        }
-        # The shapes vouch for head_dim before anything is sized by it.
-        matrices = weights.matrices(rows, place, self.hidden, fused="attn_qkv")
-        self._rotary = self._rotary or build_rotary(
-            settings, weights, head_dim, self.rotary_share, self.rotary_interleaved
-        )
-        return Attention(
-            inputs=Projection(self.norm("attn_norm", place), tuple(matrices)),
-            output=weights.take("attn_output", place, self.hidden, heads * head_dim),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            score_scale=score_scale or head_dim**-0.5,
-            rotary=self._rotary,
-            query_norm=self.norm("attn_q_norm", place, head_dim) if head_norms else None,
-            key_norm=self.norm("attn_k_norm", place, head_dim) if head_norms else None,
-            gated=gated,
-        )
+    def linear(part: str, rows: int | None, columns: int) -> Linear:
+        own = Name(f"ffn_{part}{name.gguf}", name.dot(f"{part}_proj").safetensors)
+        return w.linear(own, rows, columns, bias)
 
-    def feed_forward(self, place: Place) -> MLP:
-        return MLP(self.norm("ffn_norm", place), self._gated_unit(place, ""))
+    gate = linear("gate", None, model.hidden)
+    up = linear("up", gate.width(), model.hidden)
+    return MLP(gate, up, linear("down", model.hidden, gate.width()), activation)
 
-    def has_experts(self, place: Place) -> bool:
-        return self.weights.has("ffn_gate_inp", place)
 
-    def moe(self, place: Place, *, renormalise: bool = True, shared: bool = False) -> MoE:
-        take = self.weights.take
-        router = take("ffn_gate_inp", place, None, self.hidden)
-        experts = router.shape[0]
-        top_k = self.settings.count("num_experts_per_tok")
-        if top_k > experts:
-            raise self.settings.invalid("num_experts_per_tok", f"at most the {experts} experts")
-        return MoE(
-            layer=place.index,
-            norm=self.norm("ffn_norm", place),
-            router=router,
-            experts=self.weights.experts(place, experts, self.hidden),
-            top_k=top_k,
-            renormalise=renormalise,
-            shared=self._gated_unit(place, "_shexp") if shared else None,
-            shared_gate=take("ffn_gate_inp_shexp", place, 1, self.hidden) if shared else None,
-        )
+def router(model: Decoder, w: WeightLoader, name: Name, *, renormalise: bool = True) -> Router:
+    gate, top_k = w.linear(name, None, model.hidden), model.config.count(TOP_K)
+    if top_k > gate.width():
+        raise model.config.invalid(TOP_K, f"at most the {gate.width()} experts")
+    return Router(gate, top_k, renormalise)
 
-    def model(
-        self,
-        layer: Callable[[Place], Layer],
-        embedding_scale: float = 1.0,
-        logit_scale: float = 1.0,
-    ) -> Model:
-        settings, weights = self.settings, self.weights
-        depth = settings.count("num_hidden_layers")
-        if weights.is_gguf and (extra := settings.count("mtp_num_hidden_layers", 0, least=0)):
-            if extra >= depth:
-                raise settings.invalid("num_hidden_layers", "more blocks than the predictor's")
-            depth -= extra
-            weights.ignore_layers_from(depth)
 
-        table = weights.plain("token_embd", None, None, self.hidden)
-        tied = settings.may_tie_head and not weights.has("output")
-        matrix = table if tied else weights.take("output", None, *table.shape)
-        return Model(
-            architecture=settings.architecture,
-            trained_context=settings.count("max_position_embeddings"),
-            embedding=Embedding(table, embedding_scale),
-            layers=tuple(layer(Place(index)) for index in range(depth)),
-            head=LMHead(self.norm("output_norm", None), matrix, logit_scale),
-        )
+def experts(
+    w: WeightLoader,
+    router: Router,
+    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
+    separate: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> ExpertSet:
+    """Safetensors has the `stacked` tensors, or else the `separate` ones under `experts.N`."""
+    count, hidden = router.gate.weight.shape
+    gate_up = Name("ffn_gate_up_exps.weight", stacked[0])
+    down = Name("ffn_down_exps.weight", stacked[1])
+    if not w.has(down) and (not w.is_gguf or w.has(Name("ffn_down.0.weight"))):
+        downs = _one_by_one(w, count, "down", separate[2], hidden, None)
+        shape = downs[0].shape[::-1]
+        gates = _one_by_one(w, count, "gate", separate[0], *shape)
+        return ExpertSet(gates, _one_by_one(w, count, "up", separate[1], *shape), downs)
+    stack = w.take(down, count, hidden, None)
+    width = stack.shape[2]
+    if w.has(gate_up) or not w.is_gguf:
+        both = w.take(gate_up, count, 2 * width, hidden)
+        gate, up = Stack(both, range(width)), Stack(both, range(width, 2 * width))
+    else:
+        gate = Stack(w.take(Name("ffn_gate_exps.weight"), count, width, hidden))
+        up = Stack(w.take(Name("ffn_up_exps.weight"), count, width, hidden))
+    return ExpertSet(gate, up, Stack(stack))
 
-    def _gated_unit(self, place: Place, suffix: str) -> GatedUnit:
-        gate = self.weights.take(f"ffn_gate{suffix}", place, None, self.hidden)
-        up = self.weights.take(f"ffn_up{suffix}", place, *gate.shape)
-        return GatedUnit(gate, up, self.weights.take(f"ffn_down{suffix}", place, *gate.shape[::-1]))
+
+def _one_by_one(
+    w: WeightLoader, count: int, part: str, spelt: str, *shape: int | None
+) -> list[Tensor]:
+    tensors = [
+        w.take(Name(f"ffn_{part}.{i}.weight", f"experts.{i}.{spelt}.weight"), *shape)
+        for i in range(count)
+    ]
+    for tensor in tensors:
+        if _format_of(tensor) != _format_of(tensors[0]):
+            raise w.unreadable(tensor.name, "is stored unlike its layer's first expert")
+    return tensors
+
+
+def _format_of(tensor: Tensor) -> tuple[object, ...]:
+    scales = tensor.scales
+    layout = scales and (scales.quant_type, scales.tile_rows, scales.tile_columns)
+    return tensor.shape, tensor.quant_type, layout, tensor.factor is None

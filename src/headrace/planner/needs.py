@@ -1,16 +1,16 @@
 """The memory that one set of sizes would take on each device."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from headrace.backends.blocks import Block, GatedDeltaNet, MoE
-from headrace.backends.cpu.footprint import footprint as cpu_footprint
+from headrace.backends.cpu.loaded import Loaded
 from headrace.backends.placement import PAGE_TOKENS, Capacity, Footprint, Placement
 from headrace.checkpoint.expert_set import ExpertSet
 from headrace.errors import RequestError
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
-from headrace.models.decoder import Model
+from headrace.layers.caches import CacheSpec, Recurrent, Window
+from headrace.models import Model
 from headrace.planner.engine_args import EngineArgs
 from headrace.sizes import MIB
 
@@ -33,7 +33,7 @@ class Sizes:
 
     context: int
     chunk: int
-    window: int
+    pass_tokens: int
     spare_states: int
     host_layers: int
 
@@ -42,30 +42,21 @@ class Needs:
     """Footprints of one model under one user's wishes, remembered as the planner searches."""
 
     def __init__(self, model: Model, engine_args: EngineArgs, threads: int, resident: int) -> None:
-        if engine_args.speculate == "mtp" and not model.predictor:
-            raise RequestError("This model has no MTP block; use --speculate lookup or auto")
+        if engine_args.speculate == "mtp" and not model.mtp:
+            raise RequestError(f"{model.mtp_problem} Use --speculate lookup or auto.")
         self.model, self.engine_args, self.threads = model, engine_args, threads
         self.layers = len(model.layers)
-        self.moes = [
-            layer.feed_forward for layer in model.layers if isinstance(layer.feed_forward, MoE)
-        ]
-        self._predictor = model.predictor if engine_args.speculate in ("auto", "mtp") else None
-        self._recurrent = any(isinstance(layer.mixer, GatedDeltaNet) for layer in model.layers)
+        self._with_mtp = engine_args.speculate in ("auto", "mtp")
+        self.whole = model.stages(mtp=self._with_mtp)[0]
+        self.moes = [moe for layer in model.layers for moe in layer.moes]
         self._process = max(resident, self._usual_process_bytes())
         self.ram = cache(self._ram)
         self.vram = cache(self._vram)
 
     def placements(self, sizes: Sizes) -> tuple[Placement, Placement | None]:
-        """The head goes with the last layer."""
-        blocks: list[Block] = [block for layer in self.model.layers for block in layer.blocks]
-        blocks.append(self.model.head)
-        if self._predictor:
-            blocks += [*self._predictor.layer.blocks, self._predictor.head]
-        whole = Placement(self.model.hidden_size, tuple(blocks), self._capacity(sizes))
-        if sizes.host_layers == self.layers:
-            return whole, None
-        cut = sum(len(layer.blocks) for layer in self.model.layers[: sizes.host_layers])
-        return replace(whole, blocks=whole.blocks[:cut]), replace(whole, blocks=whole.blocks[cut:])
+        capacity = self._capacity(sizes)
+        host, gpu = self.model.stages(sizes.host_layers, mtp=self._with_mtp)
+        return Placement(host, capacity), Placement(gpu, capacity) if gpu.layers else None
 
     def staging(self, sizes: Sizes) -> tuple[int, int]:
         """The least and the most RAM that the tier behind the GPU can use."""
@@ -73,19 +64,20 @@ class Needs:
         if not gpu or not gpu.moes:
             return 0, 0
         rows = gpu.capacity.step_rows
-        at_once = max(min(len(block.experts), block.top_k * rows) for block in gpu.moes)
+        at_once = max(min(len(moe.experts), moe.top_k * rows) for moe in gpu.moes)
         return least_slot_bytes(experts_of(gpu), at_once), full_slot_bytes(experts_of(gpu))
 
     def _ram(self, sizes: Sizes) -> Footprint:
         """The whole process, with the slots of the CPU's layers and those behind the GPU."""
         host, gpu = self.placements(sizes)
-        own = cpu_footprint(host, self.threads)
-        embeddings = 2 * sizes.chunk * self.model.hidden_size * 4
+        own = Loaded(host, self.threads).footprint()
+        # A chunk's looked-up rows, and the copy of its stream that goes on to the GPU.
+        lookups = max(sum(value.width for value in layer.lookups) for layer in self.model.layers)
+        embeddings = 4 * sizes.chunk * (2 * lookups + self.whole.stream_width)
         engine = ENGINE_BYTES + sizes.context * ENGINE_BYTES_PER_TOKEN + self.engine_args.other_ram
         least_staging, full_staging = self.staging(sizes)
         return replace(
             own,
-            dense=own.dense + (self._predictor.combine.nbytes if self._predictor else 0),
             workspace=own.workspace + embeddings,
             runtime=own.runtime + self._process + engine + (self.vram(sizes).host if gpu else 0),
             least_slot_bytes=own.least_slot_bytes + least_staging,
@@ -93,33 +85,45 @@ class Needs:
         )
 
     def _vram(self, sizes: Sizes) -> Footprint:
-        from headrace.backends.cuda.footprint import footprint  # the CPU path starts without it
+        from headrace.backends.cuda.loaded import footprint  # the CPU path starts without it
 
         gpu = self.placements(sizes)[1]
         assert gpu is not None
         return footprint(gpu)
 
     def _capacity(self, sizes: Sizes) -> Capacity:
-        # One sequence speculates at a time. Each of its rows leaves a recurrent state behind.
-        speculating = self.engine_args.speculate != "off"
-        speculative_rows = (4 if self._recurrent else LEAST_STEP_ROWS) if speculating else 0
+        # Each row of a speculating sequence leaves a recurrent state behind.
+        caches, step_rows = self.whole.caches, max(self.engine_args.sequences, LEAST_STEP_ROWS)
+        trails = self.engine_args.speculate != "off" and _has(caches, Recurrent)
+        speculative_rows = 1 + most_drafts_of(caches, step_rows) if trails else 0
         return Capacity(
             context=sizes.context,
             pages=-(-sizes.context // PAGE_TOKENS),
             state_slots=self.engine_args.sequences + speculative_rows + sizes.spare_states,
             sequences=self.engine_args.sequences,
-            step_rows=max(self.engine_args.sequences, LEAST_STEP_ROWS),
+            step_rows=step_rows,
             chunk=sizes.chunk,
-            window=sizes.window,
+            pass_tokens=sizes.pass_tokens,
             kv_type=self.engine_args.kv_type,
         )
 
     def _usual_process_bytes(self) -> int:
         experts = sum(len(moe.experts) for moe in self.moes)
-        from_gguf = self.model.embedding.table.name.startswith("token_embd")
+        from_gguf = self.model.is_gguf
         per_token = GGUF_TOKENIZER_BYTES_PER_TOKEN if from_gguf else JSON_TOKENIZER_BYTES_PER_TOKEN
         tokenizer = self.model.vocabulary_size * per_token
         return INTERPRETER_BYTES + tokenizer + experts * INDEX_BYTES_PER_EXPERT
+
+
+def most_drafts_of(caches: Collection[CacheSpec], step_rows: int) -> int:
+    """Each draft of a recurrent model costs a state slot, to which a window would not move."""
+    if not _has(caches, Recurrent):
+        return min(7, step_rows - 1)
+    return 0 if _has(caches, Window) else min(3, step_rows - 1)
+
+
+def _has(caches: Collection[CacheSpec], kind: type[CacheSpec]) -> bool:
+    return any(isinstance(cache, kind) for cache in caches)
 
 
 def experts_of(placement: Placement) -> Mapping[int, ExpertSet]:

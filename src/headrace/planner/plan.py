@@ -1,6 +1,6 @@
 """Where every byte goes."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from headrace.backends.placement import Capacity, Footprint, Placement
@@ -69,13 +69,25 @@ class Plan:
     def capacity(self) -> Capacity:
         return self.host.capacity
 
+    @property
+    def drafts_with_mtp(self) -> bool:
+        return (self.gpu or self.host).stage.mtp_step is not None
+
     def as_dict(self) -> dict[str, Any]:
+        capacity = self.capacity
         return {
             "version": VERSION,
             "device": self.device,
             "notes": list(self.notes),
             "threads": self.threads,
-            **asdict(self.capacity),
+            "context": capacity.context,
+            "pages": capacity.pages,
+            "state_slots": capacity.state_slots,
+            "sequences": capacity.sequences,
+            "step_rows": capacity.step_rows,
+            "chunk": capacity.chunk,
+            "window": capacity.pass_tokens,
+            "kv_type": capacity.kv_type,
             "cpu_layers": self.host_layers,
             "gpu_layers": self.gpu_layers,
             "ram": self.ram.as_dict(),

@@ -1,9 +1,13 @@
 """From a model, a machine and wishes to a plan, or to a refusal that says what would work."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from headrace.errors import BudgetError, DeviceError
-from headrace.models.decoder import Model
+from headrace.backends.cpu import loaded as cpu
+from headrace.backends.cuda.probe import Gpu
+from headrace.errors import BudgetError, DeviceError, ModelError
+from headrace.layers.values import Op
+from headrace.models import Model
 from headrace.planner.budgets import Budget, ram_budget, vram_budget
 from headrace.planner.engine_args import EngineArgs
 from headrace.planner.machine import Machine
@@ -33,13 +37,13 @@ def make_plan(model: Model, machine: Machine, engine_args: EngineArgs) -> Plan:
         reason = "as asked"
     elif engine_args.trace:
         reason = "where --trace records the routing"
-    elif not gpu or gpu.problem:
-        problem = f"{gpu.name} cannot be used: {gpu.problem}" if gpu else "no NVIDIA GPU was found"
+    elif problem := _gpu_problem(gpu, needs):
         if insists_on_gpu:
             asked = "--device cuda" if engine_args.device == "cuda" else "--vram"
             raise DeviceError(f"{asked} needs a GPU, but {problem}; --device cpu runs without one")
         reason = f"because {problem}"
     else:
+        assert gpu
         vram = vram_budget(gpu.free_bytes, gpu.total_bytes, engine_args.vram)
         why = "as asked" if insists_on_gpu else "the fastest device here"
         try:
@@ -48,7 +52,24 @@ def make_plan(model: Model, machine: Machine, engine_args: EngineArgs) -> Plan:
             if insists_on_gpu:
                 raise
             reason = f"not on {gpu.name}. {refusal}"
+    if missing := _missing_kernel(needs, cpu.unsupported):
+        raise ModelError(f"The CPU has no kernel for {missing}; use another model")
     return _plan(needs, ram, None, f"Running on the CPU ({_count(threads, 'thread')}), {reason}.")
+
+
+def _gpu_problem(gpu: Gpu | None, needs: Needs) -> str | None:
+    if not gpu:
+        return "no NVIDIA GPU was found"
+    if gpu.problem:
+        return f"{gpu.name} cannot be used: {gpu.problem}"
+    from headrace.backends.cuda.loaded import unsupported  # the CPU path starts without it
+
+    missing = _missing_kernel(needs, unsupported)
+    return missing and f"{gpu.name} has no kernel for {missing}"
+
+
+def _missing_kernel(needs: Needs, unsupported: Callable[[Op], str | None]) -> str | None:
+    return next(filter(None, map(unsupported, needs.whole.ops)), None)
 
 
 def _plan(needs: Needs, ram: Budget, vram: Budget | None, device_note: str) -> Plan:
@@ -68,7 +89,12 @@ def _plan(needs: Needs, ram: Budget, vram: Budget | None, device_note: str) -> P
 
     warnings = [budget.warning for budget in (ram, vram) if budget and budget.warning]
     plan = Plan(
-        notes=(device_note, *warnings, *_size_notes(needs, sizes, search.wanted_context)),
+        notes=(
+            device_note,
+            *warnings,
+            *needs.model.notes,
+            *_size_notes(needs, sizes, search.wanted_context),
+        ),
         threads=needs.threads,
         host_layers=sizes.host_layers,
         gpu_layers=needs.layers - sizes.host_layers,

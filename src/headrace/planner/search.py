@@ -126,7 +126,9 @@ class Search:
         if not self._needs.moes:
             return True
         # Or a longer context would leave the fastest prefill to take its room from the experts.
-        fastest = replace(sizes, chunk=min(self._chunks[0], sizes.context), window=sizes.context)
+        fastest = replace(
+            sizes, chunk=min(self._chunks[0], sizes.context), pass_tokens=sizes.context
+        )
         return self._caches(fastest)[1] >= footprint.full_slot_bytes
 
     def _affordable(self, sizes: Sizes, richer: Sequence[Sizes], share: float) -> Sizes | None:
@@ -135,13 +137,13 @@ class Search:
         return _first(richer, lambda each: self._fits(each) and self._caches(each)[1] >= kept)
 
     def _with_faster_prefill(self, sizes: Sizes) -> Sizes:
-        """Experts are read once per window, so that is the last to shrink."""
+        """Experts are read once a pass, so that is the last to shrink."""
         context = sizes.context
         chunks = [min(chunk, context) for chunk in self._chunks if chunk >= sizes.chunk]
-        windows = [context >> halvings for halvings in range(6)] if self._needs.moes else [0]
-        for window in windows:
+        passes = [context >> halvings for halvings in range(6)] if self._needs.moes else [0]
+        for tokens in passes:
             richer = [
-                replace(sizes, chunk=chunk, window=_whole_chunks(window, chunk, context))
+                replace(sizes, chunk=chunk, pass_tokens=_whole_chunks(tokens, chunk, context))
                 for chunk in chunks
             ]
             if found := self._affordable(sizes, richer, PREFILL_SHARE):
@@ -155,9 +157,9 @@ class Search:
         return self._affordable(sizes, richer, SNAPSHOT_SHARE) or sizes
 
 
-def _whole_chunks(window: int, chunk: int, context: int) -> int:
-    """So that a prompt is cut at the same places whatever the window."""
-    return window if window == context else max(1, window // chunk) * chunk
+def _whole_chunks(tokens: int, chunk: int, context: int) -> int:
+    """So that a prompt is cut at the same places however long a pass is."""
+    return tokens if tokens == context else max(1, tokens // chunk) * chunk
 
 
 def _first(candidates: Sequence[Sizes], suits: Callable[[Sizes], bool]) -> Sizes | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from headrace.models.decoder import Model
+from headrace.models import Model
 from headrace.planner import DoesNotFit, EngineArgs, Machine, Plan, make_plan
 from headrace.planner.search import DEFAULT_CONTEXT
 from headrace.platform.memory import machine_memory

@@ -11,7 +11,7 @@ from headrace.checkpoint import Checkpoint
 from headrace.engine.requests import SamplingParams
 from headrace.errors import HeadraceError
 from headrace.frontend.processor import Processor
-from headrace.models.decoder import Model
+from headrace.models import Model
 from headrace.planner import Plan
 from headrace.server.llamacpp.fim import fim_markers
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.backends.cuda.runtime import compiler
-from headrace.backends.cuda.runtime.kernel import CudaKernel, Target
+from headrace.backends.cuda.runtime.kernel import CudaKernel, Target, read_traits
 
 # Read when Triton is first imported, which transformers may do.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -29,11 +29,10 @@ FLAGS = ["-std=c++20", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"]
 FLAGS += ["-mf16c"] if platform.machine() == "x86_64" else []
 WRAPPER = """
 namespace k{index} {{
-using Entry = {struct};
-static_assert(Entry::SHARED_BYTES <= SHARED_LIMIT + 16);
+{declarations}
 extern "C" {{
-void run_{index}(const void* args) {{ Entry::run(*(const Entry::Args*)args); }}
-int traits_{index}[] = {{Entry::THREADS, Entry::SHARED_BYTES, sizeof(Entry::Args)}};
+void run_{index}(const void* args) {{ Chosen::run(*(const Chosen::Args*)args); }}
+int traits_{index}[] = {{{traits}}};
 }}
 }}
 """
@@ -74,16 +73,20 @@ def _runtime():
 def _compile(kernels):
     """A misaligned access stops the tests here, as it would stop a GPU."""
     _runtime()
-    source = "".join(f'#include "{header}"\n' for header in sorted({k.header for k in kernels}))
-    source += "".join(WRAPPER.format(index=i, struct=k.struct) for i, k in enumerate(kernels))
+    source = "#include <cstddef>\n"
+    source += "".join(f'#include "{header}"\n' for header in sorted({k.header for k in kernels}))
+    for i, kernel in enumerate(kernels):
+        parts = {"declarations": compiler.declarations(kernel), "traits": compiler.traits(kernel)}
+        source += WRAPPER.format(index=i, **parts)
     checks = "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
     library = ctypes.CDLL(
         _build(source, "-O0", f"-DSHARED_LIMIT={TARGET.shared_bytes - 16}", *checks)
     )
-    return {
-        kernel: (library[f"run_{i}"], *(ctypes.c_int * 3).in_dll(library, f"traits_{i}"))
-        for i, kernel in enumerate(kernels)
-    }
+    compiled = {}
+    for i, kernel in enumerate(kernels):
+        traits = (ctypes.c_int * (2 + len(kernel.fields))).in_dll(library, f"traits_{i}")
+        compiled[kernel] = library[f"run_{i}"], *read_traits(traits)
+    return compiled
 
 
 def _view(address, nbytes):
@@ -95,14 +98,15 @@ def _interpret(kernel, grid, arguments):
 
     module = importlib.import_module(f"headrace.backends.cuda.ops.{kernel.module}")
     types = {"*fp16": torch.half, "*fp32": torch.float, "*i32": torch.int, "*i8": torch.int8}
-    cells = np.frombuffer(arguments, np.int64).tolist()
     values = [
         # The interpreter takes only a tensor's address and type.
         torch.from_numpy(_view(value, 4)).view(types[kind]) if kind in types else value
-        for kind, value in zip(kernel.argument_types, cells, strict=True)
+        for kind, value in zip(kernel.argument_types, map(int, arguments), strict=True)
     ]
     with np.errstate(all="ignore"):
-        getattr(module, kernel.function)[grid](*values, **dict(kernel.constants))
+        getattr(module, kernel.function)[grid](
+            **dict(zip(kernel.fields, values, strict=True)), **dict(kernel.constants)
+        )
 
 
 class EmulatedDevice:
@@ -160,10 +164,11 @@ class EmulatedDevice:
 
     def launch(self, kernel, grid, arguments, stream=None, *, overlap=False):
         def run():
-            function, threads, shared_bytes, argument_bytes = self.compiled[kernel]
-            assert argument_bytes == len(arguments), kernel
+            function, threads, shared_bytes, layout = self.compiled[kernel]
             sizes = (ctypes.c_uint * 3)(*grid)
-            fault = _runtime().run_grid(function, arguments, sizes, threads, shared_bytes)
+            fault = _runtime().run_grid(
+                function, layout.pack(*arguments), sizes, threads, shared_bytes
+            )
             assert not fault, (fault, kernel)
 
         self._do(

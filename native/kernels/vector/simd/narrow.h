@@ -23,14 +23,14 @@ struct Pair {
   V low, high;
 };
 
-#define PAIR_OPERATOR(OP)                                            \
-  template <class V>                                                 \
-  ALWAYS_INLINE Pair<V> operator OP(Pair<V> a, Pair<V> b) {          \
-    return {a.low OP b.low, a.high OP b.high};                       \
-  }                                                                  \
-  template <class V, class Scalar>                                   \
-  ALWAYS_INLINE Pair<V> operator OP(Pair<V> a, Scalar b) {           \
-    return {a.low OP b, a.high OP b};                                \
+#define PAIR_OPERATOR(OP)                                   \
+  template <class V>                                        \
+  ALWAYS_INLINE Pair<V> operator OP(Pair<V> a, Pair<V> b) { \
+    return {a.low OP b.low, a.high OP b.high};              \
+  }                                                         \
+  template <class V, class Scalar>                          \
+  ALWAYS_INLINE Pair<V> operator OP(Pair<V> a, Scalar b) {  \
+    return {a.low OP b, a.high OP b};                       \
   }
 PAIR_OPERATOR(+)
 PAIR_OPERATOR(-)

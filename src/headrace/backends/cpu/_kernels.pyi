@@ -1,6 +1,7 @@
 """native/kernels/module.cpp. Objects that are given addresses or memory do not own them."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,13 +26,20 @@ class Matrix:
         tile_rows: int,
         tile_columns: int,
         factor: float,
+        bias: int,
     ) -> None: ...
 
 class RMSNorm:
     def __init__(self, weights: Floats, epsilon: float, /) -> None: ...
 
+class Activation(Enum):
+    SILU = 0
+    GELU_TANH = 1
+
 class Unit:
-    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, /) -> None: ...
+    def __init__(
+        self, gate: Matrix, up: Matrix, down: Matrix, activation: Activation, /
+    ) -> None: ...
 
 class Experts:
     def __init__(self, shape: Unit, factors: Floats, /) -> None: ...
@@ -39,7 +47,6 @@ class Experts:
 class MoE:
     def __init__(
         self,
-        norm: RMSNorm,
         router: Matrix,
         experts: Experts,
         top_k: int,
@@ -70,9 +77,17 @@ class Runner:
         scale: float,
         accumulate: bool,
     ) -> None: ...
-    def add_feed_forward(
-        self, hidden: Floats, norm: RMSNorm, unit: Unit, scale: float, /
+    def mlp(
+        self,
+        inputs: Floats,
+        norm: RMSNorm | None,
+        unit: Unit,
+        out: Floats,
+        scale: float,
+        accumulate: bool,
     ) -> None: ...
+    def normalise(self, inputs: Floats, norm: RMSNorm, out: Floats, /) -> None: ...
+    def add(self, inputs: Floats, scale: float, out: Floats, /) -> None: ...
     def read_rows(
         self, matrix: Matrix, file: int, offset: int, ids: Ints, out: Floats, /
     ) -> int: ...
@@ -104,6 +119,8 @@ class Attention:
         query_norm: RMSNorm | None,
         key_norm: RMSNorm | None,
         gated: bool,
+        window: int,
+        ring_pages: int,
         eight_bit: bool,
         pages: Bytes,
         page_count: int,
@@ -129,8 +146,10 @@ class GatedDeltaNet:
 
 class Dispatch:
     def __init__(self, runner: Runner, /) -> None: ...
-    def route(self, moe: MoE, hidden: Floats, row_heat: Floats, /) -> tuple[Ints, Floats]: ...
-    def guess(self, moe: MoE, hidden: Floats, /) -> Ints: ...
+    def route(
+        self, moe: MoE, inputs: Floats, norm: RMSNorm | None, row_heat: Floats
+    ) -> tuple[Ints, Floats]: ...
+    def guess(self, moe: MoE, inputs: Floats, norm: RMSNorm | None) -> Ints: ...
     def apply_shared(self) -> None: ...
     def apply(self, indices: Ints, addresses: NDArray[np.uint64], /) -> None: ...
     def add_to(self, hidden: Floats, scale: float, /) -> None: ...

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from headrace.backends.blocks import MoE
 from headrace.backends.cpu import _kernels
-from headrace.backends.cpu.footprint import input_bytes, unit_workspace
-from headrace.backends.cpu.memory import start_runner
+from headrace.backends.cpu.memory import Memory, input_bytes, start_runner, unit_scratch
 from headrace.backends.cpu.weights import Weights
+from headrace.layers.ops import MoE
 
 
 class ExpertAssistant:
@@ -17,12 +16,11 @@ class ExpertAssistant:
     """
 
     def __init__(self, moes: Sequence[MoE], threads: int) -> None:
-        hidden = moes[0].router.shape[1]
-        width = max(block.experts.gate[0].shape[0] for block in moes)
-        rows = _kernels.MAX_ASSISTS
-        sizes = unit_workspace(width, rows)._replace(inputs=input_bytes(rows, hidden))
-        self._weights = Weights()
-        layers = {block.layer: self._weights.experts(block.experts) for block in moes}
+        hidden, rows = moes[0].width(), _kernels.MAX_ASSISTS
+        width = max(moe.expert_width for moe in moes)
+        sizes = unit_scratch(width, rows)._replace(inputs=input_bytes(rows, hidden))
+        weights = Weights(Memory(threads))
+        layers = {moe.layer: weights.experts(moe)() for moe in moes}
         self._assistant = _kernels.Assistant(start_runner(sizes, threads), layers, hidden)
         self.capsule = self._assistant.capsule()
 

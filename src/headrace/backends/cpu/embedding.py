@@ -6,16 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.backends.blocks import Embedding
 from headrace.backends.cpu import _kernels
+from headrace.backends.cpu.memory import Memory
 from headrace.backends.cpu.weights import Weights
 from headrace.errors import InferenceError, ModelError
+from headrace.layers.ops import Embedding
 
 
 class EmbeddingFile:
     def __init__(self, embedding: Embedding) -> None:
         self._table = table = embedding.table
-        self._weights = Weights([table.scales.data] if table.scales else [])
+        self._weights = Weights(Memory(threads=1))
+        if table.scales:
+            self._weights.keep(table.scales.data)
         self._matrix = self._weights.matrix(table, embedding.scale)
         try:
             self._file = table.data.path.open("rb", buffering=0)

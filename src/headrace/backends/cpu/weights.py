@@ -1,46 +1,80 @@
 """Weights as the kernels take them, in their stored encoding."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.arrays import Bytes, Floats
-from headrace.backends.blocks import GatedUnit, MoE, RMSNorm
+from headrace.arrays import Bytes
 from headrace.backends.cpu import _kernels
-from headrace.backends.cpu.footprint import stored_bytes
-from headrace.backends.cpu.memory import allocate
+from headrace.backends.cpu.memory import CACHE_LINE, Later, Memory, allocate, round_up
 from headrace.checkpoint import codebooks
-from headrace.checkpoint.expert_set import ExpertSet
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
-from headrace.checkpoint.values import read_factor, read_floats, read_into
+from headrace.checkpoint.values import read_factor, read_into
 from headrace.errors import ModelError
+from headrace.layers.ops import MLP, Activation, Linear, MoE, RMSNorm
 
 # Stands for the address of a part that is supplied later, and is never read.
 ELSEWHERE = 1
 
 
 class Weights:
-    """Owns the resident bytes and codebooks. What it returns is valid while it lives.
+    """The bytes are read, not mapped, so they stay in memory and outlast damage to the file."""
 
-    The bytes are read, not mapped, so they stay in memory and outlast damage to the file.
-    """
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._extents: dict[Extent, int] = {}
+        self._resident = memory.later(self._read)
+        self._norms: dict[RMSNorm, Later[_kernels.RMSNorm]] = {}
 
-    def __init__(self, resident: Sequence[Extent] = (), threads: int = 1) -> None:
-        self._grids: dict[QuantType, NDArray[np.int8]] = {}
-        self._resident: dict[Extent, Bytes] = {}
-        free = allocate(sum(map(stored_bytes, resident)))
-        for extent in resident:
-            self._resident[extent], free = free[: extent.nbytes], free[stored_bytes(extent) :]
-        readers = ThreadPoolExecutor(min(threads, 8))
-        try:
-            list(readers.map(read_into, self._resident, self._resident.values()))
-        finally:
-            readers.shutdown(cancel_futures=True)
+    def keep(self, *extents: Extent) -> None:
+        """Each stays resident once, however many operations share it."""
+        for extent in extents:
+            if extent not in self._extents:
+                self._extents[extent] = round_up(extent.nbytes, CACHE_LINE)
+                self._memory.count(self._extents[extent], "dense")
 
-    def matrix(self, tensor: Tensor, scale: float = 1.0) -> _kernels.Matrix:
+    def linear(self, op: Linear) -> Later[_kernels.Matrix]:
+        self.keep(*op.weight.extents)
+        if not op.bias:
+            return lambda: self.matrix(op.weight, op.scale)
+        read = self._memory.floats(op.bias)
+        bias = self._memory.later(lambda: read() * np.float32(op.scale))
+        return lambda: self.matrix(op.weight, op.scale, bias().ctypes.data)
+
+    def mlp(self, op: MLP) -> Later[_kernels.Unit]:
+        gate, up, down = map(self.linear, op.linears)
+        return lambda: _kernels.Unit(gate(), up(), down(), _activation(op.activation))
+
+    def experts(self, op: MoE) -> Later[_kernels.Experts]:
+        experts = op.experts
+        self._memory.count(4 * 3 * len(experts), "dense")
+
+        def make() -> _kernels.Experts:
+            factors = np.ones((len(experts), 3), np.float32)
+            if any(matrix.factor for matrix in experts.matrices(0)):
+                factors[:] = [[*map(read_factor, experts.matrices(i))] for i in range(len(experts))]
+            gate, up, down = map(self.matrix, experts.matrices(0))
+            shape = _kernels.Unit(gate, up, down, _activation(op.activation))
+            return _kernels.Experts(shape, factors.ravel())
+
+        return make
+
+    def optional_norm(self, op: RMSNorm | None) -> Later[_kernels.RMSNorm | None]:
+        return self.norm(op) if op else lambda: None
+
+    def norm(self, op: RMSNorm) -> Later[_kernels.RMSNorm]:
+        if op not in self._norms:
+            weight = self._memory.floats(op.weight)
+            self._norms[op] = self._memory.later(
+                lambda: _kernels.RMSNorm(weight() + np.float32(op.offset), op.epsilon)
+            )
+        return self._norms[op]
+
+    def matrix(self, tensor: Tensor, scale: float = 1.0, bias: int = 0) -> _kernels.Matrix:
+        """Valid until the memory is closed. Call it only once loading has begun."""
         outputs, columns = tensor.shape
         quant_type, scales = tensor.quant_type, tensor.scales
         row_bytes = quant_type.nbytes(columns)
@@ -57,12 +91,13 @@ class Weights:
                 columns=columns,
                 row_bytes=row_bytes,
                 data=self._address(tensor.data),
-                grid=self._grid_address(quant_type),
+                grid=_grid(quant_type).ctypes.data if quant_type in codebooks.GRID_TYPES else 0,
                 scales=self._address(scales.data) if scales else 0,
                 scale_type=scales.quant_type.code if scales else 0,
                 tile_rows=scales.tile_rows if scales else 1,
                 tile_columns=scales.tile_columns if scales else columns,
                 factor=scale * read_factor(tensor),
+                bias=bias,
             )
         except ValueError as error:
             raise ModelError(
@@ -70,40 +105,25 @@ class Weights:
                 "use another release of the model"
             ) from error
 
-    def unit(self, unit: GatedUnit) -> _kernels.Unit:
-        return _kernels.Unit(self.matrix(unit.gate), self.matrix(unit.up), self.matrix(unit.down))
-
-    def experts(self, experts: ExpertSet) -> _kernels.Experts:
-        factors = np.ones((len(experts), 3), np.float32)
-        if any(matrix.factor for matrix in experts.matrices(0)):
-            factors[:] = [list(map(read_factor, experts.matrices(i))) for i in range(len(experts))]
-        return _kernels.Experts(self.unit(GatedUnit(*experts.matrices(0))), factors.ravel())
-
-    def moe(self, block: MoE) -> _kernels.MoE:
-        return _kernels.MoE(
-            norm=load_norm(block.norm),
-            router=self.matrix(block.router),
-            experts=self.experts(block.experts),
-            top_k=block.top_k,
-            renormalise=block.renormalise,
-            shared=self.unit(block.shared) if block.shared else None,
-            shared_gate=self.matrix(block.shared_gate) if block.shared_gate else None,
-        )
-
     def _address(self, extent: Extent) -> int:
-        return self._resident[extent].ctypes.data if extent in self._resident else ELSEWHERE
+        return self._resident()[extent].ctypes.data if extent in self._extents else ELSEWHERE
 
-    def _grid_address(self, quant_type: QuantType) -> int:
-        if quant_type not in codebooks.GRID_TYPES:
-            return 0
-        if quant_type not in self._grids:
-            self._grids[quant_type] = np.ascontiguousarray(codebooks.grid(quant_type))
-        return self._grids[quant_type].ctypes.data
+    def _read(self) -> dict[Extent, Bytes]:
+        resident, free = {}, allocate(sum(self._extents.values()))
+        for extent, stored in self._extents.items():
+            resident[extent], free = free[: extent.nbytes], free[stored:]
+        readers = ThreadPoolExecutor(min(self._memory.threads, 8))
+        try:
+            list(readers.map(read_into, resident, resident.values()))
+        finally:
+            readers.shutdown(cancel_futures=True)
+        return resident
 
 
-def load_vector(tensor: Tensor) -> Floats:
-    return read_floats(tensor).ravel()
+def _activation(activation: Activation) -> _kernels.Activation:
+    return _kernels.Activation[activation.kind.upper()]
 
 
-def load_norm(norm: RMSNorm) -> _kernels.RMSNorm:
-    return _kernels.RMSNorm(load_vector(norm.weight) + np.float32(norm.offset), norm.epsilon)
+@cache
+def _grid(quant_type: QuantType) -> NDArray[np.int8]:
+    return np.ascontiguousarray(codebooks.grid(quant_type))

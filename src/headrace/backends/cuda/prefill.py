@@ -1,79 +1,104 @@
-"""An open prompt's memory: its residual stream, its rows and pages, and a piece's workspace."""
+"""A prompt's pass: launches chunk by chunk, in memory that it borrows."""
 
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.backends.cuda.batch import ROW_FIELDS, DeviceBatch
-from headrace.backends.cuda.runtime.arena import aligned
+from headrace.backends.cuda.batch import ROW, Chunk, DeviceBatch
+from headrace.backends.cuda.loaded import padded
 from headrace.backends.cuda.runtime.kernel import ceil_div
-from headrace.backends.cuda.scratch import workspace_bytes
-from headrace.backends.placement import PAGE_TOKENS, Placement
-from headrace.backends.protocol import Span
+from headrace.backends.placement import PAGE_TOKENS
+from headrace.backends.protocol import Inputs, Span
+from headrace.layers.trace import Trace
 
 if TYPE_CHECKING:
-    from headrace.backends.cuda.runtime.driver import Device
+    from headrace.backends.cuda.backend import CudaBackend
 
-# Triton kernels take their pointers as 16-byte aligned, and a piece may start at any token.
-PIECE_ROW_BYTES = 32
-
-
-def _sizes(placement: Placement, tokens: int, longest_piece: int) -> list[int]:
-    sizes = (
-        4 * tokens * placement.hidden_size,
-        PIECE_ROW_BYTES * tokens,
-        4 * (1 + 3 + ceil_div(placement.capacity.context, PAGE_TOKENS)),
-        workspace_bytes(placement.blocks, placement.hidden_size, longest_piece, False),
-    )
-    return [aligned(nbytes) for nbytes in sizes]
+# How far the host may run ahead of the GPU: enough to keep it busy, and little enough that steps
+# and cancellation do not wait long.
+CHUNKS_IN_FLIGHT = 3
 
 
-def borrowed_bytes(placement: Placement, tokens: int, longest_piece: int) -> int:
-    return sum(_sizes(placement, tokens, longest_piece))
+class CudaPrefill:
+    """Its memory ends at `end`."""
 
-
-class Prompt:
     def __init__(
-        self,
-        device: "Device",
-        placement: Placement,
-        span: Span,
-        longest_piece: int,
-        address: int,
-        clock: int,
+        self, backend: "CudaBackend", span: Span, longest_chunk: int, end: int, clock: int
     ) -> None:
-        self._device = device
-        self._width = placement.hidden_size
+        self._backend = backend
+        self._device = backend.launcher.device
         self._span = span
-        self._longest_piece = longest_piece
-        starts = address + np.cumsum([0, *_sizes(placement, span.length, longest_piece)[:-1]])
-        self._hidden, self._rows, self._clock, self._workspace = map(int, starts)
-        self._page_table = self._clock + 16
-        pages = span.pages[: ceil_div(span.start + span.length, PAGE_TOKENS)]
-        device.upload(self._clock, np.array([clock, 0, 0, 0, *pages], np.int32))
+        self._clock = clock
+        self._width = backend.placement.stage.stream_width
+        sizes = backend.loaded.pass_sizes(span.length, longest_chunk)
+        starts = accumulate(sizes[:-1], initial=end - sum(sizes))
+        self.address, self._rows, self._clock_address, self._page_table, self._workspace = starts
 
-    def piece(self, span: Span) -> DeviceBatch:
-        before = span.start - self._span.start
-        can_join = span.length < self._span.length <= self._longest_piece
-        return DeviceBatch(
-            tokens=span.length,
-            width=self._width,
-            hidden=self._hidden + 4 * before * self._width,
-            rows=self._rows + PIECE_ROW_BYTES * before,
+    def upload_rows(self) -> None:
+        """Call once nothing else uses the memory."""
+        span = self._span
+        rows = np.zeros((span.length, ROW.size // 4), np.int32)
+        rows[:, 0], rows[:, 3:6] = np.arange(span.start, span.end), span.state
+        rows[0, 4] = span.state if span.start else -1
+        self._device.upload(self._rows, rows)
+        self._device.upload(self._clock_address, np.array([self._clock], np.int32))
+        pages = span.pages[: ceil_div(span.end, PAGE_TOKENS)]
+        self._device.upload(self._page_table, np.array(pages, np.int32))
+
+    def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
+        self.launch(trace, chunk, inputs)
+        events = self._backend.chunks_done
+        events.append(event := events.pop(0))
+        self._device.await_event(event)
+        self._device.record(event)
+        if self._backend.host and self._backend.host.serves_fetches:
+            # A failed read must not be built on, nor blamed on another request.
+            self._backend.finish()
+
+    def launch(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
+        program, stream = self._backend.loaded.prefills[trace], self._stream(chunk.start)
+        batch = DeviceBatch(
+            launcher=self._backend.launcher,
+            tokens=chunk.length,
+            padded_tokens=padded(chunk.length),
+            rows=self._rows + ROW.size * (chunk.start - self._span.start),
             page_table=self._page_table,
-            clock=self._clock,
+            clock=self._clock_address,
             workspace=self._workspace,
-            piece=span,
-            tokens_after=self._span.length - before - span.length,
-            joined=self.piece(self._span) if can_join else None,
+            external=dict.fromkeys(program.external, stream),
+            slots=self._backend.slots,
+            chunk=Chunk(chunk, self._span.end - chunk.end, self._span.length, self._clock),
         )
+        for value, rows in inputs.items():
+            self._device.upload(batch[program.inputs[value]], rows)
+        for kernel in program.kernels:
+            kernel(batch)
+        for output in program.outputs:
+            if batch[output] != stream:
+                batch.launcher.copy(stream, batch[output], 4 * chunk.length * self._width)
 
-    def fill(self, span: Span, hidden: Floats) -> DeviceBatch:
-        batch = self.piece(span)
-        rows = np.empty((span.length, len(ROW_FIELDS)), np.int32)
-        rows[:] = 0, 0, 0, span.state if span.start else -1, span.state
-        rows[:, 0] = np.arange(span.start, span.start + span.length)
-        self._device.upload(batch.rows, rows)
-        self._device.upload(batch.hidden, hidden)
-        return batch
+    def read(self, chunk: Span) -> Floats:
+        return self._backend.read_floats(self._stream(chunk.start), chunk.length, self._width)
+
+    def logits(self, head: Trace, start: int, end: int) -> Floats:
+        """In the steps' workspace, so a step's rows at a time."""
+        backend, most = self._backend, self._backend.placement.capacity.step_rows
+        program = backend.loaded.steps[head]
+        logits = np.empty((end - start, head.outputs[0].width), np.float32)
+        for first in range(start, end, most):
+            rows = logits[first - start :][:most]
+            batch = backend.step_batch(head, backend.bucket(len(rows)))
+            nbytes = 4 * len(rows) * self._width
+            self._device.copy(batch[program.external[0]], self._stream(first), nbytes)
+            for kernel in program.kernels:
+                kernel(batch)
+            rows[:] = backend.read_floats(batch[program.outputs[0]], *rows.shape)
+        return logits
+
+    def close(self) -> None:
+        self._backend.end_prefill()
+
+    def _stream(self, position: int) -> int:
+        return self.address + 4 * (position - self._span.start) * self._width

@@ -29,7 +29,7 @@ class Gpu:
 def find_gpu() -> Gpu | None:
     """The first visible NVIDIA GPU. It asks the driver itself, so it works without the extra."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
     device = ctypes.c_int()

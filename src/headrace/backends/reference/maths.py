@@ -1,10 +1,9 @@
-"""The arithmetic of each block, written for reading. Nothing here keeps state."""
+"""The arithmetic of each operation, written for reading. Nothing here keeps state."""
 
 import numpy as np
 
 from headrace.arrays import Floats, Ints
-from headrace.backends.blocks import RoPE
-from headrace.backends.placement import KvType
+from headrace.layers.ops import Activation, RoPE
 
 L2_EPSILON = 1e-6
 
@@ -19,6 +18,14 @@ def softplus(x: Floats) -> Floats:
 
 def silu(x: Floats) -> Floats:
     return x * sigmoid(x)
+
+
+def activate(activation: Activation, gate: Floats, up: Floats) -> Floats:
+    if activation.kind == "silu":
+        return silu(gate) * up
+    inner = np.float32(np.sqrt(2 / np.pi)) * (gate + np.float32(0.044715) * gate**3)
+    result: Floats = gate * (1 + np.tanh(inner)) / 2 * up
+    return result
 
 
 def softmax(x: Floats) -> Floats:
@@ -37,35 +44,30 @@ def l2_norm(x: Floats) -> Floats:
     return result
 
 
-def rotate(heads: Floats, positions: Ints, rotary: RoPE) -> Floats:
+def rotate(heads: Floats, positions: Ints, rope: RoPE) -> Floats:
     """`heads` is [tokens, heads, head_dim]."""
-    pairs = np.arange(len(rotary.frequencies))
-    first, second = (
-        (2 * pairs, 2 * pairs + 1) if rotary.interleaved else (pairs, pairs + len(pairs))
-    )
-    angles = np.outer(positions, rotary.frequencies)[:, None]
+    pairs = np.arange(len(rope.frequencies))
+    first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
+    angles = np.outer(positions, rope.frequencies)[:, None]
     turned = heads.copy()
     turned[..., first] = heads[..., first] * np.cos(angles) - heads[..., second] * np.sin(angles)
     turned[..., second] = heads[..., second] * np.cos(angles) + heads[..., first] * np.sin(angles)
     return turned
 
 
-def round_to_int8(x: Floats) -> Floats:
-    """What is left of each last-axis vector after storing it as int8 with one scale."""
-    scale = np.abs(x).max(axis=-1, keepdims=True) / 127
-    result: Floats = np.rint(x / np.where(scale > 0, scale, 1)) * scale
-    return result
+def to_int8(x: Floats) -> tuple[Floats, Floats]:
+    """Each last-axis vector as codes from -127 to 127, and their scale."""
+    scale = np.abs(x).max(axis=-1) / 127
+    return np.rint(x / np.where(scale > 0, scale, 1)[..., None]), scale
 
 
-def as_cached(heads: Floats, kv_type: KvType) -> Floats:
-    """Keys or values as they come back from a KV cache of this type."""
-    return round_to_int8(heads) if kv_type == "q8" else heads.astype(np.float16).astype(np.float32)
-
-
-def causal_attention(queries: Floats, keys: Floats, values: Floats, scale: float) -> Floats:
+def causal_attention(
+    queries: Floats, keys: Floats, values: Floats, scale: float, window: int = 0
+) -> Floats:
     """All are [tokens, heads, head_dim]. The queries belong to the last of the keys' tokens."""
     group = queries.shape[1] // keys.shape[1]
-    visible = np.tri(len(queries), len(keys), len(keys) - len(queries), dtype=bool)
+    ages = np.arange(len(keys) - len(queries), len(keys))[:, None] - np.arange(len(keys))
+    visible = (ages >= 0) & (ages < (window or len(keys)))
     result = np.empty_like(queries)
     for head in range(queries.shape[1]):
         scores = queries[:, head] @ keys[:, head // group].T * np.float32(scale)

@@ -1,7 +1,7 @@
-"""Who owns each KV page and recurrent-state slot: nobody, a sequence, or the prefix cache."""
+"""Who owns each KV page and state slot: nobody, a sequence, or the prefix cache."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
@@ -12,6 +12,7 @@ from headrace.engine.cache.snapshots import Snapshot, StatePool
 from headrace.engine.request_state import RequestState
 from headrace.engine.requests import PromptScores
 from headrace.engine.status import Usage
+from headrace.layers.caches import CacheSpec, Recurrent
 
 _NEAR_TOKENS = PAGE_TOKENS // 4  # so few are not worth a snapshot
 _UNLIKELY = 64  # how many times less a snapshot is worth that only an edit or a shortcut would use
@@ -23,7 +24,7 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Prefix:
-    """What the cache has of a sequence. A recurrent model can resume only at a snapshot."""
+    """What the cache has of a sequence. State slots resume only at a snapshot."""
 
     path: list[Node]
     length: int  # where the sequence can resume
@@ -52,14 +53,15 @@ class KVCacheManager:
     def __init__(
         self,
         capacity: Capacity,
-        recurrent: bool,
+        caches: Sequence[CacheSpec],
         spill: Callable[[int, int], bool],
         disk: DiskCache | None,
     ) -> None:
         self._capacity = capacity
-        self._recurrent = recurrent
+        self._stateful = any(not cache.paged for cache in caches)
+        self._recurrent = any(isinstance(cache, Recurrent) for cache in caches)
         self._disk = disk
-        slots = (capacity.state_slots, capacity.ram_state_slots) if recurrent else (0, 0)
+        slots = (capacity.state_slots, capacity.ram_state_slots) if self._stateful else (0, 0)
         self._states = StatePool(*slots, spill)
         self._tree = RadixCache()
         # Lowest ids first, and reused first: memory that is never touched is never resident.
@@ -87,7 +89,7 @@ class KVCacheManager:
             limit = min(limit, scored)  # every position whose logits are wanted must be run
         path, matched = self._tree.match(key, limit)
         snapshots = self._tree.snapshots_along(path, key, matched)
-        length = max(snapshots, default=0) if self._recurrent else matched
+        length = max(snapshots, default=0) if self._stateful else matched
         if self._disk and limit - length >= _NEAR_TOKENS:
             stored = self._disk.find(key, limit, matched // PAGE_TOKENS)
             if stored.length > length:
@@ -97,7 +99,7 @@ class KVCacheManager:
     def fits(self, generation: RequestState, prefix: Prefix, spare_pages: int) -> bool:
         in_use = sum(node.holders > 0 for node in prefix.shared)
         needed = pages_for(len(generation.tokens)) - in_use + spare_pages
-        has_slot = not self._recurrent or self._states.available > 0
+        has_slot = not self._stateful or self._states.available > 0
         return has_slot and needed <= self._available_pages
 
     def admit(self, generation: RequestState, prefix: Prefix) -> Restore:
@@ -109,7 +111,7 @@ class KVCacheManager:
         if prefix.length % PAGE_TOKENS and not prefix.stored:
             partial = prefix.path[len(generation.nodes)]
             self._tree.touch(partial)
-        state_copy = self._admit_state(generation, prefix) if self._recurrent else None
+        state_copy = self._admit_state(generation, prefix) if self._stateful else None
         generation.pages = tuple(node.page for node in generation.nodes)
         self.grow(generation, len(generation.tokens))
         page_copy = (partial.page, generation.pages[len(generation.nodes)]) if partial else None
@@ -247,7 +249,7 @@ class KVCacheManager:
         """Take everything back. A valid state stays as a snapshot, with the pages before it."""
         if state_valid:
             self.publish(generation)
-        if self._recurrent:
+        if self._stateful:
             self._states.give_back(*generation.snapshots.values(), *generation.trail)
             if state_valid and generation.request.reuse and generation.computed:
                 self._keep_snapshot(generation, generation.computed, generation.state)
@@ -279,7 +281,7 @@ class KVCacheManager:
         for generation in running:
             holders.update(generation.nodes)
             pages += generation.pages[len(generation.nodes) :]
-            if self._recurrent:
+            if self._stateful:
                 slots += [generation.state, *generation.snapshots.values()]
         checks = {
             "pages": sorted(pages) == list(range(self._capacity.pages)),

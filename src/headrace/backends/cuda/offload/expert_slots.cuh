@@ -7,7 +7,7 @@
 #include "common.cuh"
 
 constexpr int TICKS_PER_TOKEN = 16;
-constexpr int HALF_LIFE = 10 * TICKS_PER_TOKEN;  // as in experts/heat.py
+constexpr int HALF_LIFE = HALF_LIFE_TOKENS * TICKS_PER_TOKEN;
 
 struct alignas(16) Slot {
   int layer;  // negative when empty
@@ -82,10 +82,8 @@ DEVICE void admit(const Cache& cache, const short* missing, int count, u32 now, 
       const u32 key = slot.layer < 0 ? ~0u - slot.capacity / 16 : passed << 30 | age;
       if (slot.capacity < cache.expert_bytes || (slot.layer >= 0 && in_use(slot))) continue;
       if (key > taken.key || (key == taken.key && i <= taken.index)) continue;
-      if (key > best.key)
-        second = best, best = {key, i};
-      else if (key > second.key)
-        second = {key, i};
+      if (key > best.key) second = best, best = {key, i};
+      else if (key > second.key) second = {key, i};
     }
   };
   if (count) search_below({~0u, 0});

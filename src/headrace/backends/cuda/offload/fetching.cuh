@@ -57,20 +57,19 @@ struct Fetch : Kernel {
   static constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
   static DEVICE void copy_experts(const Args& args, int count, u64 round) {
-    const int segments = (int)args.cut.segments;
-    for (int i = blockIdx.x * WARPS + warp(); i < count * segments; i += gridDim.x * WARPS) {
-      const Move move = args.moves->moves[i / segments];
-      const Segment segment = args.cut.segment((int)move.expert, i % segments);
-      u8* to = reinterpret_cast<u8*>(move.slot + segment.offset);
-      if (const u8* staged =
-              args.staging.find(round, (int)(args.first_entry + move.expert), i % segments)) {
-        __threadfence();
-        copy_segment(to, staged + segment.skew(), segment.bytes);
-        if (lane() == 0) atomicAdd(&args.link.counters->foreseen_bytes, (u64)segment.bytes);
-      } else if (segment.source) {
-        args.link.carry(segment.bytes, [&] { copy_segment(to, segment.source, segment.bytes); });
-      }
-    }
+    for_each_segment<WARPS>(
+        args.moves, count, args.cut, [&](Move move, int index, Segment segment) {
+          u8* to = reinterpret_cast<u8*>(move.slot + segment.offset);
+          if (const u8* staged =
+                  args.staging.find(round, (int)(args.first_entry + move.expert), index)) {
+            __threadfence();
+            copy_segment(to, staged + segment.skew(), segment.bytes);
+            if (lane() == 0) atomicAdd(&args.link.counters->foreseen_bytes, (u64)segment.bytes);
+          } else if (segment.source) {
+            args.link.carry(segment.bytes,
+                            [&] { copy_segment(to, segment.source, segment.bytes); });
+          }
+        });
   }
 
   static DEVICE void run(const Args& args) {

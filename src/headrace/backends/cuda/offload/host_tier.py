@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.blocks import MoE
 from headrace.errors import DeviceError
 from headrace.experts.layout import least_slot_bytes
 from headrace.experts.server import MAILBOX_BYTES, MailboxServer
 from headrace.experts.store import ExpertStore
+from headrace.layers.ops import MoE
 
 if TYPE_CHECKING:
     from headrace.backends.cuda.runtime.driver import Device
@@ -32,7 +32,7 @@ class HostTier:
     ) -> None:
         self._device = device
         self._moes = moes
-        self._layers = {block.layer: block.experts for block in moes}
+        self._layers = {moe.layer: moe.experts for moe in moes}
         self._owned = ExitStack()
         self._server: MailboxServer | None = None
         self.mailbox = self.inputs = self.outputs = 0
@@ -42,7 +42,7 @@ class HostTier:
             "The driver refused to pin the experts' RAM, so they pass through a small buffer, "
             "which is slower"
         )
-        least = least_slot_bytes(self._layers, max(block.top_k for block in moes))
+        least = least_slot_bytes(self._layers, max(moe.top_k for moe in moes))
         ring = min(slot_bytes, max(least, RING_BYTES))
         if not self._open(ring, direct=False, may_map=False):
             raise DeviceError("the driver refuses to pin any RAM; raise --vram or use --device cpu")
@@ -71,7 +71,7 @@ class HostTier:
 
             assistant = ExpertAssistant(self._moes, threads)
             self._owned.callback(assistant.close)
-            computer, width = assistant.capsule, self._moes[0].router.shape[1]
+            computer, width = assistant.capsule, self._moes[0].width()
             self.inputs = self._device.allocate_pinned(2 * step_rows * width).ctypes.data
             self.outputs = self._device.allocate_pinned(4 * MOST_ASSISTS * width).ctypes.data
         self._server = MailboxServer(

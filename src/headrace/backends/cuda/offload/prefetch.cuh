@@ -1,12 +1,13 @@
 // Bringing the next layer's likely misses over the link while a step computes.
 //
 // A guess goes to a staging buffer, not a slot, so a wrong one evicts nothing. No kernel waits for
-// it: Fetch takes the pieces that have arrived from there, and the rest from the host. The time
-// from one Fetch to the next is a round. A piece counts only in the round that it is stamped with.
+// it: Fetch takes the segments that have arrived from there, and the rest from the host. The time
+// from one Fetch to the next is a round. A segment counts only in the round that it is stamped
+// with.
 #pragma once
 #include "segments.cuh"
 
-// As in look_ahead.py. A staged piece keeps its source's alignment, so it needs more room.
+// As in prefetch.py. A staged segment keeps its source's alignment, so it needs more room.
 constexpr int GUESSES = 4, STAGED_BYTES = SEGMENT_BYTES + 128;
 
 struct Rounds {
@@ -17,7 +18,7 @@ struct Rounds {
 };
 
 struct Staging {
-  Rounds* rounds;  // null for no look-ahead
+  Rounds* rounds;  // null for no prefetch
   u8* segments;
   u64* stamps;
   i64 segments_each;
@@ -30,7 +31,7 @@ struct Staging {
     return stamps[guess * segments_each + index];
   }
 
-  // Where this piece of an entry's expert has arrived, or null.
+  // Where this segment of an entry's expert has arrived, or null.
   DEVICE const u8* find(u64 round, int entry, int index) const {
     if (!rounds) return nullptr;
     int guess = -1;
@@ -55,7 +56,7 @@ struct Staging {
   }
 };
 
-// Runs beside a step's graph, on a stream of its own. Each piece of a buffer has one warp that
+// Runs beside a step's graph, on a stream of its own. Each segment of a buffer has one warp that
 // writes it, so a warp that lags behind the rounds cannot spoil another's work. Reads from the host
 // slow down whatever shares their multiprocessor, so the warps crowd into a few blocks.
 struct StageGuesses : Kernel {
@@ -77,7 +78,8 @@ struct StageGuesses : Kernel {
   static DEVICE void copy(u8* to, const Segment& segment) {
     u8* held = shared_bytes + warp() * STAGED_BYTES;
     const int skew = segment.skew(), end = segment.bytes ? skew + segment.bytes : 0;
-    for (int at = 16 * lane(); at < end; at += 512) copy_async(held + at, segment.source - skew + at);
+    for (int at = 16 * lane(); at < end; at += 512)
+      copy_async(held + at, segment.source - skew + at);
     commit_copies();
     await_copies<0>();
     for (int at = 16 * lane(); at < end; at += 512)

@@ -1,7 +1,7 @@
-// An expert crosses the link in pieces, and a warp copies one piece at a time.
+// An expert crosses the link in segments, and a warp copies one segment at a time.
 #pragma once
-#include "mailbox.h"
 #include "expert_slots.cuh"
+#include "mailbox.h"
 
 constexpr int READS_IN_FLIGHT = 8;
 constexpr int SEGMENT_BYTES = 32 * READS_IN_FLIGHT * 16;  // as in slot_layout.py
@@ -14,7 +14,7 @@ struct Segment {
   DEVICE int skew() const { return (int)((u64)source & 15); }
 };
 
-// How one layer's experts are cut; `segment_table` in slot_layout.py fills it.
+// How one layer's experts are cut; `cut_of` in slot_layout.py fills it.
 struct Cut {
   const i64* sources;  // [expert, part]
   i64 part_count;
@@ -25,7 +25,7 @@ struct Cut {
     i64 bytes;
   } parts[headrace::MAX_PARTS];
 
-  // Pieces end on the source's 128-byte lines, so that no line crosses the link twice.
+  // Segments end on the source's 128-byte lines, so that no line crosses the link twice.
   DEVICE Segment segment(int expert, int index) const {
     int p = 0;
 #pragma unroll
@@ -55,18 +55,25 @@ DEVICE void copy_units(u8* to, const u8* from, int bytes) {
 // Files align their tensors as they please, so the widest unit that fits is used.
 DEVICE void copy_segment(u8* to, const u8* from, int bytes) {
   const int skew = (int)((u64)from | bytes);
-  if (skew % 16 == 0)
-    copy_units<uint4>(to, from, bytes);
-  else if (skew % 4 == 0)
-    copy_units<u32>(to, from, bytes);
-  else
-    copy_units<u8>(to, from, bytes);
+  if (skew % 16 == 0) copy_units<uint4>(to, from, bytes);
+  else if (skew % 4 == 0) copy_units<u32>(to, from, bytes);
+  else copy_units<u8>(to, from, bytes);
+}
+
+// Shares out the segments of the first `count` moves among a grid's warps.
+template <int WARPS, class Copy>
+DEVICE void for_each_segment(const Moves* moves, int count, const Cut& cut, Copy copy) {
+  const int segments = (int)cut.segments;
+  for (int i = blockIdx.x * WARPS + warp(); i < count * segments; i += gridDim.x * WARPS) {
+    const Move& move = moves->moves[i / segments];
+    copy(move, i % segments, cut.segment((int)move.expert, i % segments));
+  }
 }
 
 struct Link {
   Counters* counters;
   u64* busy_until;
-  double nanoseconds_per_byte;  // above 0, imitates a slower link, on which pieces queue
+  double nanoseconds_per_byte;  // above 0, imitates a slower link, on which segments queue
 
   // The warp calls `copy`, which reads so many bytes from the host.
   template <class Copy>

@@ -4,44 +4,50 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from headrace.backends.blocks import MoE
-from headrace.backends.cuda.runtime.arena import aligned
-from headrace.backends.cuda.runtime.kernel import ceil_div
+from headrace.backends.cuda.runtime.kernel import Arguments, ceil_div
+from headrace.backends.lowering import aligned
+from headrace.layers.ops import MoE
 
 SEGMENT_BYTES = 4096  # as in segments.cuh
 MOST_PARTS = 6  # MAX_PARTS in experts/mailbox.h
 CUT_BYTES = 8 * (3 + 3 * MOST_PARTS)
 
 
-def part_offsets(block: MoE) -> list[int]:
+def part_offsets(moe: MoE) -> list[int]:
     """Where each of an expert's parts lies in its slot, and then the slot's size."""
-    return [0, *accumulate(aligned(part.nbytes) for part in block.experts.parts(0))]
+    return [0, *accumulate(aligned(part.nbytes) for part in moe.experts.parts(0))]
 
 
-def first_segments(block: MoE) -> list[int]:
-    """With which piece each of an expert's parts starts, and then the number of pieces."""
-    counts = (ceil_div(part.nbytes + 127, SEGMENT_BYTES) for part in block.experts.parts(0))
+def first_segments(moe: MoE) -> list[int]:
+    """With which segment each of an expert's parts starts, and then the number of segments."""
+    counts = (ceil_div(part.nbytes + 127, SEGMENT_BYTES) for part in moe.experts.parts(0))
     return [0, *accumulate(counts)]
 
 
-def segment_table(block: MoE, sources: int) -> list[int]:
+def cut_of(moe: MoE, sources: int) -> Arguments:
     """The kernels' `Cut`."""
-    parts, firsts = block.experts.parts(0), first_segments(block)
-    table = [sources, len(parts), firsts[-1]]
-    for first, offset, part in zip(firsts, part_offsets(block), parts, strict=False):
-        table += first, offset, part.nbytes
-    return table + [firsts[-1], 0, 0] * (MOST_PARTS - len(parts))
+    firsts, sizes = first_segments(moe), [part.nbytes for part in moe.experts.parts(0)]
+    unused = [(firsts[-1], 0, 0)] * (MOST_PARTS - len(sizes))
+    parts = [
+        {"first_segment": first, "offset": offset, "bytes": nbytes}
+        for first, offset, nbytes in (*zip(firsts, part_offsets(moe), sizes, strict=False), *unused)
+    ]
+    return {"sources": sources, "part_count": len(sizes), "segments": firsts[-1], "parts": parts}
 
 
 def expert_sizes(moes: Sequence[MoE]) -> list[int]:
     """The slot that each expert needs, layer after layer."""
-    return [size for block in moes for size in part_offsets(block)[-1:] * len(block.experts)]
+    return [size for moe in moes for size in part_offsets(moe)[-1:] * len(moe.experts)]
 
 
 def least_bytes(moes: Sequence[MoE], tokens: int = 1) -> int:
     """Room for the experts that so many tokens use in one layer."""
-    used = max((min(len(m.experts), tokens * m.top_k) for m in moes), default=0)
-    return min(used * max(expert_sizes(moes), default=0), sum(expert_sizes(moes)))
+    used = max((min(len(moe.experts), tokens * moe.top_k) for moe in moes), default=0)
+    return min(used * max((part_offsets(moe)[-1] for moe in moes), default=0), full_bytes(moes))
+
+
+def full_bytes(moes: Sequence[MoE]) -> int:
+    return sum(part_offsets(moe)[-1] * len(moe.experts) for moe in moes)
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ def cut_slots(moes: Sequence[MoE], nbytes: int, lendable: int) -> SlotLayout:
         return SlotLayout(experts, True, len(experts))
     experts.sort(reverse=True)
     # Two layers' worth lets one layer arrive while another runs, whatever their sizes.
-    two_layers = min(len(experts), 2 * max(len(block.experts) for block in moes))
+    two_layers = min(len(experts), 2 * max(len(moe.experts) for moe in moes))
     universal = min(two_layers, (nbytes - lendable) // experts[0])
     sizes = [experts[0]] * universal
     # The others follow the model's own mix of sizes.

@@ -46,16 +46,16 @@ struct FetchLayer : Kernel {
   static constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
   static DEVICE void run(const Args& args) {
-    const int segments = (int)args.cut.segments, count = args.moves->count;
-    for (int i = blockIdx.x * WARPS + warp(); i < count * segments; i += gridDim.x * WARPS) {
-      const Move& move = args.moves->moves[i / segments];
-      const Segment segment = args.cut.segment((int)move.expert, i % segments);
-      // One lane's view, so that the warp stays together.
-      u8* slot = reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, load_fresh(move.slot), 0));
-      if (!slot) continue;
-      args.link.carry(segment.bytes,
-                      [&] { copy_segment(slot + segment.offset, segment.source, segment.bytes); });
-    }
+    const int count = args.moves->count;
+    for_each_segment<WARPS>(
+        args.moves, count, args.cut, [&](const Move& move, int, Segment segment) {
+          // One lane's view, so that the warp stays together.
+          u8* slot = reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, load_fresh(move.slot), 0));
+          if (!slot) return;
+          args.link.carry(segment.bytes, [&] {
+            copy_segment(slot + segment.offset, segment.source, segment.bytes);
+          });
+        });
   }
 };
 
@@ -67,7 +67,7 @@ struct DropUnchosen : Kernel {
     const int* chosen;
     i64 count;
   };
-  static constexpr int THREADS = 1024;  // MOST_EXPERTS in mixture.py
+  static constexpr int THREADS = 1024;  // MOST_EXPERTS in ops/moe/op.py
   struct Shared {
     bool is_chosen[THREADS];
   };

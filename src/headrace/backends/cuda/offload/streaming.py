@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.backends.cuda.runtime.kernel import CudaKernel, template
+from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 
 # A few blocks fill the link and leave the GPU to a prompt.
@@ -17,8 +17,8 @@ class StreamedLayer:
     """`cache` and `fetching` are kernels' arguments. Neighbours have different lists of moves."""
 
     experts: int
-    cache: Sequence[int]
-    fetching: Sequence[float]
+    cache: Arguments
+    fetching: Arguments
 
 
 class LayerStream:
@@ -42,7 +42,7 @@ class LayerStream:
 
     def drop_unchosen(self, layer: int, chosen: int, count: int) -> None:
         """Spare the link all but the `count` experts at `chosen`, a whole prompt's choices."""
-        arguments = *self._layers[layer].cache, chosen, count
+        arguments = {"cache": self._layers[layer].cache, "chosen": chosen, "count": count}
         self._launcher.launch("drop unchosen experts", DROP, (1, 1, 1), arguments)
 
     def await_layer(self, layer: int) -> None:
@@ -63,7 +63,7 @@ class LayerStream:
     def _admit(self, layer: int, clock: int) -> None:
         streamed = self._layers[layer]
         admit = CudaKernel("streaming.cuh", template("AdmitLayer", streamed.experts))
-        arguments = *streamed.cache, self._running, clock
+        arguments = {"cache": streamed.cache, "kept_layer": self._running, "clock": clock}
         self._launcher.launch("admit layer", admit, (1, 1, 1), arguments)
         self._device.record(self._planned)
         self._device.follow(self._planned, self._link)

@@ -1,1 +1,1 @@
-"""One package for each operation: its kernels, and the code that launches them."""
+"""One package for each operation: its kernels, and the code that lowers and launches them."""

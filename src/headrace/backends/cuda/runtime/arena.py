@@ -1,6 +1,11 @@
-"""One allocation holds everything on the GPU, so the budget is kept by construction."""
+"""One allocation holds everything on the GPU, so the budget is kept by construction.
 
-from collections.abc import Iterator, Sequence
+Whatever takes memory asks a `Ledger`. The planner gives it one that only counts, and the backend an
+`Arena`, so the two cannot disagree.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -9,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Bytes
-from headrace.backends.cuda.runtime.kernel import round_up
-from headrace.backends.cuda.scratch import ALIGNMENT
+from headrace.backends.lowering import ALIGNMENT, aligned
+from headrace.backends.placement import Use
 from headrace.checkpoint.tensor import Extent
 from headrace.checkpoint.values import read_into
 
@@ -23,37 +28,76 @@ READERS = 8
 READ_BYTES = 4 << 20
 
 
-def aligned(nbytes: int) -> int:
-    return round_up(nbytes, ALIGNMENT)
+class Ledger:
+    """Its addresses lead nowhere."""
+
+    def __init__(self) -> None:
+        self.used = Counter[Use]()
+        self.pinned_bytes = 0
+        self._next = ALIGNMENT
+
+    @property
+    def device(self) -> "Device":
+        raise NotImplementedError("only an arena has a device")
+
+    def take(self, nbytes: int, use: Use = "workspace") -> int:
+        self.used[use] += aligned(nbytes)
+        address, self._next = self._next, self._next + aligned(nbytes)
+        return address
+
+    def zeros(self, nbytes: int) -> int:
+        return self.take(nbytes)
+
+    def floats(self, count: int, make: Callable[[], NDArray[Any]]) -> int:
+        """Small weights, as float32."""
+        return self.take(4 * count, "dense")
+
+    def want(self, extent: Extent) -> int:
+        """Room for a file range, which `load` fills."""
+        return self.take(extent.nbytes, "dense")
+
+    def pinned(self, nbytes: int) -> Bytes:
+        """Zeroed host memory that kernels reach at the same address."""
+        self.pinned_bytes += nbytes
+        return np.zeros(nbytes, np.uint8)
 
 
-class Arena:
+class Arena(Ledger):
     def __init__(self, device: "Device", nbytes: int) -> None:
+        super().__init__()
         self._device = device
         self._next = device.allocate(nbytes + OVERREAD_BYTES)
         self._end = self._next + nbytes
         self._wanted: list[tuple[int, Extent]] = []
 
-    def take(self, nbytes: int) -> int:
-        address, self._next = self._next, self._next + aligned(nbytes)
-        assert self._next <= self._end, "the footprint is too small"
-        return address
+    @property
+    def device(self) -> "Device":
+        return self._device
+
+    def take(self, nbytes: int, use: Use = "workspace") -> int:
+        assert self._next + aligned(nbytes) <= self._end, "more is taken than was counted"
+        return super().take(nbytes, use)
 
     def zeros(self, nbytes: int) -> int:
         address = self.take(nbytes)
         self._device.zero(address, nbytes)
         return address
 
-    def put(self, array: NDArray[Any]) -> int:
-        address = self.take(array.nbytes)
-        self._device.upload(address, array)
+    def floats(self, count: int, make: Callable[[], NDArray[Any]]) -> int:
+        address = super().floats(count, make)
+        self._device.upload(address, make().astype(np.float32).reshape(count))
         return address
 
-    def want(self, extent: Extent, address: int | None = None) -> int:
-        """Room for a file range, which `load` fills."""
-        address = address or self.take(extent.nbytes)
-        self._wanted.append((address, extent))
+    def want(self, extent: Extent) -> int:
+        address = super().want(extent)
+        self.fill(address, extent)
         return address
+
+    def fill(self, address: int, extent: Extent) -> None:
+        self._wanted.append((address, extent))
+
+    def pinned(self, nbytes: int) -> Bytes:
+        return self._device.allocate_pinned(nbytes)
 
     def load(self) -> None:
         """Each reader has a small pinned buffer, so no weight stays in RAM."""

@@ -1,23 +1,34 @@
 // Small pieces that every kernel uses.
 //
 // A kernel is a struct with `Args`, `THREADS`, `SHARED_BYTES` and `run`. Every field of `Args` is
-// eight bytes wide, so that the launcher can pack them without knowing the struct.
+// eight bytes wide. A launch names each one, and the compiler tells the launcher its type.
 #pragma once
+#include "constants.cuh"
 #include "intrinsics.cuh"
 
 constexpr u32 ALL_LANES = 0xffffffffu;
-constexpr int PAGE_TOKENS = 64;
+
+#ifndef offsetof  // NVRTC has no standard headers
+#define offsetof(type, field) __INTADDR__(&((type*)0)->field)
+#endif
+
+// As Python's `struct` spells it.
+template <class T>
+constexpr int TYPE_CODE = 'q';
+template <>
+constexpr int TYPE_CODE<double> = 'd';
 
 struct Kernel {
   static constexpr int SHARED_BYTES = 0;
   static constexpr int RESIDENT_BLOCKS = 1;  // per multiprocessor; bounds the registers
 };
 
-// One token of a batch; ROW_FIELDS in batch.py lists the same fields.
-struct Row {
+// One token of a batch; ROW in batch.py has the same fields.
+struct alignas(16) Row {
   int position;    // negative in the rows that only pad a step to its graph's size
   int first_page;  // where its sequence's pages start in the page table
   int span_rows;   // the length of the span that starts at this row, else 0
+  int state;       // its sequence's slot
   int state_in;    // the slot a span starts from; negative for zeros
   int state_out;   // the slot that gets the state after this token; negative for none
 };

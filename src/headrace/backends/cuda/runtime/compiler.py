@@ -14,22 +14,43 @@ from pathlib import Path
 import numpy as np
 
 from headrace.backends.cuda.runtime.kernel import Binary, CudaKernel, Kernel, Target, TritonKernel
+from headrace.backends.placement import PAGE_TOKENS
 from headrace.checkpoint import codebooks
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import DeviceError
+from headrace.experts.heat import HALF_LIFE
 
 BACKEND = Path(__file__).parents[1]
 # Headers are included by name alone, so no two may share one.
 SOURCES = (*sorted(BACKEND.rglob("*.cuh")), BACKEND.parents[1] / "experts" / "mailbox.h")
+CONSTANTS = f"""#pragma once
+constexpr int PAGE_TOKENS = {PAGE_TOKENS}, HALF_LIFE_TOKENS = {HALF_LIFE};
+"""
 ENTRY = """
 #include "{header}"
-using Chosen = {struct};
-extern "C" __device__ int traits[3] = {{
-    Chosen::THREADS, Chosen::SHARED_BYTES, sizeof(Chosen::Args)}};
-static_assert(Chosen::SHARED_BYTES <= SHARED_LIMIT + 16, "too much shared memory for this device");
+{declarations}
+extern "C" __device__ int traits[] = {{{traits}}};
 extern "C" __global__ void __launch_bounds__(Chosen::THREADS, Chosen::RESIDENT_BLOCKS)
 {name}(const __grid_constant__ Chosen::Args args) {{ Chosen::run(args); }}
 """
+
+
+def declarations(kernel: CudaKernel) -> str:
+    """Names the kernel `Chosen`, and fails to compile unless the launch names its every field."""
+    checks = (
+        f'static_assert(offsetof(Chosen::Args, {name}) == {8 * i}, "{name} is out of place");'
+        for i, name in enumerate(kernel.fields)
+    )
+    return f"""using Chosen = {kernel.struct};
+static_assert(Chosen::SHARED_BYTES <= SHARED_LIMIT + 16, "too much shared memory for this device");
+static_assert(sizeof(Chosen::Args) == {8 * len(kernel.fields)}, "an argument is missing");
+{" ".join(checks)}"""
+
+
+def traits(kernel: CudaKernel) -> str:
+    """The numbers that `read_traits` takes."""
+    codes = (f"TYPE_CODE<decltype(Chosen::Args{{}}.{name})>" for name in kernel.fields)
+    return ", ".join(("Chosen::THREADS", "Chosen::SHARED_BYTES", *codes))
 
 
 @cache
@@ -52,7 +73,8 @@ def codebook_header() -> str:
 
 
 def headers() -> dict[str, str]:
-    return {path.name: path.read_text() for path in SOURCES} | {"codebooks.cuh": codebook_header()}
+    generated = {"codebooks.cuh": codebook_header(), "constants.cuh": CONSTANTS}
+    return {path.name: path.read_text() for path in SOURCES} | generated
 
 
 def compile_kernel(kernel: Kernel, target: Target) -> Binary:
@@ -65,7 +87,9 @@ def _compile_cuda(kernel: CudaKernel, target: Target) -> Binary:
     from cuda.bindings import nvrtc
 
     name = "run_" + kernel.struct.partition("<")[0]
-    source = ENTRY.format(header=kernel.header, struct=kernel.struct, name=name)
+    source = ENTRY.format(
+        header=kernel.header, declarations=declarations(kernel), traits=traits(kernel), name=name
+    )
     included = headers()
     _, program = nvrtc.nvrtcCreateProgram(
         source.encode(),
@@ -104,9 +128,11 @@ def _compile_triton(kernel: TritonKernel, target: Target) -> Binary:
     function = getattr(module, kernel.function)
     constants = dict(kernel.constants)
     kinds = [*kernel.argument_types, *["constexpr"] * len(constants)]
+    if (names := [*kernel.fields, *constants]) != function.arg_names:
+        raise DeviceError(f"{kernel.function} takes {function.arg_names}, not {names}")
     source = ASTSource(
         function,
-        dict(zip(function.arg_names, kinds, strict=True)),
+        dict(zip(names, kinds, strict=True)),
         constants,
         {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if kind.startswith("*")},
     )

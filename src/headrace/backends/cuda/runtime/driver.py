@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.arrays import Bytes
 from headrace.backends.cuda.runtime import kernel_cache
-from headrace.backends.cuda.runtime.kernel import Binary, Grid, Kernel, Target
+from headrace.backends.cuda.runtime.kernel import Binary, Grid, Kernel, Target, read_traits
 from headrace.errors import DeviceError
 
 Stream = Any
@@ -25,8 +25,7 @@ class Loaded(NamedTuple):
     function: Any
     threads: int
     shared_bytes: int
-    parameters: int
-    argument_bytes: int | None  # of a CUDA kernel's one struct
+    layout: struct.Struct
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -159,22 +158,20 @@ class Device:
     def load(self, kernels: Sequence[Kernel], report: Callable[[str], None]) -> None:
         if new := [kernel for kernel in kernels if kernel not in self._loaded]:
             for kernel, binary in kernel_cache.binaries(new, self.target, report).items():
-                self._loaded[kernel] = self._load(binary)
+                self._loaded[kernel] = self._load(kernel, binary)
 
     def launch(
         self,
         kernel: Kernel,
         grid: Grid,
-        arguments: bytes,
+        arguments: Sequence[float],
         stream: Stream = None,
         *,
         overlap: bool = False,
     ) -> None:
         """With `overlap` it may start before the previous kernel ends; see intrinsics.cuh."""
         loaded = self._loaded[kernel]
-        assert loaded.argument_bytes in (None, len(arguments)), kernel
-        arguments = arguments.ljust(8 * loaded.parameters, b"\0")
-        ctypes.memmove(self._cells, arguments, len(arguments))
+        loaded.layout.pack_into(self._cells, 0, *arguments)
         config = self._overlapping if overlap else self._plain
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = loaded.threads, 1, 1
@@ -213,16 +210,17 @@ class Device:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_checked(cu.cuDeviceGetAttribute(attribute, self._device)))
 
-    def _load(self, binary: Binary) -> Loaded:
+    def _load(self, kernel: Kernel, binary: Binary) -> Loaded:
         module = _checked(cu.cuModuleLoadData(binary.image))
         self._owned.callback(cu.cuModuleUnload, module)
         function = _checked(cu.cuModuleGetFunction(module, binary.entry.encode()))
-        threads, shared_bytes, argument_bytes = binary.threads, binary.shared_bytes, None
+        threads, shared_bytes, count = binary.threads, binary.shared_bytes, len(kernel.fields)
+        # Triton's arguments are integers, and its own trailing ones are left null.
+        layout = struct.Struct(f"{count}q{8 * max(0, binary.parameters - count)}x")
         if not threads:
-            traits = int(_checked(cu.cuModuleGetGlobal(module, b"traits")))
-            threads, shared_bytes, argument_bytes = struct.unpack(
-                "3i", self.download(traits, 12).data
-            )
+            address = int(_checked(cu.cuModuleGetGlobal(module, b"traits")))
+            traits = self.download(address, 4 * (2 + count)).view(np.int32).tolist()
+            threads, shared_bytes, layout = read_traits(traits)
         attributes = cu.CUfunction_attribute
         for attribute, value in (
             (attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes),
@@ -230,4 +228,4 @@ class Device:
             (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ):
             _checked(cu.cuFuncSetAttribute(function, attribute, value))
-        return Loaded(function, threads, shared_bytes, binary.parameters, argument_bytes)
+        return Loaded(function, threads, shared_bytes, layout)

@@ -1,10 +1,14 @@
 """Naming a kernel: enough to compile it, find it in the cache and launch it."""
 
+import struct
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Constant = bool | int | float
 Grid = tuple[int, int, int]
+# By the names that the kernel declares, in its order. A struct is a dict, and an array a list.
+Arguments = Mapping[str, Any]
 
 
 class Target(NamedTuple):
@@ -24,10 +28,11 @@ class Target(NamedTuple):
 
 
 class CudaKernel(NamedTuple):
-    """A kernel struct from one of the headers in kernels/; see common.cuh."""
+    """A kernel struct from one of the headers; see common.cuh. The launcher fills in `fields`."""
 
     header: str
     struct: str
+    fields: tuple[str, ...] = ()
 
 
 class TritonKernel(NamedTuple):
@@ -37,6 +42,7 @@ class TritonKernel(NamedTuple):
     constants: tuple[tuple[str, Constant], ...]
     warps: int
     stages: int
+    fields: tuple[str, ...] = ()
 
 
 Kernel = CudaKernel | TritonKernel
@@ -51,6 +57,34 @@ class Binary:
     threads: int = 0
     shared_bytes: int = 0
     parameters: int = 1
+
+
+def field_names(value: Any, path: str = "") -> Iterator[str]:
+    """Each number's name as C++ spells it, such as `norms[1].output`."""
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from field_names(inner, f"{path}.{name}" if path else name)
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            yield from field_names(inner, f"{path}[{index}]")
+    else:
+        yield path
+
+
+def field_values(arguments: Arguments | list[Any]) -> list[float]:
+    values: list[float] = []
+    for value in arguments if isinstance(arguments, list) else arguments.values():
+        if isinstance(value, dict | list):
+            values += field_values(value)
+        else:
+            values.append(value)
+    return values
+
+
+def read_traits(traits: Sequence[int]) -> tuple[int, int, struct.Struct]:
+    """A compiled CUDA kernel's threads, shared bytes, and the layout of its arguments."""
+    threads, shared_bytes, *codes = traits
+    return threads, shared_bytes, struct.Struct(bytes(codes))
 
 
 def template(name: str, *arguments: str | int) -> str:

@@ -30,7 +30,7 @@ def binaries(
         compiler.BACKEND / "runtime" / "compiler.py",
     ]
     version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    keys = {kernel: repr((version, target[:2], kernel)) for kernel in kernels}
+    keys = {kernel: repr((version, compiler.CONSTANTS, target[:2], kernel)) for kernel in kernels}
     found = {
         kernel: _unpack(data) for kernel, key in keys.items() if (data := disk_cache.read(key))
     }

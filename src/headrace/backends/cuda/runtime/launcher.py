@@ -1,10 +1,9 @@
 """Launching kernels: for real, into a graph, or only to learn which ones are needed."""
 
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from headrace.backends.cuda.runtime.kernel import Grid, Kernel
+from headrace.backends.cuda.runtime.kernel import Arguments, Grid, Kernel, field_names, field_values
 
 if TYPE_CHECKING:
     from headrace.backends.cuda.runtime.driver import Device, Event, Graph, Stream
@@ -25,35 +24,38 @@ class Launcher:
         self._launches: list[Launch] | None = None
         self._overlap = False
         self._marks: list[Event] | None = None
-        self._formats: dict[Kernel, struct.Struct] = {}
+        self._named: dict[Kernel, Kernel] = {}
 
     def launch(
         self,
         label: str,
         kernel: Kernel,
         grid: Grid,
-        arguments: Sequence[float],
+        arguments: Arguments,
         *,
         nbytes: int = 0,
         stream: "Stream" = None,
     ) -> None:
-        """Integers and addresses are passed as 64-bit integers, and floats as doubles.
+        """The compiler checks the arguments' names against the kernel's, and gives their types.
 
         `nbytes` is the least traffic the kernel causes, for profiles.
         """
+        if not (named := self._named.get(kernel)):
+            named = self._named[kernel] = kernel._replace(fields=tuple(field_names(arguments)))
         if self._launches is not None:
-            self._launches.append(Launch(label, kernel, nbytes))
+            self._launches.append(Launch(label, named, nbytes))
         if self.rehearsing:
             return
-        if not (layout := self._formats.get(kernel)):
-            self.device.load([kernel], self.report)
-            codes = "".join("d" if isinstance(value, float) else "q" for value in arguments)
-            layout = self._formats[kernel] = struct.Struct(codes)
-        self.device.launch(kernel, grid, layout.pack(*arguments), stream, overlap=self._overlap)
+        self.device.load([named], self.report)
+        self.device.launch(named, grid, field_values(arguments), stream, overlap=self._overlap)
         if self._marks is not None:
             self._mark(self._marks)
         elif self._launches is not None:
             self._overlap = self.target.overlaps_kernels
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        if nbytes and not self.rehearsing:
+            self.device.copy(target, source, nbytes)
 
     def rehearse(self, work: Callable[[], None]) -> list[Launch]:
         """What `work` would launch."""

@@ -4,19 +4,22 @@
 
 // Normalises and rotates queries and keys, and appends keys and values to their page. A warp takes
 // one head of one token. A page is [keys or values, head, token, DIM].
-template <int HEADS, int KV_HEADS, int DIM, int PAIRS, bool INTERLEAVED, bool GATED, bool EIGHT_BIT>
+template <int HEADS, int KV_HEADS, int DIM, int PAIRS, bool INTERLEAVED, bool GATED, bool EIGHT_BIT,
+          bool RING>
 struct PrepareAttention : Kernel {
   struct Args {
     const float* projected;
-    const Row* rows;
-    const int* page_table;
     const float* query_norm;  // null for none
     const float* key_norm;
     double epsilon;
     const float* frequencies;
     half* queries;
+    const Row* rows;
+    const int* page_table;
     u8* pages;
     float* page_scales;
+    i64 ring_pages;
+    i64 slot_pages;  // from one state slot's ring to the next
   };
   static constexpr int WARPS = 4;
   static constexpr int THREADS = 32 * WARPS;
@@ -70,13 +73,18 @@ struct PrepareAttention : Kernel {
     if (lane() == 0) *scale = step;
   }
 
+  static DEVICE int page_of(const Args& args, const Row& row) {
+    const int page = row.position / PAGE_TOKENS;
+    if constexpr (RING) return row.state * (int)args.slot_pages + page % (int)args.ring_pages;
+    return args.page_table[row.first_page + page];
+  }
+
   static DEVICE void run(const Args& args) {
     let_next_kernel_start();
     const i64 token = blockIdx.x;
     const int head = blockIdx.y * WARPS + warp(), kv_head = head - HEADS;
     const Row row = args.rows[token];
-    const int page =
-        row.position < 0 ? 0 : args.page_table[row.first_page + row.position / PAGE_TOKENS];
+    const int page = row.position < 0 ? 0 : page_of(args, row);
     await_inputs();
     if (row.position < 0 || kv_head >= 2 * KV_HEADS) return;
 
@@ -92,12 +100,10 @@ struct PrepareAttention : Kernel {
     }
     const i64 entry =
         ((i64)page * 2 * KV_HEADS + kv_head) * PAGE_TOKENS + row.position % PAGE_TOKENS;
-    if (kv_head < 0)
-      store(x, args.queries + (token * HEADS + head) * DIM);
+    if (kv_head < 0) store(x, args.queries + (token * HEADS + head) * DIM);
     else if (EIGHT_BIT)
       store(x, reinterpret_cast<signed char*>(args.pages) + entry * DIM, args.page_scales + entry);
-    else
-      store(x, reinterpret_cast<half*>(args.pages) + entry * DIM);
+    else store(x, reinterpret_cast<half*>(args.pages) + entry * DIM);
   }
 };
 

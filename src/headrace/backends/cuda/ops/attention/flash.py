@@ -8,10 +8,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @triton.jit
 def flash_attention(
     queries: tl.tensor,
-    pages: tl.tensor,
-    page_scales: tl.tensor,
     rows: tl.tensor,
     page_table: tl.tensor,
+    pages: tl.tensor,
+    page_scales: tl.tensor,
+    ring_pages: tl.tensor,
+    slot_pages: tl.tensor,
     projected: tl.tensor,
     output: tl.tensor,
     log_masses: tl.tensor,
@@ -23,6 +25,8 @@ def flash_attention(
     LOG2_SCALE: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
     EIGHT_BIT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    RING: tl.constexpr,
     PAGE: tl.constexpr,
     ROW_FIELDS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -52,13 +56,14 @@ def flash_attention(
     first_token = first_pair // GROUP
     first_position = tl.load(rows + first_token * ROW_FIELDS)
     own_pages = page_table + tl.load(rows + first_token * ROW_FIELDS + 1)
+    ring = tl.load(rows + first_token * ROW_FIELDS + 3) * slot_pages if RING else 0
     position = first_position + token - first_token
     length = first_position + (end_pair - 1) // GROUP - first_token + 1
-    begin = 0
+    begin = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS if WINDOW else 0
     end = tl.cdiv(length, KEYS)
     if SPLITS:
-        share = tl.cdiv(end, SPLITS)
-        begin = tl.program_id(2) * share
+        share = tl.cdiv(end - begin, SPLITS)
+        begin += tl.program_id(2) * share
         end = tl.minimum(end, begin + share)
     if OVERLAPPED:
         gdc_wait()
@@ -71,7 +76,10 @@ def flash_attention(
     key = tl.arange(0, KEYS)
     within = key[:, None] * DIM + dimension[None, :]
     for block in range(begin, end):
-        page = tl.load(own_pages + block // (PAGE // KEYS)).to(tl.int64)
+        if RING:
+            page = tl.cast(ring + block // (PAGE // KEYS) % ring_pages, tl.int64)
+        else:
+            page = tl.load(own_pages + block // (PAGE // KEYS)).to(tl.int64)
         entry = (page * (2 * KV_HEADS) + kv_head) * PAGE + block % (PAGE // KEYS) * KEYS
         key_position = block * KEYS + key
         stored = key_position < length  # the rest of a page is another sequence's leavings
@@ -79,7 +87,10 @@ def flash_attention(
         scores = tl.dot(query, tl.trans(keys.to(tl.float16))) * LOG2_SCALE
         if EIGHT_BIT:
             scores *= tl.load(page_scales + entry + key, stored, other=0.0)[None, :]
-        scores = tl.where(key_position[None, :] <= position[:, None], scores, -float("inf"))
+        visible = key_position[None, :] <= position[:, None]
+        if WINDOW:
+            visible &= key_position[None, :] > position[:, None] - WINDOW
+        scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)

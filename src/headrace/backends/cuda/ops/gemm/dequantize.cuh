@@ -1,7 +1,7 @@
 // What an encoding is to the matrix kernels, and the pieces encodings are written with.
 //
-// A row is read in panels of 256 weights. An encoding's `dequantize` turns one group of 32 consecutive
-// weights of a panel into float16, in order.
+// A row is read in panels of 256 weights. An encoding's `dequantize` turns one group of 32
+// consecutive weights of a panel into float16, in order.
 #pragma once
 #include "common.cuh"
 

@@ -111,7 +111,8 @@ struct IQ3_S : Blocks<256, 110> {
 
 // Eight weights (g + delta) * factor * (2 * step + 1), where delta is an eighth, negative if
 // `down`.
-DEVICE void put_ternary(Dequantized& out, int octet, uint2 entry, float factor, u32 step, bool down) {
+DEVICE void put_ternary(Dequantized& out, int octet, uint2 entry, float factor, u32 step,
+                        bool down) {
   const float scale = factor * (2 * (step & 7) + 1);
   const half2 offset = both(scale * (down ? -0.125f : 0.125f));
   put<1>(out, 2 * octet, entry.x, both(scale), offset);

@@ -14,10 +14,9 @@ struct Gemm {
   static constexpr int COPIED_AT_ONCE = 2 * WARPS;  // tokens, sixteen threads to each
 
   static DEVICE void run(const GemmArgs& args, const Listed& finder, int block) {
-    await_inputs();
-    u64 unused;
-    const WorkItem item =
-        Tile::template item<TOKENS>(args, finder, block / (int)args.row_blocks, unused);
+    const int index = block / (int)args.row_blocks;
+    const WorkItem item = Tile::ROUTING == DENSE ? Tile::template dense_item<TOKENS>(args, index)
+                                                 : load_item(finder.items + index);
     if (item.count == 0) return;
 
     const int first_tile = (block % (int)args.row_blocks * WARPS + warp()) * ROW_TILES;
@@ -57,7 +56,7 @@ struct Gemm {
 #pragma unroll
       for (int r = 0; r < ROW_TILES; ++r)
         tiles[r].dequantize(own + r * Tile::STAGE_BYTES, step / 2, step % 2 * 4 + lane() % 4,
-                        weights[r]);
+                            weights[r]);
       __syncwarp();
       if (step % 2 && step + 1 < STEPS) request_weights(step / 2 + 1);
       commit_copies();
@@ -72,7 +71,7 @@ struct Gemm {
       const int output = Tile::output_row(args, item, token);
 #pragma unroll
       for (int r = 0; r < ROW_TILES; ++r)
-        Tile::finish(args, output, first_tile + r, gain.x * sums[r][i / 2][i % 2],
+        Tile::finish(args, item, output, first_tile + r, gain.x * sums[r][i / 2][i % 2],
                      gain.y * sums[r][i / 2][2 + i % 2]);
     }
   }

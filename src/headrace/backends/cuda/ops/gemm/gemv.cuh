@@ -127,7 +127,7 @@ struct Gemv {
 #pragma unroll
       for (int r = 0; r < ROW_TILES; ++r)
         tiles[r].dequantize(weights(round, r), round * SPLIT + share(), 4 * side + lane() % 4,
-                        unpacked[r]);
+                            unpacked[r]);
 #pragma unroll
       for (int i = 0; i < 4 * TOKEN_TILES; ++i) {
         const int chunk = i / TOKEN_TILES, n = i % TOKEN_TILES,
@@ -152,18 +152,16 @@ struct Gemv {
       static_assert(TOKEN_TILES == 1 || Tile::ROUTING == DENSE,
                     "rows of later tokens must be consecutive");
       if (token < item.count)
-        Tile::finish(args, outputs[0] + before, tile, gain.x * total.x, gain.y * total.z);
+        Tile::finish(args, item, outputs[0] + before, tile, gain.x * total.x, gain.y * total.z);
       if (token + 1 < item.count)
-        Tile::finish(args, outputs[1] + before, tile, gain.x * total.y, gain.y * total.w);
+        Tile::finish(args, item, outputs[1] + before, tile, gain.x * total.y, gain.y * total.w);
     };
     if constexpr (SPLIT > 1) __syncthreads();
 #pragma unroll
     for (int i = 0; i < RESULTS; ++i) {
       const float (&sum)[4] = sums[i / TOKEN_TILES][i % TOKEN_TILES];
-      if constexpr (SPLIT > 1)
-        part(share(), i) = {sum[0], sum[1], sum[2], sum[3]};
-      else
-        write(i, {sum[0], sum[1], sum[2], sum[3]});
+      if constexpr (SPLIT > 1) part(share(), i) = {sum[0], sum[1], sum[2], sum[3]};
+      else write(i, {sum[0], sum[1], sum[2], sum[3]});
     }
     if constexpr (SPLIT > 1) {
       __syncthreads();

@@ -2,7 +2,7 @@
 #pragma once
 #include "tile.cuh"
 
-// Narrow would leave these to a few blocks that wait for one load after another. Here a block takes
+// Gemv would leave these to a few blocks that wait for one load after another. Here a block takes
 // only ROWS rows, and holds them in registers before the previous kernel has finished.
 template <class QuantType, int COLUMNS, int WARPS, int ROWS, int TOKENS>
 struct GemvFloat {
@@ -54,7 +54,7 @@ struct GemvFloat {
 
     const int token = first_token + threadIdx.x / ROWS, row = first_row + threadIdx.x % ROWS;
     if (threadIdx.x >= TOKENS * ROWS || token >= args.tokens || row >= args.rows) return;
-    float total = 0;
+    float total = args.top.bias ? args.top.bias[row] : 0;
 #pragma unroll
     for (int w = 0; w < WARPS; ++w) total += parts[threadIdx.x][w];
     reinterpret_cast<float*>(args.output + token * args.output_stride)[row] =

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from headrace.backends.cuda.ops.gemm.tiling import Epilogue, Form, Routing, Shape, tile
-from headrace.backends.cuda.runtime.kernel import template
+from headrace.backends.cuda.runtime.kernel import Arguments, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Tensor
-from headrace.errors import ModelError
+from headrace.layers.ops import SWIGLU, Activation
 
 GROUP = 32
+ACTIVATIONS = {"silu": "SwiGLU", "gelu_tanh": "GeGLU"}  # structs of activations.cuh
 
 
 class Matrix(NamedTuple):
@@ -20,13 +21,23 @@ class Matrix(NamedTuple):
     codes: int
     scales: int = 0
     factors: int = 0
+    bias: int = 0
+
+    @property
+    def arguments(self) -> Arguments:
+        return {
+            "codes": self.codes,
+            "scales": self.scales,
+            "factors": self.factors,
+            "bias": self.bias,
+        }
 
 
 class Finder(NamedTuple):
     """A struct from finders.cuh, and its fields."""
 
     struct: str
-    fields: tuple[int, ...]
+    fields: Arguments
 
 
 class Routed(NamedTuple):
@@ -36,7 +47,7 @@ class Routed(NamedTuple):
     top_k: int = 1
     item_count: int = 0
     assignments: int = 0
-    finder: Finder = Finder("Listed", (0,))
+    finder: Finder = Finder("Listed", {"items": 0})
 
 
 class Gemm(NamedTuple):
@@ -51,31 +62,38 @@ class Gemm(NamedTuple):
     up: Matrix | None = None
     routed: Routed = Routed()
     is_extra: bool = False
+    activation: Activation = SWIGLU
 
     @property
     def shape(self) -> Shape:
-        forms = self.matrix.form, (self.up or self.matrix).form
+        top, bottom = self.matrix, self.up or self.matrix
         routing, top_k, item_count, *_ = self.routed
-        return Shape(*forms, self.epilogue, routing, top_k, item_count, self.is_extra)
+        finish = ACTIVATIONS[self.activation.kind], bool(top.bias or bottom.bias)
+        return Shape(
+            top.form, bottom.form, self.epilogue, routing, top_k, item_count, self.is_extra, *finish
+        )
+
+
+def unsupported(tensor: Tensor) -> str | None:
+    name, columns, scales = (
+        f"{tensor.name} ({tensor.quant_type.name})",
+        tensor.shape[1],
+        tensor.scales,
+    )
+    if columns % GROUP:
+        return f"{name}, whose rows of {columns} weights are not a multiple of {GROUP}"
+    if scales and tensor.quant_type is QuantType.FP8 and scales.tile_columns % GROUP:
+        return f"{name}, which is scaled every {scales.tile_columns} columns"
+    return None
 
 
 def form_of(tensor: Tensor) -> Form:
-    rows, columns = tensor.shape
     scales, decoder = tensor.scales, tensor.quant_type.name
-    if columns % GROUP:
-        raise ModelError(
-            f"the GPU has no kernel for {tensor.name} ({decoder}): its rows of {columns} weights "
-            f"are not a multiple of {GROUP}; use --device cpu"
-        )
     if scales and tensor.quant_type is QuantType.FP8:
-        if scales.tile_columns % GROUP:
-            raise ModelError(
-                f"the GPU has no kernel for {tensor.name} (FP8 scaled every "
-                f"{scales.tile_columns} columns); use --device cpu"
-            )
         decoder = template(
             "ScaledFP8", scales.quant_type.name, scales.tile_rows, scales.tile_columns
         )
+    rows, columns = tensor.shape
     return Form(decoder, rows, columns, tensor.nbytes)
 
 
@@ -85,12 +103,22 @@ def multiply(
     """Run the products in one launch. Only the first may be over experts."""
     shapes, finder = tuple(product.shape for product in products), products[0].routed.finder
     tiled = tile(shapes, tokens, is_step, launcher.target, finder.struct)
-    arguments: list[float] = []
-    for product, blocks in zip(products, tiled.products, strict=True):
-        matrix, inputs, output, stride, _, scale, up, routed, _ = product
-        arguments += (
-            *matrix[1:], *(up or matrix)[1:], matrix.form.rows, inputs, output, stride,
-            float(scale), tokens, routed.assignments, *blocks,
-        )  # fmt: skip
-    arguments += finder.fields
+    each = [
+        {
+            "top": product.matrix.arguments,
+            "bottom": (product.up or product.matrix).arguments,
+            "rows": product.matrix.form.rows,
+            "input": product.inputs,
+            "output": product.output,
+            "output_stride": product.output_stride,
+            "scale": product.scale,
+            "tokens": tokens,
+            "assignments": product.routed.assignments,
+            "row_blocks": row_blocks,
+            "first_block": first_block,
+            "kind": kind,
+        }
+        for product, (row_blocks, first_block, kind) in zip(products, tiled.products, strict=True)
+    ]
+    arguments = {"products": each, "finder": finder.fields}
     launcher.launch(label, tiled.kernel, (tiled.blocks, 1, 1), arguments, nbytes=tiled.nbytes)

@@ -1,9 +1,9 @@
 // Matrix products from stored weights. One launch runs several products side by side, each with its
 // own encodings and shape.
 #pragma once
+#include "gemm.cuh"
 #include "gemv.cuh"
 #include "gemv_float.cuh"
-#include "gemm.cuh"
 
 // COUNT products, each of one of the Kinds. At most one, the first, is over experts.
 template <int WARPS, int RESIDENT, int COUNT, class Finder, class... Kinds>

@@ -5,6 +5,7 @@
 // columns their group t. The order of columns within a product is free as long as the activations
 // follow it, so a lane also feeds the same 32 columns of token g, in four chunks of eight.
 #pragma once
+#include "activations.cuh"
 #include "dequantize_codebook.cuh"
 #include "dequantize_float.cuh"
 #include "dequantize_integer.cuh"
@@ -15,7 +16,7 @@ constexpr int STEP = PANEL / 2;
 enum Epilogue {
   STORE,  // output = scale * product, float32
   ADD,    // output += scale * product, float32
-  GATE,   // output = silu(top product) * bottom product, float16
+  GATE,   // output = activation(top product, bottom product), float16
 };
 
 enum Routing {
@@ -28,6 +29,7 @@ struct Matrix {
   i64 codes;  // an address; for experts, an offset into the slot
   i64 scales;
   const float* factors;  // one for each expert; null for none
+  const float* bias;     // [expert, row]; null for none
 };
 
 struct GemmArgs {
@@ -139,11 +141,11 @@ struct RowReader {
 };
 
 // What is multiplied, and where the results go. TOP_K matters only when routed to experts.
-template <class Top, class Bottom, int COLUMNS_, Epilogue EPILOGUE, Routing ROUTING_, int TOP_K,
-          int RUN = 1>
+template <class Top, class Bottom, int COLUMNS_, Epilogue EPILOGUE, class Activation, bool BIASED,
+          Routing ROUTING_, int TOP_K, int RUN = 1>
 struct Tile {
   template <int LONGER>
-  using InRuns = Tile<Top, Bottom, COLUMNS_, EPILOGUE, ROUTING_, TOP_K, LONGER>;
+  using InRuns = Tile<Top, Bottom, COLUMNS_, EPILOGUE, Activation, BIASED, ROUTING_, TOP_K, LONGER>;
   static constexpr int COLUMNS = COLUMNS_;
   static constexpr Routing ROUTING = ROUTING_;
   static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
@@ -165,13 +167,18 @@ struct Tile {
     }
   };
 
-  // The tokens a block works on. Dense products take them TOKENS at a time, with no slot.
+  // Dense products take their tokens TOKENS at a time, with no slot.
+  template <int TOKENS>
+  static DEVICE WorkItem dense_item(const GemmArgs& args, int index) {
+    return {0, index * TOKENS, 0, (short)least(TOKENS, (int)args.tokens - index * TOKENS)};
+  }
+
+  // The tokens that a block of a step works on.
   template <int TOKENS, class Finder>
-  static DEVICE WorkItem item(const GemmArgs& args, const Finder& finder, int index,
-                              u64& scratch) {
+  static DEVICE WorkItem item(const GemmArgs& args, const Finder& finder, int index, u64& scratch) {
     if constexpr (ROUTING == DENSE) {
       let_next_kernel_start();
-      return {0, index * TOKENS, 0, (short)least(TOKENS, (int)args.tokens - index * TOKENS)};
+      return dense_item<TOKENS>(args, index);
     } else {
       return finder.template find<ROUTING == TO_EXPERTS>(index, scratch);
     }
@@ -236,14 +243,24 @@ struct Tile {
             (float)args.scale * Bottom::GAIN * factor(args.bottom)};
   }
 
+  static DEVICE float bias(const GemmArgs& args, const Matrix& matrix, const WorkItem& item,
+                           int row) {
+    if (!matrix.bias || row >= args.rows) return 0;
+    return (float)args.scale * matrix.bias[item.expert * args.rows + row];
+  }
+
   // Writes one token's results for the lane's two rows.
-  static DEVICE void finish(const GemmArgs& args, int output_row, int tile, float top,
-                            float bottom) {
+  static DEVICE void finish(const GemmArgs& args, const WorkItem& item, int output_row, int tile,
+                            float top, float bottom) {
     const int row = tile * OUTPUTS + lane() / 4;
     if (row >= args.rows) return;
+    if constexpr (BIASED) {
+      top += bias(args, args.top, item, row);
+      bottom += bias(args, args.bottom, item, row + OUTPUTS - 8);
+    }
     u8* output = args.output + output_row * args.output_stride;
     if constexpr (EPILOGUE == GATE) {
-      reinterpret_cast<half*>(output)[row] = to_half(silu(top) * bottom);
+      reinterpret_cast<half*>(output)[row] = to_half(Activation::apply(top, bottom));
     } else {
       write(reinterpret_cast<float*>(output) + row, top);
       if (row + 8 < args.rows) write(reinterpret_cast<float*>(output) + row + 8, bottom);
@@ -252,9 +269,7 @@ struct Tile {
 
   // Each output is added to once, so the atomic decides no order; it spares waiting for a load.
   static DEVICE void write(float* to, float x) {
-    if constexpr (EPILOGUE == ADD)
-      atomicAdd(to, x);
-    else
-      *to = x;
+    if constexpr (EPILOGUE == ADD) atomicAdd(to, x);
+    else *to = x;
   }
 };

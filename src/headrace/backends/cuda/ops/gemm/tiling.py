@@ -49,6 +49,8 @@ class Shape(NamedTuple):
     top_k: int
     item_count: int
     is_extra: bool = False  # its presence must not change how the others are cut, and so rounded
+    activation: str = "SwiGLU"
+    is_biased: bool = False
 
     @property
     def is_dense(self) -> bool:
@@ -71,9 +73,8 @@ class Shape(NamedTuple):
     @property
     def struct(self) -> str:
         decoders = self.top.decoder, self.bottom.decoder
-        return template(
-            "Tile", *decoders, self.top.columns, self.epilogue, self.routing, self.top_k
-        )
+        finish = self.epilogue, self.activation, self.is_biased
+        return template("Tile", *decoders, self.top.columns, *finish, self.routing, self.top_k)
 
     @property
     def least_bytes_read(self) -> int:

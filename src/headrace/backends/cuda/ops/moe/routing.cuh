@@ -227,7 +227,7 @@ struct Route : Kernel {
     if (IS_STEP && !is_alone) {
       for (int token = warp(); token < args.choice.tokens; token += THREADS / 32)
         top_k<EXPERTS, TOP_K, RENORMALISE>(args.choice, token,
-                                            args.choice.rows[token].position < 0);
+                                           args.choice.rows[token].position < 0);
       __syncthreads();
     }
 

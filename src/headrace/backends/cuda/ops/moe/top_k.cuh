@@ -76,7 +76,7 @@ struct GuessArgs {
   Staging staging;
   const float* logits;  // the next router's, on this layer's input; null where there is none
   i64 breadth;          // how many of a token's best experts are considered
-  i64 segments;           // in one of this layer's experts
+  i64 segments;         // in one of this layer's experts
 };
 
 // A block with a thread to each expert lists the likeliest of those that the next layer lacks.

@@ -1,23 +1,25 @@
-// Brings a token's residual stream up to date and normalises it for the next matrix product.
+// Brings a token's residual stream up to date and normalises it for what comes next.
 #pragma once
 #include "work_item.cuh"
 
-// Adds the results of TOP_K experts in router order, then the shared expert's; with TOP_K 0, none.
-template <int WIDTH, int TOP_K, int NORMS>
-struct AddAndNormalise : Kernel {
+// With SUMS, adds the results of TOP_K experts in router order, then the addend. Bit n of FLOATS
+// says that norm n is written as float32 rather than float16.
+template <int WIDTH, bool SUMS, int TOP_K, int NORMS, int FLOATS>
+struct SumAndNorm : Kernel {
   struct Args {
-    float4* hidden;
+    const float4* residual;  // null for zeros
+    float4* total;
     const float4* expert_results;  // [token, choice, WIDTH]
     const float* expert_weights;
-    const float4* shared_results;  // null for none
-    const float* shared_gates;     // null for an ungated shared expert
+    const float4* addend;  // null for none
+    const float* gates;    // of the addend; null for none
     i64 gate_stride;
     double scale;
     Notice* notices;  // null for none
-    double epsilon;
     struct {
       const float4* weights;  // null for none
-      uint2* output;
+      double epsilon;
+      void* output;
     } norms[NORMS];
   };
   static constexpr int QUADS = WIDTH / 4;
@@ -34,12 +36,16 @@ struct AddAndNormalise : Kernel {
 #pragma unroll
     for (i64 choice = token * TOP_K; choice < token * TOP_K + TOP_K; ++choice)
       add(sum, args.expert_weights[choice], args.expert_results[choice * QUADS + at]);
-    if (args.shared_results) {
-      const float gate =
-          args.shared_gates ? sigmoid(args.shared_gates[token * args.gate_stride]) : 1.0f;
-      add(sum, gate, args.shared_results[token * QUADS + at]);
+    if (args.addend) {
+      const float gate = args.gates ? sigmoid(args.gates[token * args.gate_stride]) : 1.0f;
+      add(sum, gate, args.addend[token * QUADS + at]);
     }
     return sum;
+  }
+
+  static DEVICE void store(void* output, bool is_float, i64 at, float4 x) {
+    if (is_float) static_cast<float4*>(output)[at] = x;
+    else static_cast<uint2*>(output)[at] = {to_half2(x.x, x.y), to_half2(x.z, x.w)};
   }
 
   static DEVICE void run(const Args& args) {
@@ -58,23 +64,24 @@ struct AddAndNormalise : Kernel {
 #pragma unroll
     for (int i = 0, at = threadIdx.x; i < EACH; ++i, at += THREADS) {
       if (at >= QUADS) break;
-      x[i] = args.hidden[token * QUADS + at];
-      if constexpr (TOP_K > 0) {
+      if (!SUMS || args.residual) x[i] = args.residual[token * QUADS + at];
+      if constexpr (SUMS) {
         add(x[i], (float)args.scale, mixed(args, token, at));
-        args.hidden[token * QUADS + at] = x[i];
+        args.total[token * QUADS + at] = x[i];
       }
       squares += x[i].x * x[i].x + x[i].y * x[i].y + x[i].z * x[i].z + x[i].w * x[i].w;
     }
     if (!args.norms[0].weights) return;
-    const float gain =
-        rsqrtf(block_sum<THREADS>(squares, &shared<float>()) / WIDTH + (float)args.epsilon);
+    const float mean = block_sum<THREADS>(squares, &shared<float>()) / WIDTH;
 #pragma unroll
-    for (int i = 0, at = threadIdx.x; i < EACH; ++i, at += THREADS)
+    for (int n = 0; n < NORMS; ++n) {
+      const float gain = rsqrtf(mean + (float)args.norms[n].epsilon);
 #pragma unroll
-      for (int n = 0; n < NORMS; ++n)
+      for (int i = 0, at = threadIdx.x; i < EACH; ++i, at += THREADS)
         if (const float4 by = norm[n][i]; at < QUADS)
-          args.norms[n].output[token * QUADS + at] = {
-              to_half2(x[i].x * gain * by.x, x[i].y * gain * by.y),
-              to_half2(x[i].z * gain * by.z, x[i].w * gain * by.w)};
+          store(args.norms[n].output, FLOATS >> n & 1, token * QUADS + at,
+                {x[i].x * gain * by.x, x[i].y * gain * by.y, x[i].z * gain * by.z,
+                 x[i].w * gain * by.w});
+    }
   }
 };

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.backends.cuda.runtime.arena import Arena, aligned
+from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.sampling import (
@@ -36,32 +36,30 @@ def adjustment_bytes(vocabulary: int, rows: int) -> int:
     return rows * (_ADJUSTMENT.size + 4 * ceil_div(vocabulary, 32)) + EDIT.itemsize * vocabulary
 
 
-def device_bytes(vocabulary: int, rows: int) -> int:
-    peaks = _PEAK_BYTES * rows * ceil_div(vocabulary, SLICE)
-    return sum(map(aligned, (peaks, 4 * rows * vocabulary, adjustment_bytes(vocabulary, rows))))
+class SamplerBuffers:
+    def __init__(self, arena: Ledger, vocabulary: int, rows: int) -> None:
+        self.vocabulary, self.rows = vocabulary, rows
+        self.peaks = arena.take(_PEAK_BYTES * rows * ceil_div(vocabulary, SLICE))
+        self.adjusted = arena.take(4 * rows * vocabulary)
+        self.adjustments = arena.take(adjustment_bytes(vocabulary, rows))
+        self.staged = arena.pinned(adjustment_bytes(vocabulary, rows))
+        self.tokens = arena.pinned(4 * rows).view(np.int32)
+        self.queries = arena.pinned(_QUERY.size * rows)
+        results = arena.pinned(_LOGPROB.itemsize * rows * (1 + MOST_LOGPROBS))
+        self.results = results.view(_LOGPROB).reshape(rows, -1)
 
 
 class DeviceSampler:
     """`draws` is the address of each row's DRAW."""
 
-    def __init__(
-        self, launcher: Launcher, arena: Arena, vocabulary: int, rows: int, draws: int
-    ) -> None:
+    def __init__(self, launcher: Launcher, buffers: SamplerBuffers, draws: int) -> None:
         device = launcher.device
         self._launcher = launcher
-        self._vocabulary = vocabulary
-        self._rows = rows
+        self._buffers = buffers
+        self._vocabulary = buffers.vocabulary
         self._draws = draws
-        self._slices = ceil_div(vocabulary, SLICE)
-        self._peaks = arena.take(_PEAK_BYTES * rows * self._slices)
-        self._adjusted = arena.take(4 * rows * vocabulary)
-        self._adjustments = arena.take(adjustment_bytes(vocabulary, rows))
-        self._staged = device.allocate_pinned(adjustment_bytes(vocabulary, rows))
-        self._tokens = device.allocate_pinned(4 * rows).view(np.int32)
-        self._queries = device.allocate_pinned(_QUERY.size * rows)
-        results = device.allocate_pinned(_LOGPROB.itemsize * rows * (1 + MOST_LOGPROBS))
-        self._results = results.view(_LOGPROB).reshape(rows, -1)
-        self._alternatives = [0] * rows
+        self._slices = ceil_div(buffers.vocabulary, SLICE)
+        self._alternatives = [0] * buffers.rows
         self._stream, self._uploaded = device.new_stream(), device.new_event()
 
     def draw(self, logits: int, rows: int) -> None:
@@ -70,17 +68,17 @@ class DeviceSampler:
 
     def rehearse(self) -> None:
         """Name the kernels that run outside the graph, so that they are compiled with the rest."""
-        self._draw(0, 1, self._adjustments)
+        self._draw(0, 1, self._buffers.adjustments)
         self._score(0, 1)
 
     def tokens(self, rows: int) -> list[int]:
         """Once the device has finished."""
-        tokens: list[int] = self._tokens[:rows].tolist()
+        tokens: list[int] = self._buffers.tokens[:rows].tolist()
         return tokens
 
     def adjust(self, logits: int, adjustments: Sequence[Adjustment]) -> None:
-        staged, words = self._staged.data, ceil_div(self._vocabulary, 32)
-        at = first = _ADJUSTMENT.size * self._rows
+        staged, words = self._buffers.staged.data, ceil_div(self._vocabulary, 32)
+        at = first = _ADJUSTMENT.size * self._buffers.rows
         count = 0
         for row, edits, mask in adjustments:
             bits = b"" if mask is None else mask[:words].tobytes()
@@ -99,24 +97,30 @@ class DeviceSampler:
     def score(self, logits: int, queries: Sequence[LogprobsQuery]) -> None:
         for index, (row, alternatives, token) in enumerate(queries):
             count = self._alternatives[row] = min(alternatives, self._vocabulary)
-            _QUERY.pack_into(self._queries.data, index * _QUERY.size, row, count, token)
+            _QUERY.pack_into(self._buffers.queries.data, index * _QUERY.size, row, count, token)
         self._score(logits, len(queries))
 
     def logprobs(self, row: int) -> Logprobs:
-        (_, logprob), *top = self._results[row, : 1 + self._alternatives[row]].tolist()
+        (_, logprob), *top = self._buffers.results[row, : 1 + self._alternatives[row]].tolist()
         return Logprobs(logprob, tuple(top))
 
     def _draw_staged(self, logits: int, count: int, nbytes: int) -> None:
         device = self._launcher.device
         # On a stream of its own, the copy runs beside the layers.
-        device.upload(self._adjustments, self._staged[:nbytes], self._stream)
+        device.upload(self._buffers.adjustments, self._buffers.staged[:nbytes], self._stream)
         device.record(self._uploaded, self._stream)
         device.follow(self._uploaded)
-        self._draw(logits, count, self._adjustments)
+        self._draw(logits, count, self._buffers.adjustments)
 
     def _draw(self, logits: int, count: int, adjustments: int) -> None:
-        tokens = self._tokens.ctypes.data
-        arguments = logits, self._draws, adjustments, self._adjusted, self._peaks, tokens
+        arguments = {
+            "logits": logits,
+            "draws": self._draws,
+            "adjustments": adjustments,
+            "adjusted": self._buffers.adjusted,
+            "peaks": self._buffers.peaks,
+            "tokens": self._buffers.tokens.ctypes.data,
+        }
         for name, grid in (
             (template("FindPeaks", self._vocabulary, bool(adjustments)), (self._slices, count, 1)),
             (template("DrawToken", self._vocabulary), (count, 1, 1)),
@@ -127,8 +131,13 @@ class DeviceSampler:
         kernel = CudaKernel(
             "logprobs.cuh", template("TopLogprobs", self._vocabulary, MOST_LOGPROBS)
         )
-        pinned = (array.ctypes.data for array in (self._queries, self._tokens, self._results))
-        self._launcher.launch("logprobs", kernel, (count, 1, 1), (logits, *pinned))
+        arguments = {
+            "logits": logits,
+            "queries": self._buffers.queries.ctypes.data,
+            "tokens": self._buffers.tokens.ctypes.data,
+            "results": self._buffers.results.ctypes.data,
+        }
+        self._launcher.launch("logprobs", kernel, (count, 1, 1), arguments)
 
 
 @dataclass(frozen=True, slots=True)

@@ -88,10 +88,8 @@ struct FindPeaks : Kernel {
 #pragma unroll
     for (int i = 0; i < OWN; ++i)
       logits[i] = read_logit<VOCABULARY>(args.logits + (i64)row * VOCABULARY, id_of(i));
-    if constexpr (ADJUSTS)
-      adjust(args, logits);
-    else if (draw.adjusted)
-      return;
+    if constexpr (ADJUSTS) adjust(args, logits);
+    else if (draw.adjusted) return;
     Peak peak{{0, ~0u}, 0};
 #pragma unroll
     for (int i = 0; i < OWN; ++i)
@@ -141,10 +139,8 @@ struct DrawToken : Kernel {
     if (draw.typical_p < 1) kept.typical_p(draw.typical_p);
     if (draw.top_p < 1) {
       float mass = 0;
-      if (!draw.starts_with_top_p())
-        mass = kept.slice_mass();
-      else if (own.mass > 0)
-        mass = own.mass * kept.mass(from_sort_key(own.best.key));
+      if (!draw.starts_with_top_p()) mass = kept.slice_mass();
+      else if (own.mass > 0) mass = own.mass * kept.mass(from_sort_key(own.best.key));
       kept.top_p(draw.top_p, kept.sum(mass));
     }
     if (draw.min_p > 0) kept.min_p(draw.min_p);

@@ -1,0 +1,70 @@
+"""The sizes of caches, and the layout in which every backend exports their pages and slots.
+
+A page is [keys or values, head, token, head_dim] in float16. With 8-bit keys and values it is that
+in int8, and then [keys or values, head, token] scales in float32. A window's slot is its ring's
+pages, where position p lies in page `p // PAGE_TOKENS % ring_pages`. A recurrent slot is its
+float32 arrays, one after another.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.arrays import Bytes, Floats
+from headrace.backends.placement import PAGE_TOKENS, Capacity, KvType, Use
+from headrace.backends.protocol import Span
+from headrace.layers.caches import CacheSpec, Full, Recurrent, Window
+
+# A ring takes this many new tokens at once without losing any that the first of them still sees.
+RING_SPARE_TOKENS = 2 * PAGE_TOKENS
+
+
+def ring_pages(cache: Full | Window, capacity: Capacity) -> int:
+    """0 for a cache that is no ring."""
+    if isinstance(cache, Full):
+        return 0
+    return -(-(cache.tokens + max(RING_SPARE_TOKENS, capacity.step_rows)) // PAGE_TOKENS)
+
+
+def units(cache: CacheSpec, capacity: Capacity) -> int:
+    return capacity.pages if cache.paged else capacity.state_slots
+
+
+def use_of(cache: CacheSpec) -> Use:
+    return "kv" if cache.paged else "state"
+
+
+def page_dtype(cache: Full | Window, kv_type: KvType) -> np.dtype[np.void]:
+    entries = 2, cache.kv_heads, PAGE_TOKENS
+    if kv_type == "q8":
+        return np.dtype([("codes", "i1", (*entries, cache.head_dim)), ("scales", "<f4", entries)])
+    return np.dtype([("codes", "<f2", (*entries, cache.head_dim))])
+
+
+def exported_bytes(cache: CacheSpec, capacity: Capacity) -> int:
+    if isinstance(cache, Recurrent):
+        return 4 * sum(map(prod, cache.shapes))
+    return page_dtype(cache, capacity.kv_type).itemsize * (ring_pages(cache, capacity) or 1)
+
+
+def recurrent_arrays(cache: Recurrent, data: NDArray[Any]) -> list[Floats]:
+    """Views of an exported slot."""
+    parts = np.split(data.view(np.float32), [*accumulate(map(prod, cache.shapes))][:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, cache.shapes, strict=True)]
+
+
+def as_bytes(*arrays: NDArray[Any]) -> Bytes:
+    return np.concatenate([array.ravel().view(np.uint8) for array in arrays])
+
+
+def between_snapshots(span: Span, longest: int = 0) -> Iterator[tuple[Span, int | None]]:
+    """The span in parts, each with the slot that gets a snapshot at its end."""
+    slots = dict(span.snapshots)
+    cuts = {*range(span.start, span.end, longest or span.length), *slots, span.end}
+    for start, end in pairwise(sorted(cuts)):
+        yield replace(span, start=start, length=end - start, snapshots=()), slots.get(end)

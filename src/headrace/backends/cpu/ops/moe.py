@@ -1,0 +1,96 @@
+"""Routed experts: the kernels compute those at hand while the store reads the others."""
+
+from time import perf_counter
+
+from headrace.arrays import Floats
+from headrace.backends.cpu import _kernels
+from headrace.backends.cpu.batch import Batch
+from headrace.backends.cpu.lowering import Call, Context, CpuLowering, CpuOp
+from headrace.backends.cpu.memory import (
+    FLOAT_BYTES,
+    UNIT_ROWS,
+    Scratch,
+    input_bytes,
+    unit_scratch,
+)
+from headrace.experts.store import ExpertStore
+from headrace.layers.ops import MoE, RMSNorm
+from headrace.layers.values import Value
+
+LABEL = "router and experts"
+
+
+class CpuMoE(CpuOp[MoE]):
+    def __init__(self, op: MoE, context: Context) -> None:
+        super().__init__(op, context)
+        self.wait_seconds = 0.0  # spent asking the store for experts, and waiting for them
+        self._clock = 0
+        self._store: ExpertStore | None = None
+        self._following: tuple[CpuMoE, RMSNorm | None] | None = None
+        memory, weights = context.memory, context.weights
+        router, experts = weights.linear(op.router.gate), weights.experts(op)
+        shared = weights.mlp(op.shared) if op.shared else lambda: None
+        shared_gate = weights.linear(op.shared_gate) if op.shared_gate else lambda: None
+        self._moe = memory.later(
+            lambda: _kernels.MoE(
+                router(), experts(), op.top_k, op.router.renormalise, shared(), shared_gate()
+            )
+        )
+        self._dispatch = context.dispatch
+
+        rows, hidden, width = context.rows, op.width(), op.shared.gate.width() if op.shared else 0
+        memory.scratch(unit_scratch(op.expert_width, rows * op.top_k))
+        memory.scratch(unit_scratch(width, rows))
+        memory.scratch(
+            Scratch(
+                inputs=input_bytes(rows, hidden),
+                router=rows * (len(op.experts) + 1) * FLOAT_BYTES,
+                expert_outputs=rows * (op.top_k + bool(width)) * hidden * FLOAT_BYTES,
+                remainders=input_bytes(min(rows, UNIT_ROWS), max(hidden, width)) if width else 0,
+            )
+        )
+
+    def connect(
+        self, store: ExpertStore, following: "tuple[CpuMoE, RMSNorm | None] | None"
+    ) -> None:
+        """`following` is the next layer's, with the norm that its input passes."""
+        self._store, self._following = store, None if store.mapped else following
+
+    def lower(self, lowering: CpuLowering, value: Value) -> None:
+        x, norm = lowering.read_for_product(value.inputs[0])
+        out, scale, accumulates = lowering.target(value)
+
+        def run(batch: Batch) -> None:
+            self._apply(batch[x], norm(), batch.heat)
+            if not accumulates:
+                batch[out].fill(0)
+            self._dispatch().add_to(batch[out], scale)
+            if batch.prefetches:
+                self._prefetch(batch[x])
+
+        lowering.emit(Call(LABEL, run))
+
+    def _apply(self, x: Floats, norm: _kernels.RMSNorm | None, row_heat: Floats) -> None:
+        assert self._store
+        dispatch = self._dispatch()
+        experts, heat = dispatch.route(self._moe(), x, norm, row_heat)
+        self._clock += len(x)
+        asked = perf_counter()
+        groups = self._store.fetch(self.op.layer, experts, heat, self._clock)
+        self.wait_seconds += perf_counter() - asked
+        dispatch.apply_shared()
+        asked = perf_counter()
+        for indices, addresses in groups:
+            self.wait_seconds += perf_counter() - asked
+            dispatch.apply(indices, addresses)
+            asked = perf_counter()
+
+    def _prefetch(self, x: Floats) -> None:
+        """Run the next router early, so that the disk works while the next attention does. The
+        less likely half of its choices gains nothing."""
+        if self._store and self._following:
+            following, norm = self._following
+            guesses = self._dispatch().guess(
+                following._moe(), x, self.context.weights.optional_norm(norm)()
+            )
+            self._store.prefetch(following.op.layer, guesses[: len(guesses) // 2])

@@ -1,0 +1,51 @@
+"""What operations with a cache share: their stores, and running spans in parts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from headrace.arrays import Bytes, Floats
+from headrace.backends.caches import between_snapshots, units, use_of
+from headrace.backends.cpu import _kernels
+from headrace.backends.cpu.batch import Batch, native_spans
+from headrace.backends.cpu.lowering import Context
+from headrace.backends.protocol import CacheStore
+from headrace.layers.caches import CacheSpec
+
+
+class CpuStore(ABC):
+    def __init__(self, cache: CacheSpec, context: Context, unit_bytes: int) -> None:
+        self._unit_bytes = unit_bytes
+        self.memory = context.memory.reserve(
+            units(cache, context.capacity) * unit_bytes, use_of(cache)
+        )
+        context.stores[cache] = self
+
+    def unit(self, unit: int) -> Bytes:
+        return self.memory()[unit * self._unit_bytes : (unit + 1) * self._unit_bytes]
+
+    def copy(self, source: int, target: int) -> None:
+        self.unit(target)[:] = self.unit(source)
+
+    @abstractmethod
+    def export(self, unit: int) -> Bytes: ...
+
+    @abstractmethod
+    def import_(self, unit: int, data: Bytes) -> None: ...
+
+
+def run_in_parts(
+    run: Callable[[_kernels.Spans, Floats, Floats], None],
+    store: CacheStore,
+    batch: Batch,
+    rows: tuple[Floats, Floats],
+    longest: int = 0,
+) -> None:
+    """For a cache in state slots: a prompt's chunk stops for each snapshot, and after `longest`."""
+    span = batch.spans[0]
+    if not span.snapshots and not 0 < longest < span.length:
+        return run(batch.native_spans, *rows)
+    for part, slot in between_snapshots(span, longest):
+        own = slice(part.start - span.start, part.end - span.start)
+        run(native_spans([part]), rows[0][own], rows[1][own])
+        if slot is not None:
+            store.copy(span.state, slot)

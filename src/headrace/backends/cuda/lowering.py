@@ -1,0 +1,108 @@
+"""From a trace to launches.
+
+Products read float16 and write float32. Two fusions cross operations: a product adds to the
+residual as it ends, and the kernel that sums rows also writes every norm of that sum. Where neither
+fits, plain kernels run.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from headrace.backends.cuda.batch import DeviceBatch
+from headrace.backends.cuda.ops.norm.launch import F16, F32, DType, Norm, SumAndNorm, copy_rows
+from headrace.backends.cuda.runtime.arena import Ledger
+from headrace.backends.cuda.weights import Weights
+from headrace.backends.lowering import Buffer, Lowering
+from headrace.backends.placement import Capacity
+from headrace.backends.protocol import CacheStore
+from headrace.layers.caches import CacheSpec
+from headrace.layers.ops import MoE, RMSNorm
+from headrace.layers.trace import Trace
+from headrace.layers.values import Op, Value
+
+OpT = TypeVar("OpT", bound=Op)
+Launch = Callable[[DeviceBatch], None]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the operations of one backend share."""
+
+    arena: Ledger
+    weights: Weights
+    capacity: Capacity
+    moes: tuple[MoE, ...]  # in the order of the expert slots' layers
+    stores: dict[CacheSpec, CacheStore]
+
+
+class DeviceOp(ABC, Generic[OpT]):
+    """Its constructor takes what it keeps from the arena, and `lower` its scratch from the
+    workspace. Neither may touch the device, since the planner runs them too."""
+
+    def __init__(self, op: OpT, context: Context) -> None:
+        self.op = op
+        self.context = context
+
+    @staticmethod
+    def unsupported(op: OpT) -> str | None:
+        """Beyond the shapes of its dense matrices."""
+        return None
+
+    @abstractmethod
+    def lower(self, lowering: "CudaLowering", value: Value) -> None: ...
+
+
+class CudaLowering(Lowering[Launch]):
+    def __init__(self, trace: Trace, weights: Weights, *, is_step: bool) -> None:
+        super().__init__(trace)
+        self.is_step = is_step
+        self.on_demand: dict[Value, Callable[[DType], Buffer]] = {}
+        self._weights = weights
+        self._forms = {(value, F32): buffer for value, buffer in self.inputs.items()}
+        self._sums: dict[Value, tuple[SumAndNorm, int]] = {}
+
+    def read(self, value: Value, dtype: DType) -> Buffer:
+        if (value, dtype) not in self._forms:
+            make = self.on_demand.get(value)
+            self._forms[value, dtype] = make(dtype) if make else self._converted(value, dtype)
+        return self.touch(self._forms[value, dtype])
+
+    def write(self, value: Value, dtype: DType, buffer: Buffer | None = None) -> Buffer:
+        self._forms[value, dtype] = buffer or self.buffer(dtype.size * value.width)
+        return self._forms[value, dtype]
+
+    def accumulator(self, value: Value) -> tuple[Buffer, float, Value] | None:
+        """The residual that the value may be added to in place, its scale, and the sum."""
+        if not (found := self.sum_of(value)):
+            return None
+        residual, total, scale = found
+        self.fused.add(total)
+        return self.write(total, F32, self.read(residual, F32)), scale, total
+
+    def emit_sum(self, kernel: SumAndNorm, total: Value) -> None:
+        """Later norms of `total` join this kernel."""
+        self._sums[total] = kernel, len(self.kernels)
+        self.emit(kernel)
+
+    def normalised(
+        self, source: Value, op: RMSNorm, dtype: DType, *, to_prefetch: bool = False
+    ) -> Buffer:
+        if source not in self._sums:
+            kernel = SumAndNorm(source.width, self.read(source, F32))
+            self._sums[source] = kernel, len(self.kernels)
+            self.emit_ahead(kernel)
+        kernel, index = self._sums[source]
+        output = self.buffer(dtype.size * source.width, since=index)
+        kernel.norms.append(Norm(self._weights.norm(op), op.epsilon, output, dtype, to_prefetch))
+        return output
+
+    def _converted(self, value: Value, dtype: DType) -> Buffer:
+        other = F16 if dtype == F32 else F32
+        source, target = (
+            self.touch(self._forms[value, other]),
+            self.buffer(dtype.size * value.width),
+        )
+        self.emit_ahead(copy_rows(source, other, value.width, target, dtype, value.width))
+        return target

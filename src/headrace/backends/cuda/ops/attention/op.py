@@ -1,0 +1,176 @@
+"""Attention: rotating and appending the new keys, flash attention, and merging its splits."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.backends.cuda.batch import ROW, DeviceBatch
+from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
+from headrace.backends.cuda.ops.attention.pages import DevicePages, Ring
+from headrace.backends.cuda.ops.norm.launch import F16, F32
+from headrace.backends.cuda.runtime.kernel import (
+    CudaKernel,
+    Target,
+    TritonKernel,
+    ceil_div,
+    power_of_two_above,
+    template,
+)
+from headrace.backends.lowering import Buffer
+from headrace.backends.placement import PAGE_TOKENS
+from headrace.layers.ops import Attention
+from headrace.layers.values import Value
+
+PREPARE_WARPS = 4
+
+
+class Buffers(NamedTuple):
+    projected: Buffer
+    queries: Buffer
+    output: Buffer
+    partial: Buffer | None = None  # these two in a step
+    log_masses: Buffer | None = None
+    staged_codes: Buffer | None = None  # these two in a prompt, for a window
+    staged_scales: Buffer | None = None
+
+
+class DeviceAttention(DeviceOp[Attention]):
+    def __init__(self, op: Attention, context: Context) -> None:
+        super().__init__(op, context)
+        capacity, frequencies = context.capacity, op.rope.frequencies
+        self._pages = context.stores[op.cache] = DevicePages(op.cache, capacity, context.arena)
+        self._eight_bit = capacity.kv_type == "q8"
+        self._staged_pages = self._pages.ring + ceil_div(capacity.chunk, PAGE_TOKENS) + 1
+        seen = min(capacity.context, op.window or capacity.context)
+        self._most_splits = power_of_two_above(ceil_div(seen, PAGE_TOKENS))
+        self._gate_stride = 2 * (op.heads + op.kv_heads) * op.head_dim * op.gated
+        norm = op.query_norm or op.key_norm
+        self._tables = {
+            "query_norm": context.weights.norm(op.query_norm),
+            "key_norm": context.weights.norm(op.key_norm),
+            "epsilon": norm.epsilon if norm else 0,
+            "frequencies": context.arena.floats(len(frequencies), lambda: np.array(frequencies)),
+        }
+        shape = op.heads, op.kv_heads, op.head_dim, len(frequencies)
+        kinds = op.rope.interleaved, op.gated, self._eight_bit, bool(self._pages.ring)
+        self._prepare = CudaKernel("attention.cuh", template("PrepareAttention", *shape, *kinds))
+
+    @staticmethod
+    def unsupported(op: Attention) -> str | None:
+        return f"attention heads of {op.head_dim} dimensions" if op.head_dim % 32 else None
+
+    def lower(self, lowering: CudaLowering, value: Value) -> None:
+        op, pages, scratch = self.op, self._pages, lowering.buffer
+        projected = lowering.read(value.inputs[0], F32)
+        buffers = Buffers(projected, scratch(2 * value.width), lowering.write(value, F16))
+        if lowering.is_step:
+            rows = range(1, self.context.capacity.step_rows + 1)
+            parts = op.heads * max(count * self._splits(count) for count in rows)
+            buffers = buffers._replace(
+                partial=scratch(fixed_bytes=4 * parts * op.head_dim),
+                log_masses=scratch(fixed_bytes=4 * parts),
+            )
+        elif pages.ring:
+            buffers = buffers._replace(
+                staged_codes=scratch(fixed_bytes=self._staged_pages * pages.code_bytes),
+                staged_scales=scratch(fixed_bytes=self._staged_pages * pages.scale_bytes),
+            )
+        lowering.emit(lambda batch: self._run(batch, buffers))
+
+    def _run(self, batch: DeviceBatch, buffers: Buffers) -> None:
+        pages = self._pages
+        if not (batch.chunk and pages.ring):
+            return self._attend(
+                batch, buffers, Ring(pages.codes, pages.scales, pages.ring), pages.ring
+            )
+        # A chunk would overwrite what its first tokens still see, so it works in a longer ring.
+        span, own = batch.chunk.span, pages.ring_of(batch.chunk.span.state)
+        staged = Ring(batch[buffers.staged_codes], batch[buffers.staged_scales], self._staged_pages)
+        pages.copy_pages(batch.launcher, own, staged, ceil_div(span.start, PAGE_TOKENS))
+        self._attend(batch, buffers, staged, slot_pages=0)
+        for end, slot in (*span.snapshots, (span.end, span.state)):
+            pages.copy_pages(
+                batch.launcher, staged, pages.ring_of(slot), ceil_div(end, PAGE_TOKENS)
+            )
+
+    def _attend(self, batch: DeviceBatch, buffers: Buffers, pool: Ring, slot_pages: int) -> None:
+        op, launch = self.op, batch.launcher.launch
+        projected, queries = batch[buffers.projected], batch[buffers.queries]
+        cache = {
+            "rows": batch.rows,
+            "page_table": batch.page_table,
+            "pages": pool.codes,
+            "page_scales": pool.scales,
+            "ring_pages": pool.pages,
+            "slot_pages": slot_pages,
+        }
+        launch(
+            "attention: rotate and append",
+            self._prepare,
+            (batch.tokens, ceil_div(op.heads + 2 * op.kv_heads, PREPARE_WARPS), 1),
+            {"projected": projected, **self._tables, "queries": queries, **cache},
+        )
+        splits = self._splits(batch.tokens) * batch.is_step
+        flash, pairs = self._flash(splits, batch.launcher.target)
+        programs = ceil_div(batch.tokens * op.heads // op.kv_heads, pairs)
+        output, log_masses = batch[buffers.partial or buffers.output], batch[buffers.log_masses]
+        results = {"output": output, "log_masses": log_masses or output, "tokens": batch.tokens}
+        grid = op.kv_heads, programs, max(1, splits)
+        launch(
+            "attention",
+            flash,
+            grid,
+            {"queries": queries, **cache, "projected": projected, **results},
+        )
+        if splits:
+            merge = template("MergeAttention", op.heads, op.head_dim, splits, self._gate_stride)
+            launch(
+                "attention: merge",
+                CudaKernel("attention.cuh", merge),
+                (batch.tokens * op.heads, op.head_dim // 32, 1),
+                {
+                    "partial": output,
+                    "log_masses": log_masses,
+                    "projected": projected,
+                    "output": batch[buffers.output],
+                },
+            )
+
+    def _splits(self, rows: int) -> int:
+        """Into how many parts a step cuts each token's keys, to give a large GPU enough blocks."""
+        wanted = max(8, min(64, 256 // power_of_two_above(rows * self.op.kv_heads)))
+        return min(wanted, self._most_splits)
+
+    def _flash(self, splits: int, target: Target) -> tuple[TritonKernel, int]:
+        """The kernel, and how many (token, head) pairs each of its programs takes."""
+        op = self.op
+        group, padded = op.heads // op.kv_heads, power_of_two_above(op.head_dim)
+        # A prompt's program holds its queries and two stages of keys and values in shared memory.
+        roomy = 2 * padded * (128 + 4 * PAGE_TOKENS) <= target.shared_bytes
+        queries = max(16, power_of_two_above(group)) if splits else 128 if roomy else 64
+        constants = {
+            "KV_HEADS": op.kv_heads,
+            "GROUP": group,
+            "DIM": op.head_dim,
+            "PADDED_DIM": padded,
+            "LOG2_SCALE": op.score_scale * math.log2(math.e),
+            "GATE_STRIDE": self._gate_stride,
+            "EIGHT_BIT": self._eight_bit,
+            "WINDOW": op.window,
+            "RING": bool(self._pages.ring),
+            "PAGE": PAGE_TOKENS,
+            "ROW_FIELDS": ROW.size // 4,
+            "QUERIES": queries,
+            "KEYS": PAGE_TOKENS if roomy else PAGE_TOKENS // 2,
+            "SPLITS": splits,
+            "OVERLAPPED": bool(splits) and target.overlaps_kernels,
+        }
+        pages, output = "*i8" if self._eight_bit else "*fp16", "*fp32" if splits else "*fp16"
+        cache = "*i32", "*i32", pages, "*fp32", "i32", "i32"
+        types = "*fp16", *cache, "*fp32", output, "*fp32", "i32"
+        warps = 8 if queries == 128 else 4
+        kernel = TritonKernel(
+            "attention.flash", "flash_attention", types, tuple(constants.items()), warps, 3
+        )
+        return kernel, group if splits else queries

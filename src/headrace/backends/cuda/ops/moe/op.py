@@ -1,0 +1,151 @@
+"""Routed experts: routing, fetching the misses, the experts' products, and their sum."""
+
+from typing import NamedTuple
+
+from headrace.backends.cuda.batch import DeviceBatch
+from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
+from headrace.backends.cuda.offload.slot_layout import part_offsets
+from headrace.backends.cuda.ops.gemm import launch as gemm
+from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, Routed, form_of
+from headrace.backends.cuda.ops.gemm.op import gate_and_up, launch
+from headrace.backends.cuda.ops.moe.routing import WORK_ITEM_BYTES, Choices, Routing
+from headrace.backends.cuda.ops.norm.launch import F16, F32, ExpertResults, SumAndNorm
+from headrace.backends.lowering import Buffer
+from headrace.layers.ops import MoE, RMSNorm
+from headrace.layers.values import Value
+
+MOST_EXPERTS, MOST_CHOICES = 1024, 32
+
+
+class Buffers(NamedTuple):
+    choices: Choices
+    activated: Buffer
+    results: Buffer
+    shared_activated: Buffer | None
+    shared_results: Buffer | None
+
+
+class Guess(NamedTuple):
+    """The next layer's router, run on this layer's input."""
+
+    router: Matrix
+    inputs: Buffer
+
+
+class DeviceMoE(DeviceOp[MoE]):
+    def __init__(self, op: MoE, context: Context) -> None:
+        super().__init__(op, context)
+        weights, offsets = context.weights, iter(part_offsets(op))
+        self._routing = Routing(op, context.moes.index(op))
+        self._router = weights.matrix(op.router.gate)
+        self._shared = [*map(weights.matrix, op.shared.linears if op.shared else ())]
+        self._shared_gate = op.shared_gate and weights.matrix(op.shared_gate)
+        self._gate, self._up, self._down = (
+            Matrix(
+                form_of(tensors[0]),
+                next(offsets),
+                next(offsets) if tensors[0].scales else 0,
+                weights.factors(tensors),
+            )
+            for tensors in (op.experts.gate, op.experts.up, op.experts.down)
+        )
+
+    @staticmethod
+    def unsupported(op: MoE) -> str | None:
+        if len(op.experts) > MOST_EXPERTS or op.top_k > MOST_CHOICES:
+            return f"choosing {op.top_k} of {len(op.experts)} experts"
+        return next(filter(None, map(gemm.unsupported, op.experts.matrices(0))), None)
+
+    def lower(self, lowering: CudaLowering, value: Value) -> None:
+        op, routing, scratch = self.op, self._routing, lowering.buffer
+        x, following = lowering.read(value.inputs[0], F16), lowering.next_of(value, MoE)
+        guess = self._guess(lowering, value, following) if lowering.is_step else None
+        logits = scratch(4 * routing.logit_stride)
+        choices = Choices(
+            inputs=x,
+            logits=logits,
+            experts=scratch(4 * op.top_k),
+            weights=scratch(4 * op.top_k),
+            assignments=scratch(4 * op.top_k),
+            items=scratch(WORK_ITEM_BYTES * op.top_k),
+            next_logits=scratch(4 * routing.logit_stride) if guess else None,
+        )
+        buffers = Buffers(
+            choices,
+            scratch(2 * op.top_k * op.expert_width),
+            scratch(4 * op.top_k * value.width),
+            scratch(2 * op.shared.gate.width()) if op.shared else None,
+            scratch(4 * value.width) if op.shared else None,
+        )
+        lowering.emit(lambda batch: self._run(batch, buffers, guess, is_last=not following))
+
+        for buffer in filter(
+            None, (buffers.results, choices.weights, logits, buffers.shared_results)
+        ):
+            lowering.touch(buffer)
+        gates = logits if op.shared_gate else None
+        results = ExpertResults(
+            op.top_k, buffers.results, choices.weights, gates, routing.logit_stride, routing.notices
+        )
+        residual, scale, total = lowering.accumulator(value) or (None, 1.0, value)
+        output = residual or lowering.write(value, F32)
+        kernel = SumAndNorm(value.width, residual, output, buffers.shared_results, scale, results)
+        lowering.emit_sum(kernel, total)
+
+    def _guess(self, lowering: CudaLowering, value: Value, following: Value | None) -> Guess | None:
+        if not (following and isinstance(op := following.op, MoE)):
+            return None
+        if op.router.gate.weight.shape != self.op.router.gate.weight.shape:
+            return None
+        own, later = value.inputs[0], following.inputs[0]
+        if isinstance(own.op, RMSNorm) and isinstance(later.op, RMSNorm):
+            inputs = lowering.normalised(own.inputs[0], later.op, F16, to_prefetch=True)
+        else:
+            inputs = lowering.read(own, F16)
+        return Guess(self.context.weights.matrix(op.router.gate), inputs)
+
+    def _run(
+        self, batch: DeviceBatch, buffers: Buffers, guess: Guess | None, *, is_last: bool
+    ) -> None:
+        self._routing.request(batch)
+        launch(batch, "router and shared expert", self._dense_products(batch, buffers, guess))
+        for wave, routed in enumerate(self._routing.waves(batch, buffers.choices)):
+            self._apply_experts(batch, buffers, routed, with_shared=wave == 0)
+            if batch.cpu_share:
+                self._routing.collect_assists(batch, buffers.results)
+        if is_last and batch.prefetches:
+            assert batch.slots and batch.slots.prefetcher
+            batch.slots.prefetcher.end_step(batch.clock)
+
+    def _dense_products(
+        self, batch: DeviceBatch, buffers: Buffers, guess: Guess | None
+    ) -> list[Gemm]:
+        op, choices, stride = self.op, buffers.choices, 4 * self._routing.logit_stride
+        inputs, logits = batch[choices.inputs], batch[choices.logits]
+        products = [Gemm(self._router, inputs, logits, stride)]
+        if self._shared_gate:
+            products.append(Gemm(self._shared_gate, inputs, logits + stride - 4, stride))
+        if op.shared:
+            gate, up, _ = self._shared
+            products.append(
+                gate_and_up(op.shared, gate, up, inputs, batch[buffers.shared_activated])
+            )
+        if guess and batch.prefetches:
+            output = batch[choices.next_logits]
+            products.append(Gemm(guess.router, batch[guess.inputs], output, stride, is_extra=True))
+        return products
+
+    def _apply_experts(
+        self, batch: DeviceBatch, buffers: Buffers, routed: Routed, *, with_shared: bool
+    ) -> None:
+        activated, row_bytes = batch[buffers.activated], 4 * self.op.width()
+        gating = gate_and_up(
+            self.op, self._gate, self._up, batch[buffers.choices.inputs], activated
+        )
+        launch(batch, "experts: gate and up", [gating._replace(routed=routed)])
+        routed = routed._replace(routing="FROM_EXPERTS")
+        products = [Gemm(self._down, activated, batch[buffers.results], row_bytes, routed=routed)]
+        if self._shared and with_shared:
+            inputs, output = batch[buffers.shared_activated], batch[buffers.shared_results]
+            products.append(Gemm(self._shared[2], inputs, output, row_bytes))
+        launch(batch, "experts: down", products)

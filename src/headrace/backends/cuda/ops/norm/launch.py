@@ -1,0 +1,101 @@
+"""Launching the kernels that sum, normalise and copy rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headrace.backends.cuda.batch import DeviceBatch
+from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
+from headrace.backends.lowering import Buffer
+
+COPY_THREADS = 256
+
+
+class DType(NamedTuple):
+    name: str
+    size: int
+
+
+F16, F32 = DType("half", 2), DType("float", 4)
+
+
+class Norm(NamedTuple):
+    weights: int
+    epsilon: float
+    output: Buffer | None
+    dtype: DType
+    to_prefetch: bool = False  # left out unless the step prefetches experts
+
+
+NO_NORM = Norm(0, 0.0, None, F16)
+
+
+class ExpertResults(NamedTuple):
+    top_k: int = 0
+    results: Buffer | None = None
+    weights: Buffer | None = None
+    gates: Buffer | None = None  # whose rows end in the addend's gate
+    gate_stride: int = 0
+    notices: Callable[[DeviceBatch], int] = lambda batch: 0
+
+
+@dataclass
+class SumAndNorm:
+    """total = residual + scale * (the experts' sum + addend), and then its norms."""
+
+    width: int
+    residual: Buffer | None
+    total: Buffer | None = None
+    addend: Buffer | None = None
+    scale: float = 1.0
+    experts: ExpertResults = ExpertResults()  # noqa: RUF009
+    norms: list[Norm] = field(default_factory=list)
+
+    def __call__(self, batch: DeviceBatch) -> None:
+        experts = self.experts
+        norms = [n for n in self.norms if batch.prefetches or not n.to_prefetch] or [NO_NORM]
+        floats = sum((norm.dtype == F32) << i for i, norm in enumerate(norms))
+        struct = template(
+            "SumAndNorm", self.width, bool(self.total), experts.top_k, len(norms), floats
+        )
+        arguments = {
+            "residual": batch[self.residual],
+            "total": batch[self.total],
+            "expert_results": batch[experts.results],
+            "expert_weights": batch[experts.weights],
+            "addend": batch[self.addend],
+            "gates": batch[experts.gates] + 4 * (experts.gate_stride - 1) if experts.gates else 0,
+            "gate_stride": experts.gate_stride,
+            "scale": self.scale,
+            "notices": experts.notices(batch),
+            "norms": [
+                {"weights": norm.weights, "epsilon": norm.epsilon, "output": batch[norm.output]}
+                for norm in norms
+            ],
+        }
+        kernel = CudaKernel("rms_norm.cuh", struct)
+        batch.launcher.launch("norm", kernel, (batch.tokens, 1, 1), arguments)
+
+
+def copy_rows(
+    source: Buffer,
+    source_type: DType,
+    width: int,
+    target: Buffer,
+    target_type: DType,
+    target_width: int,
+    first_column: int = 0,
+) -> Callable[[DeviceBatch], None]:
+    kernel = CudaKernel("copy.cuh", template("CopyRows", source_type.name, target_type.name))
+
+    def launch(batch: DeviceBatch) -> None:
+        arguments = {
+            "source": batch[source],
+            "width": width,
+            "target": batch[target] + target_type.size * first_column,
+            "target_width": target_width,
+        }
+        grid = batch.tokens, ceil_div(width, COPY_THREADS), 1
+        batch.launcher.launch("copy", kernel, grid, arguments)
+
+    return launch

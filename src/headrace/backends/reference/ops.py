@@ -1,0 +1,157 @@
+"""What each operation computes, one plain step at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+
+from headrace.arrays import Floats, Ints
+from headrace.backends.caches import RING_SPARE_TOKENS, between_snapshots, recurrent_arrays
+from headrace.backends.placement import Placement
+from headrace.backends.protocol import Span
+from headrace.backends.reference import maths
+from headrace.backends.reference.stores import KeysAndValues, ReferenceStore
+from headrace.checkpoint.tensor import Tensor
+from headrace.checkpoint.values import read_floats
+from headrace.layers.ops import (
+    MLP,
+    Attention,
+    Concat,
+    GatedDeltaNet,
+    Linear,
+    MergedLinear,
+    MoE,
+    RMSNorm,
+    Router,
+)
+from headrace.layers.values import Add, Op
+
+# A small model's weights are decoded once, and a large one's on every use.
+CACHED_TENSORS = 512
+CACHED_TENSOR_BYTES = 1 << 19
+
+
+class ReferenceOps:
+    def __init__(self, placement: Placement) -> None:
+        self._capacity = capacity = placement.capacity
+        self.stores = {cache: ReferenceStore(cache, capacity) for cache in placement.stage.caches}
+        self._read_cached = lru_cache(CACHED_TENSORS)(read_floats)
+
+    def apply(self, op: Op, spans: Sequence[Span], *inputs: Floats) -> Floats:
+        match op:
+            case Add():
+                return inputs[0] + np.float32(op.scale) * inputs[1]
+            case Concat():
+                return np.hstack(inputs)
+            case RMSNorm():
+                return self.rms_norm(op, *inputs)
+            case Linear() | MergedLinear():
+                return np.hstack([self.linear(part, *inputs) for part in op.linears])
+            case MLP():
+                return self.mlp(op, *inputs)
+            case MoE():
+                return self.moe(op, *inputs)
+            case Attention():
+                return self._by_span(op, partial(self.attention, op), spans, inputs)
+            case GatedDeltaNet():
+                return self._by_span(op, partial(self.gated_delta, op), spans, inputs)
+        raise NotImplementedError(type(op).__name__)
+
+    def read(self, tensor: Tensor) -> Floats:
+        small = tensor.nbytes <= CACHED_TENSOR_BYTES
+        return self._read_cached(tensor) if small else read_floats(tensor)
+
+    def rms_norm(self, op: RMSNorm, x: Floats) -> Floats:
+        return maths.rms_norm(x, self.read(op.weight) + np.float32(op.offset), op.epsilon)
+
+    def linear(self, op: Linear, x: Floats) -> Floats:
+        bias = self.read(op.bias) if op.bias else np.float32(0)
+        return (x @ self.read(op.weight).T + bias) * np.float32(op.scale)
+
+    def mlp(self, op: MLP, x: Floats) -> Floats:
+        gated = maths.activate(op.activation, self.linear(op.gate, x), self.linear(op.up, x))
+        return self.linear(op.down, gated)
+
+    def route(self, router: Router, x: Floats) -> tuple[Ints, Floats]:
+        return maths.route(self.linear(router.gate, x), router.top_k, router.renormalise)
+
+    def moe(self, op: MoE, x: Floats) -> Floats:
+        chosen, weights = self.route(op.router, x)
+        outputs = np.empty((*chosen.shape, x.shape[1]), np.float32)
+        for expert in np.unique(chosen).tolist():
+            rows, ranks = np.nonzero(chosen == expert)
+            gate, up, down = map(Linear, op.experts.matrices(expert))
+            outputs[rows, ranks] = self.mlp(MLP(gate, up, down, op.activation), x[rows])
+        result: Floats = (outputs * weights[..., None]).sum(axis=1)
+        if op.shared:
+            shared = self.mlp(op.shared, x)
+            if op.shared_gate:
+                shared *= maths.sigmoid(self.linear(op.shared_gate, x))
+            result += shared
+        return result
+
+    def attention(self, op: Attention, span: Span, projected: Floats) -> Floats:
+        heads = projected.reshape(span.length, -1, op.head_dim)
+        queries, keys, values = np.split(heads, [-2 * op.kv_heads, -op.kv_heads], axis=1)
+        queries, gates = (queries[:, 0::2], queries[:, 1::2]) if op.gated else (queries, None)
+        if op.query_norm:
+            queries = self.rms_norm(op.query_norm, queries)
+        if op.key_norm:
+            keys = self.rms_norm(op.key_norm, keys)
+
+        new = np.arange(span.start, span.end, dtype=np.int32)
+        cache = KeysAndValues(self.stores[op.cache], op.cache, self._capacity, span)
+        cache.write(new, np.stack([maths.rotate(keys, new, op.rope), values]))
+        first = max(0, span.start + 1 - op.window) if op.window else 0
+        keys, values = cache.read(np.arange(first, span.end, dtype=np.int32))
+
+        queries = maths.rotate(queries, new, op.rope)
+        result = maths.causal_attention(queries, keys, values, op.score_scale, op.window)
+        if gates is not None:
+            result *= maths.sigmoid(gates)
+        return result.reshape(span.length, -1)
+
+    def gated_delta(self, op: GatedDeltaNet, span: Span, projected: Floats) -> Floats:
+        heads, key_width = op.value_heads, op.key_heads * op.key_dim
+        inputs, gates, a, b = np.split(projected, [op.channels, -2 * heads, -heads], axis=1)
+        rate = -np.exp(self.read(op.decay)) if op.decay_is_log else self.read(op.decay)
+        log_decay, beta = rate * maths.softplus(a + self.read(op.time_bias)), maths.sigmoid(b)
+        order = np.arange(heads)
+        key_head = order % op.key_heads if op.tiled else order // (heads // op.key_heads)
+        taps = self.read(op.convolution).T
+
+        slots = self.stores[op.cache].data
+        before = slots[span.state].copy() if span.start else np.zeros_like(slots[0])
+        recent, memory = recurrent_arrays(op.cache, before)
+        outputs = np.empty((span.length, heads, op.value_dim), np.float32)
+        for token in range(span.length):
+            window = np.vstack([recent, inputs[token]])
+            mixed, recent = maths.silu((window * taps).sum(axis=0)), window[1:]
+            query, key = maths.l2_norm(mixed[: 2 * key_width].reshape(2, op.key_heads, -1))
+            memory, outputs[token] = maths.delta_step(
+                memory,
+                query[key_head] * np.float32(op.key_dim**-0.5),
+                key[key_head],
+                mixed[2 * key_width :].reshape(heads, -1),
+                log_decay[token],
+                beta[token],
+            )
+            after = recurrent_arrays(
+                op.cache, slots[span.trail[token] if span.trail else span.state]
+            )
+            after[0][:], after[1][:] = recent, memory
+        normalised = self.rms_norm(op.output_norm, outputs)
+        return normalised.reshape(span.length, -1) * maths.silu(gates)
+
+    def _by_span(
+        self, op: Op, run: Callable[..., Floats], spans: Sequence[Span], inputs: Sequence[Floats]
+    ) -> Floats:
+        results, row = [], 0
+        for span in spans:
+            for part, slot in between_snapshots(span, RING_SPARE_TOKENS):
+                results.append(run(part, *(x[row : row + part.length] for x in inputs)))
+                row += part.length
+                for cache in op.caches:
+                    if slot is not None and not cache.paged:
+                        self.stores[cache].copy(span.state, slot)
+        return np.concatenate(results)

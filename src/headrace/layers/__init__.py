@@ -1,0 +1,1 @@
+"""What models are written in: operations, their caches, and traces. No device and no tier."""

@@ -1,0 +1,225 @@
+"""The operations. `backends/reference/` defines what each computes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from headrace.checkpoint.expert_set import ExpertSet
+from headrace.checkpoint.tensor import Tensor
+from headrace.layers.caches import CacheSpec, Full, Recurrent, Window
+from headrace.layers.values import Op
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(Op):
+    """Each token's row of the table. The host reads it from the file, so it takes no memory."""
+
+    table: Tensor
+    scale: float = 1.0
+
+    def width(self, *inputs: int) -> int:
+        return self.table.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Op):
+    def width(self, *inputs: int) -> int:
+        return sum(inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class RMSNorm(Op):
+    """Scaled by `offset + weight`."""
+
+    weight: Tensor
+    epsilon: float
+    offset: float = 0.0
+
+    def width(self, *inputs: int) -> int:
+        return self.weight.shape[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Op):
+    """scale * (weight x + bias)."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+
+    def width(self, *inputs: int) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def linears(self) -> tuple["Linear", ...]:
+        return (self,)
+
+
+@dataclass(frozen=True, eq=False)
+class MergedLinear(Op):
+    """Several on one input, with their outputs side by side."""
+
+    parts: tuple[Linear, ...]
+
+    def width(self, *inputs: int) -> int:
+        return sum(part.width() for part in self.parts)
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.parts
+
+
+@dataclass(frozen=True)
+class Activation:
+    """kind(gate) * up."""
+
+    kind: Literal["silu", "gelu_tanh"]
+
+
+SWIGLU, GEGLU = Activation("silu"), Activation("gelu_tanh")
+
+
+@dataclass(frozen=True, eq=False)
+class MLP(Op):
+    """down(activation(gate(x), up(x))). None of the three has a scale."""
+
+    gate: Linear
+    up: Linear
+    down: Linear
+    activation: Activation = SWIGLU
+
+    def width(self, *inputs: int) -> int:
+        return self.down.width()
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.gate, self.up, self.down
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """Softmax over the gate's logits, then the top k, with ties to the lower id."""
+
+    gate: Linear
+    top_k: int
+    renormalise: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class MoE(Op):
+    """The chosen experts' weighted sum, in router order, and then the shared expert's result times
+    the sigmoid of `shared_gate`. `layer` is the key of these experts in every tier."""
+
+    layer: int
+    router: Router
+    experts: ExpertSet
+    activation: Activation = SWIGLU
+    shared: MLP | None = None
+    shared_gate: Linear | None = None
+
+    def width(self, *inputs: int) -> int:
+        return self.router.gate.weight.shape[1]
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        shared = self.shared.linears if self.shared else ()
+        return (self.router.gate, *shared, *([self.shared_gate] if self.shared_gate else []))
+
+    @property
+    def top_k(self) -> int:
+        return self.router.top_k
+
+    @cached_property
+    def expert_width(self) -> int:
+        return self.experts.gate[0].shape[0]
+
+
+@dataclass(frozen=True)
+class RoPE:
+    """Turns pair i of each head by `position * frequencies[i]`; later dimensions stay.
+
+    Pair i is dimensions (2i, 2i + 1) when interleaved, else (i, i + len(frequencies)).
+    """
+
+    frequencies: tuple[float, ...]
+    interleaved: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """Causal attention, from queries, keys and values side by side.
+
+    When gated, each query head is followed by as many gate values, whose sigmoid multiplies
+    the head's result. The per-head norms come before the rotation.
+    """
+
+    heads: int
+    cache: Full | Window
+    score_scale: float
+    rope: RoPE
+    query_norm: RMSNorm | None = None
+    key_norm: RMSNorm | None = None
+    gated: bool = False
+
+    def width(self, *inputs: int) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.cache.kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.cache.head_dim
+
+    @property
+    def window(self) -> int:
+        """How many tokens a query sees, its own included; 0 for all."""
+        return self.cache.tokens if isinstance(self.cache, Window) else 0
+
+
+@dataclass(frozen=True, eq=False)
+class GatedDeltaNet(Op):
+    """From (q, k, v), the output gate z, a and b side by side, to the normalised, gated heads.
+
+    `convolution` is [q + k + v channels, taps], oldest tap first. A step's log-decay is
+    `rate * softplus(a + time_bias)`, where rate is `-exp(decay)` if `decay_is_log`, else
+    `decay`. Value head j reads key head `j % key_heads` when tiled, else
+    `j // (value_heads // key_heads)`.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: Tensor
+    decay: Tensor
+    decay_is_log: bool
+    time_bias: Tensor
+    output_norm: RMSNorm
+    tiled: bool
+
+    def width(self, *inputs: int) -> int:
+        return self.value_heads * self.value_dim
+
+    @cached_property
+    def cache(self) -> Recurrent:
+        """The convolution's latest inputs, oldest first, and each head's matrix."""
+        matrices = self.value_heads, self.key_dim, self.value_dim
+        return Recurrent(((self.taps - 1, self.channels), matrices))
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def taps(self) -> int:
+        return self.convolution.shape[-1]

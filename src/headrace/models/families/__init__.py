@@ -1,0 +1,1 @@
+"""Each file holds a family's settings, tensor names, converter quirks and forward pass."""

@@ -1,0 +1,91 @@
+"""Qwen3.5, 3.6 and 3.8, dense and MoE: gated delta nets, with gated attention every few layers."""
+
+from dataclasses import replace
+
+from headrace.layers.ops import Concat, Embedding, GatedDeltaNet, MergedLinear, MoE
+from headrace.layers.values import Value
+from headrace.models.config import Key
+from headrace.models.decoder import Decoder
+from headrace.models.families.qwen3 import ROUTER
+from headrace.models.loader import Name, WeightLoader
+from headrace.models.model import MTP
+from headrace.models.parts import ATTENTION_NORM, attention, experts, mlp, router
+
+MLP_NORM = Name("post_attention_norm|ffn_norm", "post_attention_layernorm")
+VALUE_HEADS = Key("linear_num_value_heads", "ssm.time_step_rank")
+
+
+class Qwen35(Decoder):
+    gguf_names = ("qwen35", "qwen35moe")
+    model_types = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+    defaults = {"partial_rotary_factor": 0.25}
+    fixed = {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
+    # The tensors show the first four, and the rest concern images and training.
+    ignored = (
+        "layer_types", "full_attention_interval", "mlp_only_layers", "ssm.inner_size",
+        "rope.dimension_sections", "rope.mrope_interleaved", "mamba_ssm_dtype",
+    )  # fmt: skip
+    norms_add_one = True
+
+    def layer(self, w: WeightLoader, h: Value) -> Value:
+        x = self.norm(w, ATTENTION_NORM)(h)
+        if w.has(Name("ssm_a", "linear_attn.A_log")):
+            h += self.linear_attention(w.within(Name(safetensors="linear_attn")), x)
+        else:
+            h += attention(self, w, x, head_norms=True, gated=True)
+        x = self.norm(w, MLP_NORM)(h)
+        return h + (self.moe(w) if w.has(ROUTER.dot("weight")) else mlp(self, w))(x)
+
+    def moe(self, w: WeightLoader) -> MoE:
+        gate = router(self, w, ROUTER)
+        shared_gate = Name("ffn_gate_inp_shexp", "mlp.shared_expert_gate")
+        return MoE(
+            w.index,
+            gate,
+            experts(w.within(Name(safetensors="mlp")), gate),
+            shared=mlp(self, w, name=Name("_shexp", "mlp.shared_expert")),
+            shared_gate=w.linear(shared_gate, 1, self.hidden),
+        )
+
+    def linear_attention(self, w: WeightLoader, x: Value) -> Value:
+        config = self.config
+        key_heads = config.count(Key("linear_num_key_heads", "ssm.group_count"))
+        key_dim = config.count(Key("linear_key_head_dim", "ssm.state_size"))
+        heads = config.count(VALUE_HEADS)
+        value_dim = config.count(Key("linear_value_head_dim", "ssm.state_size"))
+        taps = config.count(Key("linear_conv_kernel_dim", "ssm.conv_kernel"))
+        if heads % key_heads:
+            raise config.invalid(VALUE_HEADS, "a multiple of the key heads")
+        values = heads * value_dim
+        channels = 2 * key_heads * key_dim + values
+        rows = {Name("attn_qkv", "in_proj_qkv"): channels, Name("attn_gate", "in_proj_z"): values}
+        qkv, gate = w.linears(rows, x.width, fused=Name("attn_qkv_gate"))
+        rows = {Name("ssm_beta", "in_proj_b"): heads, Name("ssm_alpha", "in_proj_a"): heads}
+        beta, alpha = w.linears(rows, x.width, fused=Name("ssm_beta_alpha"))
+        net = GatedDeltaNet(
+            key_heads=key_heads,
+            value_heads=heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            convolution=w.plain(Name("ssm_conv1d", "conv1d").dot("weight"), channels, taps),
+            decay=w.plain(Name("ssm_a", "A_log"), heads),
+            decay_is_log=not self.is_gguf,
+            time_bias=w.plain(Name("ssm_dt.bias|ssm_dt", "dt_bias"), heads),
+            output_norm=replace(self.norm(w, Name("ssm_norm", "norm"), value_dim), offset=0.0),
+            # llama.cpp's converter reorders the value heads, and Ollama's says whether it has.
+            tiled=bool(config.get(Key(gguf="ssm.v_head_reordered"), self.is_gguf)),
+        )
+        output = w.linear(Name("ssm_out", "out_proj"), self.hidden, values)
+        return output(net(MergedLinear((qkv, gate, alpha, beta))(x)))
+
+    def mtp(self, normalised: Value) -> MTP | None:
+        w = self.weights.layer(self.depth, safetensors="mtp.layers.0")
+        own = w.within(Name("nextn")) if self.is_gguf else self.weights.within(Name("", "mtp"))
+        combine = Name("eh_proj", "fc")
+        if not own.has(combine.dot("weight")):
+            return None
+        token = self.norm(own, Name("enorm", "pre_fc_norm_embedding"))(Embedding(self.table)())
+        state = self.norm(own, Name("hnorm", "pre_fc_norm_hidden"))(normalised)
+        h = own.linear(combine, self.hidden, 2 * self.hidden)(Concat()(token, state))
+        hidden = self.norm(own, Name("shared_head_norm", "norm"))(self.layer(w, h))
+        return MTP(normalised, self.head(hidden), hidden)
