@@ -21,6 +21,7 @@ from headrace.frontend.processor import Processor
 from headrace.frontend.progress import ProgressLine
 from headrace.frontend.stream import Completion, Stream
 from headrace.planner import DoesNotFit, EngineArgs
+from headrace.planner.engine_args import PROMPT_CACHE_SIZE
 from headrace.planner.preflight import open_to_run
 from headrace.sizes import MIB, parse_size
 from headrace.text import load_text
@@ -52,6 +53,8 @@ class LLM:
         kv_type: Literal["f16", "q8"] = "f16",
         cpu_share: float | None = None,
         speculate: Literal["off", "auto", "lookup", "mtp"] = "off",
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_size: int | str = PROMPT_CACHE_SIZE,
         chat_template: str | os.PathLike[str] | None = None,
         quiet: bool = False,
     ) -> None:
@@ -67,6 +70,8 @@ class LLM:
             kv_type=kv_type,
             cpu_share=cpu_share,
             speculate=speculate,
+            prompt_cache=None if prompt_cache is None else Path(prompt_cache),
+            prompt_cache_size=parse_size(prompt_cache_size),
         )
         checkpoint = open_to_run(model if isinstance(model, str) else Path(model), engine_args)
         self._text = load_text(checkpoint, None if chat_template is None else Path(chat_template))

@@ -106,6 +106,11 @@ def test_a_pass_goes_through_one_layer_before_the_next(engine):
     assert covered == [(0, 1024), (0, 1024), (1024, 276), (1024, 276)]
 
 
+def test_the_passes_of_a_prompt_leave_no_snapshots_behind(engine):
+    ask(engine, Request(prompt_of(4000), max_tokens=1))
+    assert engine.status().state_slots.cached == 2  # before its last token, and after
+
+
 def test_a_short_append_is_an_ordinary_step(engine):
     first = ask(engine, Request(prompt_of(100), max_tokens=3))
     engine.backend.pieces.clear()

@@ -163,10 +163,12 @@ def test_any_traffic_gets_the_replies_of_a_fresh_engine(examples):
         pages=st.sampled_from([4, 5, 7, 20]),
         sequences=st.sampled_from([4, 3, 2, 1]),
         spare_states=st.sampled_from([4, 0, 1, 12]),
+        ram_slots=st.sampled_from([0, 1, 6]),
         step_rows=st.sampled_from([4, 32]),
     )
-    def check(rng, hybrid, on_gpu, speculate, pages, sequences, spare_states, step_rows):
+    def check(rng, hybrid, on_gpu, speculate, pages, sequences, spare_states, ram_slots, step_rows):
         sizes = {"pages": pages, "state_slots": sequences + spare_states, "step_rows": step_rows}
+        sizes["ram_state_slots"] = ram_slots
         capacity = small_capacity(CONTEXT, sequences, chunk=50, pass_tokens=100, **sizes)
         traffic = Traffic(capacity, hybrid, speculate, on_gpu)
         traffic.play(rng)

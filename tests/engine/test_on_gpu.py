@@ -75,6 +75,21 @@ def test_prefix_reuse_and_preemption(checkpoint, expected, kv_type):
     assert max(error(reply, expected) for reply in replies) < BOUND
 
 
+def test_snapshots_come_back_from_ram_and_from_disk(checkpoint, expected, tmp_path):
+    engine_args = replace(ON_GPU, sequences=1, context=640, prompt_cache=tmp_path)
+    with load(checkpoint, engine_args) as engine:
+        ask(engine, forced(40, 41))
+        for first in range(3):  # these take every slot of the GPU
+            ask(engine, Request([first] * 18, max_tokens=2))
+        from_ram = ask(engine, forced(42, 45))
+        first = ask(engine, forced(70, 73))
+    with load(checkpoint, engine_args) as engine:
+        from_disk = ask(engine, forced(70, 73))
+    assert (from_ram.stats.cached_tokens, from_disk.stats.cached_tokens) == (40, 69)
+    assert max(error(from_ram, expected), error(from_disk, expected)) < BOUND
+    assert from_disk.tokens[0].logits == pytest.approx(first.tokens[0].logits, abs=1e-4)
+
+
 def mixed_requests():
     """The prompts repeat themselves, and the bias makes the replies do so too."""
     few = dict.fromkeys(range(4, 7), 30.0)
@@ -112,11 +127,13 @@ def test_rejected_drafts_leave_no_trace(checkpoint, expected):
     with load(checkpoint, replace(ON_GPU, speculate="mtp")) as engine:
         drafter, drafted = engine.speculator.mtp.draft, {}
 
-        def partly_right(generation, count):
+        def partly_right(counts):
+            ((generation, count),) = counts.items()
             position = len(generation.tokens)
-            if drafts := drafter(generation, count):
+            if drafts := drafter(counts)[generation]:
                 drafted[position] = drafts[0]
-            return [TOKENS[position + i] ^ (i == len(drafted) % 3) for i in range(count)]
+            right = TOKENS[position : position + count]
+            return {generation: [token ^ (i == len(drafted) % 3) for i, token in enumerate(right)]}
 
         engine.speculator.mtp.draft = partly_right
         reply = ask(engine, forced(55, 75))

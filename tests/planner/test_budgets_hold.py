@@ -83,7 +83,7 @@ def test_granite_answers_within_its_budget_with_a_full_context(model, ram):
 
 def logits_at_every_pool(path, tokens, monkeypatch, shares):
     """Prompt and decode logits, from the least slots (share 0) to all resident (share 1)."""
-    engine_args = EngineArgs(device="cpu", exact=True, chunk=16, context=128)
+    engine_args = EngineArgs(device="cpu", exact=True, chunk=16, context=128, spare_states=4)
     machine = probe_machine(engine_args)
     monkeypatch.setattr(loading, "probe_machine", lambda _: machine)
     roomy = make_plan(load_model(path), machine, engine_args).ram

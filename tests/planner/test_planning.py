@@ -52,11 +52,21 @@ def test_with_room_to_spare_everything_is_resident_and_nothing_gives(moe):
     sizes = made.capacity
     assert (sizes.context, sizes.pass_tokens, sizes.chunk, sizes.state_slots) == (
         32768,
-        32768,
         512,
-        5,
+        512,
+        65,
     )
     assert made.host.slot_bytes == made.ram.footprint.full_slot_bytes
+
+
+def test_snapshots_for_many_chats_take_spare_ram_and_little_of_the_experts(moe):
+    beside_a_gpu = plan(moe, DESKTOP, vram=16 * GIB)
+    assert (beside_a_gpu.capacity.state_slots, beside_a_gpu.capacity.ram_state_slots) == (5, 60)
+    assert beside_a_gpu.ram.footprint.state > 11 * beside_a_gpu.vram.footprint.state
+    alone, server = (plan(moe, ram=16 * GIB, sequences=n) for n in (1, 2))
+    assert alone.capacity.pass_tokens == alone.capacity.context
+    assert alone.capacity.state_slots == 5 and server.capacity.state_slots > 10
+    assert server.host.slot_bytes > 0.92 * alone.host.slot_bytes
 
 
 def test_a_gpu_is_preferred_and_gets_large_chunks(moe):

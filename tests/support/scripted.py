@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.backends.caches import between_snapshots
+from headrace.backends.caches import between_snapshots, exported_bytes
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.sampling import HostSampler, draw_token
 from headrace.checkpoint.tensor import Extent, Tensor
@@ -75,13 +75,33 @@ class FakeStep:
 class FakeStore:
     """A unit is a page of token ids, or the whole history behind a recurrent state."""
 
-    def __init__(self, backend):
+    def __init__(self, backend, cache):
         self._backend = backend
+        self._nbytes = exported_bytes(cache, backend.capacity)
+        self._exported = []
         self.units = defaultdict(lambda: [UNWRITTEN] * PAGE_TOKENS)
 
     def copy(self, source, target):
         self._backend.uses += 1
         self.units[target] = list(self.units[source])
+
+    def export(self, unit):
+        """A few bytes cannot hold a history, so they only name it."""
+        self._backend.uses += 1
+        self._exported.append(list(self.units[unit]))
+        return np.resize(np.array([len(self._exported) - 1], np.int32).view(np.uint8), self._nbytes)
+
+    def import_(self, unit, data):
+        self._backend.uses += 1
+        self.units[unit] = list(self._exported[data[:4].view(np.int32)[0]])
+
+
+class FakeStores(dict):
+    def __init__(self, backend):
+        self._backend = backend
+
+    def __missing__(self, cache):
+        return self.setdefault(cache, FakeStore(self._backend, cache))
 
 
 class FakePrefill:
@@ -123,7 +143,7 @@ class FakeBackend:
         self.pieces = []  # (operation, span) of each
         self.uses = 0
         self.prompt = None
-        self.stores = defaultdict(lambda: FakeStore(self))
+        self.stores = FakeStores(self)
 
     def lookup(self, embedding, tokens):
         return np.array(tokens, np.float32).reshape(-1, 1)

@@ -17,7 +17,8 @@ from typer.models import OptionInfo
 from headrace.checkpoint.textfiles import require_new
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
-from headrace.sizes import MIB, parse_size
+from headrace.planner.engine_args import PROMPT_CACHE_SIZE
+from headrace.sizes import MIB, format_size, parse_size
 
 ModelArgument = Annotated[
     str,
@@ -77,6 +78,12 @@ def _args(
     trace: Annotated[
         Path | None, _option("Record the CPU's use of experts, for `headrace simulate`.")
     ] = None,
+    prompt_cache: Annotated[
+        Path | None, _option("Keep prompts in this folder across restarts.", metavar="DIR")
+    ] = None,
+    prompt_cache_size: Annotated[
+        str, _option("Most disk space for them.", metavar="SIZE")
+    ] = format_size(PROMPT_CACHE_SIZE),
 ) -> EngineArgs:
     if trace:
         require_new(trace, "--trace")
@@ -93,6 +100,8 @@ def _args(
         speculate=speculate,
         graph_dedup=graph_dedup,
         trace=trace,
+        prompt_cache=prompt_cache,
+        prompt_cache_size=parse_size(prompt_cache_size),
     )
 
 

@@ -53,7 +53,7 @@ class Ticket:
         self._queues = queues
 
     def cancel(self) -> None:
-        """Stop within a step or a piece."""
+        """Stop within a step or a chunk."""
         if self._process == os.getpid():
             self._queues.end(self._generation, "cancelled")
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from importlib.metadata import version
 from typing import Any
 
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.protocol import HostBackend
 from headrace.checkpoint import Checkpoint
+from headrace.engine.cache.disk import DiskCache
+from headrace.engine.cache.files import CacheFolder
 from headrace.engine.engine import Engine
 from headrace.engine.model_runner import ModelRunner, Tiers
 from headrace.engine.requests import require_context
@@ -36,6 +39,9 @@ def load(
     machine = probe_machine(engine_args)
     plan = make_plan(model, machine, engine_args)
     require_context(prompt_tokens, plan.capacity.context)
+    folder = None
+    if engine_args.prompt_cache:
+        folder = CacheFolder(engine_args.prompt_cache, engine_args.prompt_cache_size)
     for note in plan.notes:
         report(note)
     with ExitStack() as opened:
@@ -72,13 +78,28 @@ def load(
             most_drafts = most_drafts_of(runner.caches, plan.capacity.step_rows)
             speculator = Speculator(engine_args.speculate, most_drafts, drafter)
         checkpoint.require_same_files()
+        disk = None
+        if folder:
+            disk = DiskCache(folder, _identity(checkpoint, plan), runner.pages, runner.states)
+            opened.callback(disk.close)
         return Engine(
             runner,
             speculator=speculator,
+            disk=disk,
             plan=plan,
             resources=opened.pop_all(),
             check_files=checkpoint.require_unchanged,
         )
+
+
+def _identity(checkpoint: Checkpoint, plan: Plan) -> str:
+    """All that decides what a prompt leaves in the caches. Hashing the weights would take minutes,
+    so files count as others once they have been written to, replaced or copied."""
+    statuses = (path.stat() for path in checkpoint.files)
+    files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
+    devices = plan.host_layers, plan.gpu_layers, plan.cpu_share == 0
+    settings = plan.capacity.kv_type, plan.drafts_with_mtp, *devices
+    return repr((version("headrace"), files, checkpoint.config, settings))
 
 
 def _open_host(

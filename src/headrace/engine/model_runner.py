@@ -1,18 +1,14 @@
 """A model laid over its backends: the host runs the first layers, and a GPU the rest."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import Protocol
 
-import numpy as np
-
 from headrace.arrays import Bytes, Floats
-from headrace.backends.caches import exported_bytes
 from headrace.backends.placement import Capacity
-from headrace.backends.protocol import Backend, CacheStore, HostBackend, Span, Step
+from headrace.backends.protocol import Backend, HostBackend, Span, Step
 from headrace.backends.sampling import SamplingMetadata
+from headrace.engine.cache.groups import CacheGroup, StateSlots
 from headrace.experts.counters import TierCounters
-from headrace.layers.caches import CacheSpec
 from headrace.layers.ops import Embedding
 from headrace.layers.trace import Trace
 from headrace.layers.values import Value
@@ -25,34 +21,6 @@ class Tiers(Protocol):
     def counters(self) -> TierCounters: ...
 
     def residency(self) -> dict[int, Bytes]: ...
-
-
-class CacheGroup:
-    """The caches that one page number, or one state slot, spans. An exported unit is their own,
-    in the model's order, however the layers are divided among devices."""
-
-    def __init__(self, stores: dict[CacheSpec, CacheStore], capacity: Capacity) -> None:
-        self._stores = tuple(stores.values())
-        *self._starts, self.unit_bytes = accumulate(
-            (exported_bytes(cache, capacity) for cache in stores), initial=0
-        )
-
-    def copy(self, source: int, target: int) -> None:
-        for store in self._stores if source != target else ():
-            store.copy(source, target)
-
-    def export(self, unit: int, out: Bytes) -> None:
-        for store, part in zip(self._stores, self._parts(out), strict=False):
-            part[:] = store.export(unit)
-
-    def import_(self, unit: int, data: Bytes) -> None:
-        for store, part in zip(self._stores, self._parts(data), strict=False):
-            store.import_(unit, part)
-
-    def _parts(self, data: Bytes) -> list[Bytes]:
-        if len(data) != self.unit_bytes:
-            raise ValueError(f"a unit of these caches has {self.unit_bytes} bytes, not {len(data)}")
-        return np.split(data, self._starts[1:])
 
 
 class ModelRunner:
@@ -80,7 +48,7 @@ class ModelRunner:
         stores = {c: backend.stores[c] for backend, stage in self.stages for c in stage.caches}
         self.caches = tuple(stores)
         self.pages = CacheGroup({c: stores[c] for c in stores if c.paged}, capacity)
-        self.states = CacheGroup({c: stores[c] for c in stores if not c.paged}, capacity)
+        self.states = StateSlots({c: stores[c] for c in stores if not c.paged}, capacity)
 
     def lookups(self, trace: Trace, tokens: Sequence[int]) -> dict[Value, Floats]:
         return {

@@ -6,9 +6,12 @@ from typing import Literal, get_args
 
 from headrace.backends.placement import GraphDedup, KvType
 from headrace.errors import RequestError
+from headrace.sizes import GIB
 
 Device = Literal["auto", "cpu", "cuda"]
 Speculation = Literal["off", "auto", "lookup", "mtp"]
+
+PROMPT_CACHE_SIZE = 10 * GIB
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,9 @@ class EngineArgs:
     speculate: Speculation = "off"
     graph_dedup: GraphDedup = "off"
     trace: Path | None = None  # where to record the routing
-    spare_states: int = 4  # slots for the prefix cache's snapshots; fewer when memory is short
+    spare_states: int | None = None  # slots for snapshots; fewer when memory is short
+    prompt_cache: Path | None = None  # a folder in which prompts outlive the process
+    prompt_cache_size: int = PROMPT_CACHE_SIZE
     other_ram: int = 0  # what the caller will allocate besides, such as a server
 
     def __post_init__(self) -> None:
@@ -42,7 +47,15 @@ class EngineArgs:
             choices = get_args(kind)
             if (value := getattr(self, name)) not in choices:
                 raise RequestError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        for name in ("ram", "vram", "threads", "context", "chunk", "sequences"):
+        for name in (
+            "ram",
+            "vram",
+            "threads",
+            "context",
+            "chunk",
+            "sequences",
+            "prompt_cache_size",
+        ):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= 1):
                 raise RequestError(f"{name} must be a whole number from 1 up, not {value!r}")

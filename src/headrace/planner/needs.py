@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
+from headrace.backends.caches import exported_bytes
 from headrace.backends.cpu.loaded import Loaded
 from headrace.backends.placement import PAGE_TOKENS, Capacity, Footprint, Placement
 from headrace.checkpoint.expert_set import ExpertSet
@@ -25,6 +26,8 @@ ENGINE_BYTES = 40 * MIB
 ENGINE_BYTES_PER_TOKEN = 256
 
 LEAST_STEP_ROWS = 8  # so that drafts and short appends fit an ordinary step
+BATCH_TRAIL_SLOTS = 8  # the drafts of a batch share these
+PROMPT_CACHE_BATCH_BYTES = 8 * MIB  # written at once, and one more file
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Sizes:
     pass_tokens: int
     spare_states: int
     host_layers: int
+    ram_states: int = 0  # more slots for snapshots, behind a GPU's
 
 
 class Needs:
@@ -75,14 +79,22 @@ class Needs:
         lookups = max(sum(value.width for value in layer.lookups) for layer in self.model.layers)
         embeddings = 4 * sizes.chunk * (2 * lookups + self.whole.stream_width)
         engine = ENGINE_BYTES + sizes.context * ENGINE_BYTES_PER_TOKEN + self.engine_args.other_ram
+        page, state = (self._unit_bytes(host.capacity, paged) for paged in (True, False))
+        if self.engine_args.prompt_cache:  # a batch being written, and a file being read
+            engine += PROMPT_CACHE_BATCH_BYTES + 2 * (page + state)
         least_staging, full_staging = self.staging(sizes)
         return replace(
             own,
+            state=own.state + sizes.ram_states * state,
             workspace=own.workspace + embeddings,
             runtime=own.runtime + self._process + engine + (self.vram(sizes).host if gpu else 0),
             least_slot_bytes=own.least_slot_bytes + least_staging,
             full_slot_bytes=own.full_slot_bytes + full_staging,
         )
+
+    def _unit_bytes(self, capacity: Capacity, paged: bool) -> int:
+        caches = (cache for cache in self.whole.caches if cache.paged == paged)
+        return sum(exported_bytes(cache, capacity) for cache in caches)
 
     def _vram(self, sizes: Sizes) -> Footprint:
         from headrace.backends.cuda.loaded import footprint  # the CPU path starts without it
@@ -95,16 +107,19 @@ class Needs:
         # Each row of a speculating sequence leaves a recurrent state behind.
         caches, step_rows = self.whole.caches, max(self.engine_args.sequences, LEAST_STEP_ROWS)
         trails = self.engine_args.speculate != "off" and _has(caches, Recurrent)
-        speculative_rows = 1 + most_drafts_of(caches, step_rows) if trails else 0
+        alone = self.engine_args.sequences == 1
+        trail_slots = 1 + most_drafts_of(caches, step_rows) if alone else BATCH_TRAIL_SLOTS
         return Capacity(
             context=sizes.context,
             pages=-(-sizes.context // PAGE_TOKENS),
-            state_slots=self.engine_args.sequences + speculative_rows + sizes.spare_states,
+            state_slots=self.engine_args.sequences + trail_slots * trails + sizes.spare_states,
             sequences=self.engine_args.sequences,
             step_rows=step_rows,
             chunk=sizes.chunk,
             pass_tokens=sizes.pass_tokens,
             kv_type=self.engine_args.kv_type,
+            ram_state_slots=sizes.ram_states,
+            trail_slots=trail_slots,
         )
 
     def _usual_process_bytes(self) -> int:

@@ -21,6 +21,10 @@ GPU_CHUNKS = (4096, 2048, 1024, 512, 256, 128, 64)
 # The most of the experts' room that a faster prefill, and then the prefix cache, may take.
 PREFILL_SHARE = 1 / 4
 SNAPSHOT_SHARE = 1 / 8
+SNAPSHOTS = 4  # serve one conversation
+# For more conversations. They take RAM that is spare, or in a server a little of the experts'.
+MORE_SNAPSHOTS = (60, 28, 12, 4, 0)
+MORE_SNAPSHOTS_SHARE = 1 / 16
 
 
 class Search:
@@ -141,6 +145,10 @@ class Search:
         context = sizes.context
         chunks = [min(chunk, context) for chunk in self._chunks if chunk >= sizes.chunk]
         passes = [context >> halvings for halvings in range(6)] if self._needs.moes else [0]
+        # A CPU that holds every expert gains nothing by long passes, and a cancellation loses one.
+        footprint, room = self._caches(replace(sizes, chunk=chunks[0], pass_tokens=chunks[0]))
+        if self._vram is None and room >= footprint.full_slot_bytes:
+            passes = [0]
         for tokens in passes:
             richer = [
                 replace(sizes, chunk=chunk, pass_tokens=_whole_chunks(tokens, chunk, context))
@@ -151,10 +159,31 @@ class Search:
         return sizes
 
     def _with_snapshots(self, sizes: Sizes) -> Sizes:
-        wanted = self._needs.engine_args.spare_states
+        asked = self._needs.engine_args.spare_states
+        wanted = SNAPSHOTS if asked is None else asked
         counts = [wanted >> halvings for halvings in range(wanted.bit_length() + 1)]
         richer = [replace(sizes, spare_states=count) for count in counts]
-        return self._affordable(sizes, richer, SNAPSHOT_SHARE) or sizes
+        sizes = self._affordable(sizes, richer, SNAPSHOT_SHARE) or sizes
+        return self._with_more_snapshots(sizes) if asked is None else sizes
+
+    def _with_more_snapshots(self, sizes: Sizes) -> Sizes:
+        footprint = self._needs.ram(sizes)
+        room = self._ram - footprint.fixed
+        if room >= footprint.full_slot_bytes:
+            allowed = (room - footprint.full_slot_bytes) / 2
+        else:
+            allowed = room * MORE_SNAPSHOTS_SHARE * (self._needs.engine_args.sequences > 1)
+        richer = [
+            replace(sizes, ram_states=count)
+            if self._vram is not None
+            else replace(sizes, spare_states=sizes.spare_states + count)
+            for count in MORE_SNAPSHOTS
+        ]
+
+        def suits(each: Sizes) -> bool:
+            return self.fits_ram(each) and self._needs.ram(each).fixed - footprint.fixed <= allowed
+
+        return _first(richer, suits) or sizes
 
 
 def _whole_chunks(tokens: int, chunk: int, context: int) -> int:

@@ -11,31 +11,18 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from headrace.arrays import Bytes
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.engine.cache.files import VERSION, CacheFolder, Entry
+from headrace.engine.cache.groups import CacheGroup
 from headrace.engine.cache.radix import Key, RadixCache, Tokens
 from headrace.engine.request_state import RequestState
+from headrace.planner.needs import PROMPT_CACHE_BATCH_BYTES
 
-BATCH_BYTES = 8 << 20  # handed to the writing thread at once, but for the last entry
 _MOST_UNSAVED = 32
 _PATIENCE_SECONDS = 0.005
-
-
-class Units(Protocol):
-    """Pages and state slots as bytes."""
-
-    page_bytes: int
-    state_bytes: int
-
-    def export_page(self, page: int, out: Bytes) -> None: ...
-    def import_page(self, page: int, data: Bytes) -> None: ...
-    def export_state(self, slot: int, out: Bytes) -> None: ...
-    def import_state(self, slot: int, data: Bytes) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -50,10 +37,12 @@ class Stored:
 class DiskCache:
     """Only the writing is on another thread."""
 
-    def __init__(self, folder: CacheFolder, identity: str, units: Units) -> None:
+    def __init__(
+        self, folder: CacheFolder, identity: str, pages: CacheGroup, states: CacheGroup
+    ) -> None:
         self._folder = folder
-        self._units = units
-        self._root = _hash(identity, (VERSION, units.page_bytes, units.state_bytes))
+        self._pages, self._states = pages, states
+        self._root = _hash(identity, (VERSION, pages.unit_bytes, states.unit_bytes))
         self._unsaved: deque[Iterator[Entry]] = deque(maxlen=_MOST_UNSAVED)
         self._writer = ThreadPoolExecutor(1, "headrace-prompt-cache")
         self._writing: Future[bool] | None = None
@@ -80,24 +69,23 @@ class DiskCache:
                 point = _point_name(before, key(start, start + count))
                 if start + count <= limit and point in names:
                     return Stored(start + count, pages[:depth], point)
-            if not self._units.state_bytes:
+            if not self._states.unit_bytes:
                 return Stored(start, pages[:depth], None)
         return Stored(0, [], None)
 
     def load(self, stored: Stored, generation: RequestState) -> bool:
         """Fill the sequence's own pages and state. False if a file was damaged; it is then gone."""
-        units = self._units
+        page_bytes, state_bytes = self._pages.unit_bytes, self._states.unit_bytes
         for index in range(len(generation.nodes), len(stored.pages)):
-            if (data := self._folder.read(stored.pages[index], units.page_bytes)) is None:
+            if (data := self._folder.read(stored.pages[index], page_bytes)) is None:
                 return False
-            units.import_page(generation.pages[index], data)
+            self._pages.import_(generation.pages[index], data)
         if stored.point:
-            data = self._folder.read(stored.point, units.page_bytes + units.state_bytes)
+            data = self._folder.read(stored.point, page_bytes + state_bytes)
             if data is None:
                 return False
-            units.import_page(generation.pages[len(stored.pages)], data[: units.page_bytes])
-            if units.state_bytes:
-                units.import_state(generation.state, data[units.page_bytes :])
+            self._pages.import_(generation.pages[len(stored.pages)], data[:page_bytes])
+            self._states.import_(generation.state, data[page_bytes:])
         return True
 
     def save_later(self, tree: RadixCache, generation: RequestState) -> None:
@@ -115,7 +103,7 @@ class DiskCache:
             if not writing.result():
                 self._unsaved.clear()  # the disk, or the cache, is full
         batch, nbytes = [], 0
-        while self._unsaved and nbytes < BATCH_BYTES:
+        while self._unsaved and nbytes < PROMPT_CACHE_BATCH_BYTES:
             if (entry := next(self._unsaved[0], None)) is None:
                 self._unsaved.popleft()
                 break  # the next sequence must see which files this one has made
@@ -136,14 +124,15 @@ class DiskCache:
         def key(start: int, end: int) -> Tokens:
             return tokens[start:end]
 
-        units, names, now = self._units, self._folder.names(), time.time_ns()
+        page_bytes, state_bytes = self._pages.unit_bytes, self._states.unit_bytes
+        names, now = self._folder.names(), time.time_ns()
         path, matched = tree.match(key, len(tokens))
         snapshots = tree.snapshots_along(path, key, matched)
         # A point is large, so only those that a later prompt is likeliest to need are written.
         points = [end for end, each in snapshots.items() if each.worth == end and not each.retired]
-        if not units.state_bytes:
+        if not state_bytes:
             points = [prompt_end] if prompt_end <= matched else []
-        end = max(points, default=0) if units.state_bytes else matched
+        end = max(points, default=0) if state_bytes else matched
         pages = [self._root, *self._page_names(key, end)]
         files: list[tuple[str, int, int | None]]
         files = [(name, depth, None) for depth, name in enumerate(pages[1:])]
@@ -156,15 +145,15 @@ class DiskCache:
         for used, name, depth, at in dated:
             if name in names:
                 continue
-            data = np.zeros(units.page_bytes + (0 if at is None else units.state_bytes), np.uint8)
+            data = np.zeros(page_bytes + (0 if at is None else state_bytes), np.uint8)
             if at is None or at % PAGE_TOKENS:
                 if path[depth].parent is None:
                     continue
-                units.export_page(path[depth].page, data[: units.page_bytes])
+                self._pages.export(path[depth].page, data[:page_bytes])
             if at is not None and (snapshot := snapshots.get(at)):
                 if snapshot not in snapshot.turn:
                     continue
-                units.export_state(snapshot.slot, data[units.page_bytes :])
+                self._states.export(snapshot.slot, data[page_bytes:])
             yield Entry(name, used, data)
 
 

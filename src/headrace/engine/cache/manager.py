@@ -168,7 +168,9 @@ class KVCacheManager:
     @property
     def spare_trail_slots(self) -> int:
         """How many of a step's tokens it can be made possible to go back to."""
-        return self._states.available if self._recurrent else self._capacity.step_rows**2
+        if not self._recurrent:
+            return self._capacity.step_rows**2
+        return min(self._states.available, self._capacity.trail_slots)
 
     def lend_trail(self, generation: RequestState, tokens: int) -> tuple[int, ...]:
         if self._recurrent:
@@ -231,7 +233,8 @@ class KVCacheManager:
         rest = generation.cache_key(depth * PAGE_TOKENS, position)
         ends_turn = passing or _ends_turn(generation, position)
         if ends_turn and generation.outgrown:
-            self._states.retire(generation.outgrown)
+            own = generation.outgrown in generation.turn  # it only marked a pass's end
+            (self._states.drop if own else self._states.retire)(generation.outgrown)
             generation.outgrown = None
         if rest in home:
             self._states.touch(home[rest])

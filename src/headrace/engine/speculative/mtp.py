@@ -4,7 +4,9 @@ The block's row at position p reads the model's hidden state at p and the token 
 keeps its keys and values in the sequence's own pages, so it shares them through the prefix cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,13 @@ from headrace.backends.protocol import Prefill, Span, Step
 from headrace.backends.sampling import GREEDY, NOT_FINITE
 from headrace.engine.model_runner import ModelRunner
 from headrace.engine.request_state import RequestState
+
+
+class _Rows(NamedTuple):
+    generation: RequestState
+    start: int
+    hidden: list[Floats]
+    tokens: list[int]
 
 
 class MtpDrafter:
@@ -38,37 +47,53 @@ class MtpDrafter:
             generation.undrafted.extend(hidden[row : row + generation.computed - span.start])
             row += span.length
         for generation in generations:
-            self.catch_up(generation, leave=self._runner.capacity.step_rows)
+            if len(generation.undrafted) > self._runner.capacity.step_rows:
+                self.catch_up(generation, leave=1)
 
     def catch_up(self, generation: RequestState, leave: int = 0) -> None:
-        while len(generation.undrafted) > leave:
-            self._read_rows(generation).tokens()
+        while (count := len(generation.undrafted) - leave) > 0:
+            rows = _take_rows(generation, min(count, self._runner.capacity.step_rows))
+            self._start([rows]).tokens()
 
-    def draft(self, generation: RequestState, count: int) -> list[int]:
-        if not generation.undrafted:
-            return []
-        step = self._read_rows(generation)
-        drafts: list[int] = []
-        while (token := step.tokens()[-1]) != NOT_FINITE:
-            drafts.append(token)
-            if len(drafts) == count:
+    def draft(self, counts: Mapping[RequestState, int]) -> dict[RequestState, list[int]]:
+        """Up to so many drafts for each sequence. One step of the block serves them all."""
+        drafts: dict[RequestState, list[int]] = {generation: [] for generation in counts}
+        if sum(len(each.undrafted) for each in counts) > self._runner.capacity.step_rows:
+            for generation in counts:
+                self.catch_up(generation, leave=1)
+        batch = [_take_rows(each, len(each.undrafted)) for each in counts if each.undrafted]
+        while batch:
+            step = self._start(batch)
+            tokens, going_on = step.tokens(), {}
+            for rows, end in zip(
+                batch, accumulate(len(each.tokens) for each in batch), strict=True
+            ):
+                if tokens[end - 1] != NOT_FINITE:
+                    drafts[rows.generation].append(tokens[end - 1])
+                    if len(drafts[rows.generation]) < counts[rows.generation]:
+                        going_on[end - 1] = rows.generation, rows.start + len(rows.tokens)
+            if not going_on:
                 break
-            position = generation.computed + len(drafts) - 1
-            step = self._start(generation, position, step.hidden()[-1:].copy(), [token])
+            hidden = step.hidden().copy()
+            batch = [_Rows(*at, [hidden[row]], [tokens[row]]) for row, at in going_on.items()]
         return drafts
 
-    def _read_rows(self, generation: RequestState) -> Step:
-        start = generation.computed - len(generation.undrafted)
-        rows = generation.undrafted[: self._runner.capacity.step_rows]
-        del generation.undrafted[: len(rows)]
-        # A request that drew no token has none after its last row, and any will do for a draft.
-        following = [*generation.tokens[start + 1 :], 0][: len(rows)]
-        return self._start(generation, start, np.stack(rows), following)
-
-    def _start(
-        self, generation: RequestState, position: int, hidden: Floats, following: list[int]
-    ) -> Step:
-        span = Span(position, len(following), generation.pages, generation.state)
+    def _start(self, batch: Sequence[_Rows]) -> Step:
+        spans = [
+            Span(rows.start, len(rows.tokens), rows.generation.pages, rows.generation.state)
+            for rows in batch
+        ]
+        tokens = [token for rows in batch for token in rows.tokens]
+        hidden = np.stack([row for rows in batch for row in rows.hidden])
         assert self._step.input
-        inputs = {self._step.input: hidden, **self._runner.lookups(self._step, following)}
-        return self._backend.start_step(self._step, [span], inputs, [GREEDY] * len(following))
+        inputs = {self._step.input: hidden, **self._runner.lookups(self._step, tokens)}
+        return self._backend.start_step(self._step, spans, inputs, [GREEDY] * len(tokens))
+
+
+def _take_rows(generation: RequestState, count: int) -> _Rows:
+    start = generation.computed - len(generation.undrafted)
+    hidden = generation.undrafted[:count]
+    del generation.undrafted[:count]
+    # A request that drew no token has none after its last row, and any will do for a draft.
+    following = [*generation.tokens[start + 1 : start + 1 + count], 0][:count]
+    return _Rows(generation, start, hidden, following)

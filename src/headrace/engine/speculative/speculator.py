@@ -61,35 +61,37 @@ class Speculator:
         if sequences != self._sequences:
             self._sequences, self._plain_seconds = sequences, None
             self._steps_since_plain = _PLAIN_EVERY
-        self._guesses = {each: self._guess(each, most) for each, most in room.items()}
-        self._steps_since_mtp += 1
+        self._guesses, predicted = {}, {}
+        for generation, most in room.items():
+            found: list[int] = []
+            matched, position = 0, len(generation.tokens)
+            if self._mode != "mtp":
+                found, matched = generation.lookup.continuation(generation.tokens, most)
+            looked_up, count = self._draft_counts(len(found), matched, most)
+            self._guesses[generation] = _Guess(
+                self._from_lookup, found, matched, looked_up, position
+            )
+            if count:
+                predicted[generation] = count
+        self._steps_since_mtp = 0 if predicted else self._steps_since_mtp + 1
+        if predicted and self.mtp:
+            for generation, drafts in self.mtp.draft(predicted).items():
+                position = len(generation.tokens)
+                self._guesses[generation] = _Guess(self._from_mtp, drafts, 0, len(drafts), position)
         guesses = self._guesses.items()
         return {each: guess.tokens[: guess.verified] for each, guess in guesses if guess.verified}
-
-    def _guess(self, generation: RequestState, most: int) -> _Guess:
-        position = len(generation.tokens)
-        found: list[int] = []
-        matched = 0
-        if self._mode != "mtp":
-            found, matched = generation.lookup.continuation(generation.tokens, most)
-        looked_up, predicted = self._draft_counts(len(found), matched, most)
-        if predicted and self.mtp:
-            drafts = self.mtp.draft(generation, predicted)
-            self._steps_since_mtp = 0
-            return _Guess(self._from_mtp, drafts, 0, len(drafts), position)
-        return _Guess(self._from_lookup, found, matched, looked_up, position)
 
     def _draft_counts(self, found: int, matched: int, most: int) -> tuple[int, int]:
         """How many drafts to take from lookup, or else from the MTP block."""
         if self._mode == "lookup":
             return (min(found, matched) if matched >= _FIXED_LEAST_MATCH else 0), 0
         if self._mode == "mtp":
-            return 0, min(most, _FIXED_MTP_DRAFTS) * (self._sequences == 1)
+            return 0, min(most, _FIXED_MTP_DRAFTS)
         if self._steps_since_plain >= _PLAIN_EVERY:
             return 0, 0
         lookup, mtp = self._from_lookup, self._from_mtp
         gain, looked_up = lookup.cost.best([lookup.chances[matched + i] for i in range(found)])
-        if self.mtp and self._sequences == 1:
+        if self.mtp:
             mtp_gain, predicted = mtp.cost.best([mtp.chances[i] for i in range(most)])
             if mtp_gain > gain:
                 return 0, predicted
