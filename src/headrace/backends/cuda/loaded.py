@@ -12,6 +12,7 @@ from headrace.backends.cuda.ops.gated_delta.op import DELTA_CHUNK, DeviceGatedDe
 from headrace.backends.cuda.ops.gemm import launch as gemm
 from headrace.backends.cuda.ops.gemm.op import DeviceLinear, DeviceMLP
 from headrace.backends.cuda.ops.moe.op import DeviceMoE
+from headrace.backends.cuda.ops.norm import elementwise
 from headrace.backends.cuda.ops.norm.launch import F32
 from headrace.backends.cuda.ops.norm.op import (
     DeviceAdd,
@@ -30,6 +31,7 @@ from headrace.layers.trace import Trace
 from headrace.layers.values import Add, Op
 
 OPS: dict[type[Op], type[DeviceOp[Any]]] = {
+    **elementwise.OPS,
     Add: DeviceAdd,
     ops.Attention: DeviceAttention,
     ops.Concat: DeviceConcat,

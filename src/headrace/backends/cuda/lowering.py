@@ -73,6 +73,13 @@ class CudaLowering(Lowering[Launch]):
         self._forms[value, dtype] = buffer or self.buffer(dtype.size * value.width)
         return self._forms[value, dtype]
 
+    def result(self, value: Value, source: Value | None = None) -> tuple[Buffer, DType]:
+        """For a kernel that writes either precision, and may write over `source` as it reads it."""
+        if self.feeds_only_products(value):
+            return self.write(value, F16), F16
+        in_place = self.read(source, F32) if source and self.dies_at(source, value) else None
+        return self.write(value, F32, in_place), F32
+
     def accumulator(self, value: Value) -> tuple[Buffer, float, Value] | None:
         """The residual that the value may be added to in place, its scale, and the sum."""
         if not (found := self.sum_of(value)):

@@ -9,10 +9,11 @@ from headrace.arrays import Floats, Ints
 from headrace.backends.caches import RING_SPARE_TOKENS, between_snapshots, recurrent_arrays
 from headrace.backends.placement import Placement
 from headrace.backends.protocol import Span
-from headrace.backends.reference import maths
+from headrace.backends.reference import elementwise, maths
 from headrace.backends.reference.stores import KeysAndValues, ReferenceStore
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_floats
+from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Scale, Slice, Unary
 from headrace.layers.ops import (
     MLP,
     Attention,
@@ -45,6 +46,8 @@ class ReferenceOps:
                 return np.hstack(inputs)
             case RMSNorm():
                 return self.rms_norm(op, *inputs)
+            case Slice() | Multiply() | Scale() | Unary() | GroupedRMSNorm():
+                return elementwise.apply(op, self.read, *inputs)
             case Linear() | MergedLinear():
                 return np.hstack([self.linear(part, *inputs) for part in op.linears])
             case MLP():

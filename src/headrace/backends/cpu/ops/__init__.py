@@ -3,6 +3,7 @@
 from typing import Any
 
 from headrace.backends.cpu.lowering import CpuOp
+from headrace.backends.cpu.ops import elementwise
 from headrace.backends.cpu.ops.attention import CpuAttention
 from headrace.backends.cpu.ops.gated_delta import CpuGatedDelta
 from headrace.backends.cpu.ops.linear import CpuLinear, CpuMLP
@@ -12,6 +13,7 @@ from headrace.layers import ops
 from headrace.layers.values import Add, Op
 
 OPS: dict[type[Op], type[CpuOp[Any]]] = {
+    **elementwise.OPS,
     Add: CpuAdd,
     ops.Attention: CpuAttention,
     ops.Concat: CpuConcat,
