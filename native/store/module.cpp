@@ -18,6 +18,7 @@ template <typename T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ClassPairs = std::vector<std::pair<size_t, int>>;
 using ShapePairs = std::vector<std::pair<int, size_t>>;
+using Pin = std::tuple<uintptr_t, size_t, uintptr_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 template <typename T>
@@ -123,7 +124,7 @@ void bind_server(nb::module_& module) {
       .def(
           "__init__",
           [](MailboxServer* server, Store& store, uintptr_t mailbox, nb::handle capsule,
-             uintptr_t inputs, uintptr_t outputs) {
+             uintptr_t inputs, uintptr_t outputs, const std::vector<Pin>& pins, Pin bounce) {
             if (!mailbox || mailbox % alignof(Mailbox)) throw nb::value_error("misaligned mailbox");
             Assistant assistant = {nullptr, reinterpret_cast<const unsigned short*>(inputs),
                                    reinterpret_cast<float*>(outputs)};
@@ -132,13 +133,20 @@ void bind_server(nb::module_& module) {
                   PyCapsule_GetPointer(capsule.ptr(), "headrace.ExpertComputer"));
               if (!assistant.computer) throw nb::python_error();
             }
-            new (server) MailboxServer(store, *reinterpret_cast<Mailbox*>(mailbox), assistant);
+            auto range_of = [](const Pin& pin) {
+              return PinnedRange{std::get<0>(pin), std::get<1>(pin), std::get<2>(pin)};
+            };
+            std::vector<PinnedRange> ranges;
+            for (const Pin& pin : pins) ranges.push_back(range_of(pin));
+            new (server) MailboxServer(store, *reinterpret_cast<Mailbox*>(mailbox), assistant,
+                                       {std::move(ranges), range_of(bounce)});
           },
-          "store"_a, "mailbox"_a, "computer"_a.none(), "inputs"_a, "outputs"_a,
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+          "store"_a, "mailbox"_a, "computer"_a.none(), "inputs"_a, "outputs"_a, "pinned"_a,
+          "bounce"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def("wake", &MailboxServer::wake)
       .def("rest", &MailboxServer::rest)
       .def("raise_failure", &MailboxServer::raise_failure)
+      .def("abandon", &MailboxServer::abandon)
       .def("close", &MailboxServer::close, WithoutGil());
 }
 

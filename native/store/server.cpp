@@ -5,6 +5,8 @@
 namespace headrace {
 namespace {
 
+constexpr unsigned MOST_ABANDONED = 1 << 16;  // tickets at once; their numbers wrap around
+
 unsigned read_flag(const unsigned& flag) { return __atomic_load_n(&flag, __ATOMIC_ACQUIRE); }
 void write_flag(unsigned& flag, unsigned value) {
   __atomic_store_n(&flag, value, __ATOMIC_RELEASE);
@@ -22,8 +24,13 @@ void relax(unsigned spins) {
 
 }  // namespace
 
-MailboxServer::MailboxServer(Store& store, Mailbox& mailbox, Assistant assistant)
-    : store_(store), mailbox_(mailbox), assistant_(assistant), thread_([this] { watch(); }) {}
+MailboxServer::MailboxServer(Store& store, Mailbox& mailbox, Assistant assistant,
+                             PinnedMemory pinned)
+    : store_(store),
+      mailbox_(mailbox),
+      assistant_(assistant),
+      pinned_(std::move(pinned)),
+      thread_([this] { watch(); }) {}
 
 void MailboxServer::close() {
   set_mode(Mode::CLOSED);
@@ -36,6 +43,13 @@ void MailboxServer::raise_failure() {
   if (failure_.empty()) return;
   if (mode_ != Mode::CLOSED) write_flag(mailbox_.failed, 0);
   throw ReadError(std::exchange(failure_, {}));
+}
+
+void MailboxServer::abandon() {
+  std::lock_guard lock(mutex_);
+  abandoned_ = read_flag(mailbox_.posted);
+  failure_.clear();
+  write_flag(mailbox_.failed, 0);
 }
 
 void MailboxServer::set_mode(Mode mode) {
@@ -66,14 +80,16 @@ void MailboxServer::watch() {
 // mailbox after that, and `fetched` is published ahead of the assists only while some remain.
 void MailboxServer::serve(unsigned ticket) {
   start_fetch();
-  const int fetch_count = mailbox_.fetch_count;
   const int parts = fetch_->parts();
-  int missing = fetch_count;
+  int missing = fetch_count_;
   if (missing == 0 && !assist_indices_.empty()) write_flag(mailbox_.fetched, ticket);
   while (const std::optional<Group> group = fetch_->next()) {
     for (size_t i = 0; i < group->indices.size(); ++i) {
-      if (group->indices[i] >= fetch_count) continue;
-      std::copy_n(&group->addresses[i * parts], parts, mailbox_.addresses[group->indices[i]]);
+      if (group->indices[i] >= fetch_count_) continue;
+      for (int part = 0; part < parts; ++part) {
+        mailbox_.addresses[group->indices[i]][part] =
+            pinned_.reach(group->addresses[i * parts + part], fetch_->part_bytes(part));
+      }
       if (--missing == 0 && !assist_indices_.empty()) write_flag(mailbox_.fetched, ticket);
     }
     apply_assists(*group);
@@ -85,13 +101,16 @@ void MailboxServer::serve(unsigned ticket) {
 void MailboxServer::start_fetch() {
   fetch_.reset();
   assist_indices_.clear();
+  pinned_.start_request();
   const unsigned fetches = mailbox_.fetch_count, assists = mailbox_.assist_count;
   if (fetches > MAX_EXPERTS || assists > (assistant_.computer ? MAX_ASSISTS : 0)) {
     throw std::invalid_argument("the GPU posted a malformed request for experts");
   }
+  layer_ = mailbox_.layer, fetch_count_ = int(fetches);
+  assists_.assign(mailbox_.assists, mailbox_.assists + assists);
   experts_.assign(mailbox_.experts, mailbox_.experts + fetches);
   heat_.assign(mailbox_.heat, mailbox_.heat + fetches);
-  for (const Assist& assist : std::span(mailbox_.assists, assists)) {
+  for (const Assist& assist : assists_) {
     const size_t index =
         std::find(experts_.begin(), experts_.end(), assist.expert) - experts_.begin();
     if (index == experts_.size()) {
@@ -101,7 +120,7 @@ void MailboxServer::start_fetch() {
     heat_[index] += 1;
     assist_indices_.push_back(int(index));
   }
-  fetch_.emplace(store_, mailbox_.layer, experts_, heat_, mailbox_.clock, Delivery::TOGETHER);
+  fetch_.emplace(store_, layer_, experts_, heat_, mailbox_.clock, Delivery::TOGETHER);
 }
 
 void MailboxServer::apply_assists(const Group& group) {
@@ -113,17 +132,19 @@ void MailboxServer::apply_assists(const Group& group) {
     auto found = std::find(group.indices.begin(), group.indices.end(), assist_indices_[assist]);
     if (found == group.indices.end()) continue;
     std::copy_n(&group.addresses[(found - group.indices.begin()) * parts], parts, addresses[count]);
-    assists[count++] = mailbox_.assists[assist];
+    assists[count++] = assists_[assist];
   }
   if (count == 0) return;
-  assistant_.computer->apply(assistant_.computer->context, mailbox_.layer, assists, count,
-                             addresses, assistant_.inputs, assistant_.outputs);
+  assistant_.computer->apply(assistant_.computer->context, layer_, assists, count, addresses,
+                             assistant_.inputs, assistant_.outputs);
 }
 
 void MailboxServer::fail(unsigned ticket, const char* message) {
   std::lock_guard lock(mutex_);
-  if (failure_.empty()) failure_ = message;
-  write_flag(mailbox_.failed, 1);
+  if (!abandoned_ || *abandoned_ - ticket > MOST_ABANDONED) {
+    if (failure_.empty()) failure_ = message;
+    write_flag(mailbox_.failed, 1);
+  }
   if (read_flag(mailbox_.fetched) != ticket) {
     for (auto& row : mailbox_.addresses) std::fill_n(row, MAX_PARTS, 0);
     write_flag(mailbox_.fetched, ticket);

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "mailbox.h"
+#include "pinned.h"
 #include "store.h"
 
 namespace headrace {
@@ -16,7 +17,7 @@ struct Assistant {
 
 class MailboxServer {
  public:
-  MailboxServer(Store& store, Mailbox& mailbox, Assistant assistant);
+  MailboxServer(Store& store, Mailbox& mailbox, Assistant assistant, PinnedMemory pinned = {});
   ~MailboxServer() { close(); }
 
   void wake() { set_mode(Mode::WATCHING); }
@@ -24,6 +25,8 @@ class MailboxServer {
   void close();
   // Throws the first failure since the last call, if there was one.
   void raise_failure();
+  // The GPU is idle and has given up on what it posted, so no failure of those requests counts.
+  void abandon();
 
  private:
   enum class Mode { RESTING, WATCHING, CLOSED };
@@ -38,10 +41,14 @@ class MailboxServer {
   Store& store_;
   Mailbox& mailbox_;
   Assistant assistant_;
+  PinnedMemory pinned_;
 
-  // The request being served: the fetched experts, then those that only assists need.
-  std::vector<int> experts_;
+  // The request being served. It is a copy, since a GPU that stops waiting writes its next one.
+  int layer_ = 0;
+  int fetch_count_ = 0;
+  std::vector<int> experts_;  // the fetched ones, then those that only assists need
   std::vector<float> heat_;
+  std::vector<Assist> assists_;
   std::vector<int> assist_indices_;  // of each assist's expert in `experts_`
   std::optional<Fetch> fetch_;
 
@@ -49,6 +56,7 @@ class MailboxServer {
   std::condition_variable mode_changed_;
   std::atomic<Mode> mode_ = Mode::RESTING;
   std::string failure_;
+  std::optional<unsigned> abandoned_;  // the last ticket given up on
   std::thread thread_;
 };
 

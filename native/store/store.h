@@ -120,6 +120,7 @@ class Fetch {
   ~Fetch();
 
   int parts() const { return store_.sources_.layers[layer_].parts(); }
+  size_t part_bytes(int part) const { return store_.sources_.layers[layer_].part_bytes[part]; }
   // Waits for more experts. After the last it checks that the bytes stayed good, and returns none.
   std::optional<Group> next();
 

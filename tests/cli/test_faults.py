@@ -1,14 +1,12 @@
 """What `headrace run` does when the files, the machine or the user get in the way."""
 
-import ctypes
-import importlib.util
 import re
 import signal
 import subprocess
 import sys
-from unittest.mock import Mock
 
 import pytest
+from support.fake_driver import install_driver
 from support.tiny_models import TinyModel
 
 from headrace.checkpoint import open_checkpoint
@@ -81,21 +79,7 @@ def test_a_bad_model_gets_one_line_and_no_text(headrace, tiny, damage, cause, re
 
 @pytest.fixture
 def gpu_without_the_extra(monkeypatch):
-    def answer(value):
-        return lambda result, *arguments: setattr(result._obj, "value", value)
-
-    driver = Mock(
-        cuInit=lambda flags: 0,
-        cuDeviceGet=answer(0),
-        cuDeviceGetName=lambda name, *arguments: setattr(name, "value", b"Some GPU"),
-        cuDeviceGetAttribute=answer(8),
-        cuDriverGetVersion=answer(13000),
-    )
-    load, find = ctypes.CDLL, importlib.util.find_spec
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: driver if "cuda" in str(name) else load(name))
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: None if name == "cuda" else find(name)
-    )
+    install_driver(monkeypatch, missing=["cuda"])
 
 
 @pytest.mark.parametrize(("device", "status"), [("auto", 0), ("cuda", 1)])

@@ -1,7 +1,7 @@
 import pytest
 from support.emulation import EmulatedDevice
 
-from headrace.backends.cuda.probe import find_gpu
+from headrace.platform.gpus import find_gpu
 
 
 @pytest.fixture(scope="session")

@@ -83,3 +83,15 @@ def test_calibrating_leaves_no_trace(new_device, tmp_path, monkeypatch):
 
     assert np.array_equal(run(None), run(0.0))
     assert sum("on the CPU, which gets" in line for line in said) == 1
+
+
+def test_a_card_on_another_link_is_calibrated_again(new_device, tmp_path, monkeypatch):
+    settings = []
+    monkeypatch.setattr(calibration, "miss_costs", lambda *given, in_ram: settings.append(given[2]))
+    model = load_model(small_mixture(tmp_path).gguf)
+    with gpu_runner(model, new_device(), context=64, slots=0.7) as runner:
+        assert runner.gpu.slots.link_bandwidth() > 0
+        for rate in 25e9, 22e9, 3.2e9:
+            monkeypatch.setattr(runner.gpu.slots, "link_bandwidth", lambda rate=rate: rate)
+            runner.gpu.calibrate()
+    assert settings[0] == settings[1] != settings[2]

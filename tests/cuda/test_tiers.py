@@ -8,6 +8,7 @@ from support.cuda import gpu_runner, small_mixture
 from support.forward import logit_error, prefill, prefill_then_decode, span_of, step
 from support.tiny_models import TinyModel, load_model, random_tokens
 
+from headrace.backends.cuda.offload import host_tier
 from headrace.backends.cuda.offload.expert_slots import NOTICE_BYTES
 from headrace.backends.cuda.offload.slot_layout import cut_slots, expert_sizes, least_bytes
 from headrace.checkpoint.quant_types import QuantType
@@ -90,15 +91,36 @@ def test_a_prompt_moves_each_expert_once_and_gives_its_slots_back(tiny, new_devi
         assert sum((row == Tier.GPU).sum() for row in runner.residency().values()) > resident
 
 
-def test_when_pinning_is_refused_experts_pass_through_a_buffer(run, new_device, monkeypatch):
-    device, said = new_device(), []
-    pin = device.pin
-    monkeypatch.setattr(
-        device,
-        "pin",
-        lambda *region, read_only: None if read_only else pin(*region, read_only=False),
-    )
-    assert np.array_equal(run(device, slots=0, report=said.append)[0], run(slots=0)[0])
+def limit_pinning(device, monkeypatch, most):
+    """Returns the bytes that are pinned, by address."""
+    pin, unpin, pinned = device.pin, device.unpin, {}
+
+    def limited(address, nbytes, **options):
+        if sum(pinned.values()) + nbytes > most:
+            return None
+        pinned[address] = nbytes
+        return pin(address, nbytes, **options)
+
+    monkeypatch.setattr(device, "pin", limited)
+    monkeypatch.setattr(device, "unpin", lambda address: (pinned.pop(address), unpin(address)))
+    return pinned
+
+
+@pytest.mark.parametrize("pieces", [0, 3])
+def test_under_a_pinning_limit_the_rest_of_ram_still_holds_experts(
+    run, tiny, new_device, monkeypatch, pieces
+):
+    piece, device, said = 16 << 10, new_device(), []
+    monkeypatch.setattr(host_tier, "PIECE_BYTES", piece)
+    pinned = limit_pinning(device, monkeypatch, pieces * piece)
+    model = load_model(tiny.gguf)
+    with gpu_runner(model, device, slots=0, report=said.append, **SIZES) as runner:
+        logits = prefill_then_decode(runner, TOKENS, STEPS)
+        in_ram = np.concatenate([*runner.gpu.host.store.residency().values()]) == Tier.RAM
+        assert in_ram.mean() >= 0.5
+        assert sum(pinned.values()) == max(0, pieces - 1) * piece
+    assert not pinned
+    assert np.array_equal(logits, run(slots=0)[0])
     assert sum("refused to pin" in line for line in said) == 1
 
 

@@ -21,12 +21,12 @@ from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.cpu.loaded import Loaded
 from headrace.backends.cuda.loaded import footprint
-from headrace.backends.cuda.probe import find_gpu
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import load
 from headrace.engine.requests import Request
 from headrace.planner import EngineArgs
+from headrace.platform.gpus import find_gpu
 
 CONTEXT = 320
 NARROW = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}

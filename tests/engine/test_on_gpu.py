@@ -9,13 +9,13 @@ from support.forward import logit_error
 from support.predictor import reference_predictor_logits
 from support.tiny_models import quick_model, random_tokens
 
-from headrace.backends.cuda.probe import Gpu, find_gpu
 from headrace.backends.sampling import adjusted_logits, draw_token, logprobs_of
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import load, loading
 from headrace.engine.requests import Request, SamplingParams
 from headrace.engine.sampling.sampler import Sampler
 from headrace.planner import EngineArgs, probe_machine
+from headrace.platform.gpus import Gpu, find_gpu
 from headrace.sizes import GIB
 
 BOUND = 0.03

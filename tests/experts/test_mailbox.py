@@ -8,7 +8,7 @@ import time
 import pytest
 
 from headrace.errors import InferenceError
-from headrace.experts.server import MAILBOX_BYTES, MailboxServer
+from headrace.experts.server import MAILBOX_BYTES, MailboxServer, Pinned
 
 Row = ctypes.c_ulonglong * 6
 Assist = ctypes.c_int * 3
@@ -58,6 +58,7 @@ class FakeGpu:
         self.server = MailboxServer(
             store,
             ctypes.addressof(self.mailbox),
+            [Pinned(address, nbytes, address) for address, nbytes in store.regions],
             computer=new_capsule(ctypes.addressof(self.computer), CAPSULE_NAME, None),
             inputs_address=64,
             outputs_address=128,
@@ -127,6 +128,20 @@ def test_a_failure_is_answered_reported_once_and_recovered_from(gpu, file):
     file.restore()
     assert gpu.gets(2, [1, 2])
     gpu.server.raise_failure()
+
+
+def test_a_request_that_fails_after_it_was_given_up_on_blames_no_later_one(gpu, file):
+    os.truncate(file.path, 100)
+    box = gpu.mailbox
+    box.layer, box.fetch_count, box.posted = 2, 1, box.posted + 1
+    gpu.server.abandon()
+    gpu.server.wake()
+    while box.assisted[0] != box.posted:
+        time.sleep(0.001)
+    gpu.server.raise_failure()
+    gpu.ask(2, [1])
+    with pytest.raises(InferenceError, match="now has 100 bytes"):
+        gpu.server.raise_failure()
 
 
 @pytest.mark.parametrize(("layer", "experts"), [(1, [0]), (0, [99]), (2, [0, 1, 2, 3, 4])])

@@ -10,11 +10,13 @@ from support.tiny_models import TinyModel, load_model, quick_model
 
 from headrace.backends.cpu.loaded import Loaded
 from headrace.backends.cuda.loaded import footprint as gpu_footprint
-from headrace.backends.cuda.probe import Gpu
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.cli.main import main
 from headrace.errors import BudgetError, DeviceError, RequestError
+from headrace.experts.layout import full_slot_bytes
 from headrace.planner import DoesNotFit, EngineArgs, Machine, make_plan, probe_machine
+from headrace.planner.needs import experts_of
+from headrace.platform.gpus import Gpu
 from headrace.platform.memory import Memory
 from headrace.platform.processors import Processors
 from headrace.sizes import GIB, MIB, parse_size
@@ -75,7 +77,10 @@ def test_a_gpu_is_preferred_and_gets_large_chunks(moe):
     assert (made.device, made.host_layers, made.cpu_share) == ("cuda", 0, 0)
     assert (made.capacity.chunk, made.capacity.pass_tokens) == (4096, 32768)
     assert made.vram.planned == 16 * GIB
-    assert plan(moe, DESKTOP).notes == ("Running on Card, the fastest device here.",)
+    assert plan(moe, DESKTOP).notes == (
+        "Running on Card, the fastest device here.",
+        "The GPU holds every expert of its layers.",
+    )
 
 
 def test_a_smaller_context_is_announced_and_a_given_one_is_kept(moe):
@@ -140,6 +145,42 @@ def test_the_cpu_is_never_a_silent_fallback(moe):
         ):
             with pytest.raises(error):
                 plan(moe, machine, **engine_args)
+
+
+def test_the_ram_that_a_plan_names_is_what_turns_prefetching_on(moe):
+    assert "streaming needs more --vram" in plan(moe, DESKTOP, vram=8 * GIB).notes[-1]
+    short = plan(moe, DESKTOP, vram=16 * GIB, ram=12 * GIB)
+    named = parse_size(
+        re.search(r"streaming are off. They need --ram (\S+)\.$", short.notes[-1])[1]
+    )
+    enough = plan(moe, DESKTOP, vram=16 * GIB, ram=named)
+    assert enough.gpu_host_slot_bytes >= full_slot_bytes(experts_of(enough.gpu))
+    assert "fetches them ahead" in enough.notes[-1]
+    assert "are off" in plan(moe, DESKTOP, vram=16 * GIB, ram=int(0.98 * named)).notes[-1]
+
+
+def test_a_card_with_a_display_keeps_room_for_it(moe):
+    card = Gpu("Card", 7 * GIB, 8 * GIB, (8, 9))
+    headless, desktop = (replace(LAPTOP, gpu=replace(card, has_display=on)) for on in (False, True))
+    assert plan(moe, headless).vram.budget == 7 * GIB - 256 * MIB
+    assert plan(moe, headless, vram=8 * GIB).vram.budget == 7 * GIB
+    by_default, greedy = plan(moe, desktop), plan(moe, desktop, vram=8 * GIB)
+    assert by_default.vram.budget == 6 * GIB and "drives a display" in by_default.notes[1]
+    assert greedy.vram.budget == 7 * GIB - 256 * MIB and "display keeps" in greedy.notes[1]
+
+
+@pytest.mark.parametrize("asked", [{}, {"ram": 16 * GIB}, {"ram": 16 * GIB, "vram": 8 * GIB}])
+def test_unified_memory_is_counted_once(moe, asked):
+    memory = Memory(64 * GIB, 60 * GIB)
+    gpu = Gpu("Spark", memory.available, memory.total, (12, 1), unified=True)
+    made = plan(moe, replace(LAPTOP, memory=memory, gpu=gpu), **asked)
+    check(made, moe)
+    assert (made.device, made.host_layers) == ("cuda", 0) and "the two share" in made.notes[1]
+    assert made.ram.budget + made.vram.budget <= asked.get("ram", memory.available)
+    assert made.vram.budget <= asked.get("vram", memory.available)
+    assert ("holds every expert" in made.notes[-1]) == (not asked)
+    if asked == {"ram": 16 * GIB}:
+        assert made.gpu_host_slot_bytes < GIB and made.vram.planned > 14 * GIB
 
 
 def test_swap_is_never_planned_into(moe):

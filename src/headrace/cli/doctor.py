@@ -11,8 +11,9 @@ from typing import Annotated
 
 import typer
 
-from headrace.backends.cuda.probe import find_gpu, link_bandwidth
+from headrace.backends.cuda.offload.link import link_bandwidth
 from headrace.platform.disks import evict_from_page_cache
+from headrace.platform.gpus import find_gpu
 from headrace.platform.memory import machine_memory
 from headrace.platform.processors import processor_name, usable_processors
 from headrace.sizes import MIB, format_size
@@ -94,7 +95,13 @@ def _gpu() -> str:
         return "none found"
     memory = f"{format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}"
     usable = f"cannot be used: {gpu.problem}" if gpu.problem else memory
-    return f"{gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}; {usable}"
+    traits = [
+        gpu.name,
+        gpu.capability and "sm_{}{}".format(*gpu.capability),
+        "unified memory" * gpu.unified,
+        "with a display" * gpu.has_display,
+    ]
+    return f"{', '.join(filter(None, traits))}; {usable}"
 
 
 def _memory_reads() -> str:

@@ -43,11 +43,19 @@ class Store:
 
 class MailboxServer:
     def __init__(
-        self, store: Store, mailbox: int, computer: object | None, inputs: int, outputs: int
+        self,
+        store: Store,
+        mailbox: int,
+        computer: object | None,
+        inputs: int,
+        outputs: int,
+        pinned: Sequence[tuple[int, int, int]],
+        bounce: tuple[int, int, int],
     ) -> None: ...
     def wake(self) -> None: ...
     def rest(self) -> None: ...
     def raise_failure(self) -> None: ...
+    def abandon(self) -> None: ...
     def close(self) -> None: ...
 
 class Policy(Enum):

@@ -32,7 +32,7 @@ struct Mailbox {
   alignas(64) unsigned fetched;
   alignas(64) unsigned assisted;
   alignas(64) unsigned failed;
-  alignas(64) unsigned long long addresses[MAX_EXPERTS][MAX_PARTS];  // on the host
+  alignas(64) unsigned long long addresses[MAX_EXPERTS][MAX_PARTS];  // for the GPU
 };
 
 // How the server has the CPU kernels apply experts; passed between modules in a capsule named

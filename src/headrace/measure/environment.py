@@ -12,10 +12,10 @@ from shlex import join
 
 import headrace
 from headrace.backends.cpu import kernel_variant
-from headrace.backends.cuda.probe import find_gpu
 from headrace.checkpoint import Checkpoint
 from headrace.measure.records import Record
 from headrace.measure.scrub import scrub
+from headrace.platform.gpus import find_gpu
 from headrace.platform.memory import machine_memory
 from headrace.platform.processors import processor_name, usable_processors
 from headrace.sizes import KIB, format_size

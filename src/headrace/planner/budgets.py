@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from headrace.planner.machine import Machine
+from headrace.platform.gpus import Gpu
 from headrace.sizes import GIB, MIB, format_size
 
-GPU_MARGIN = 256 * MIB  # a desktop's share of the card varies
+GPU_MARGIN = 256 * MIB  # other programs' share of the card varies
+DISPLAY_MARGIN = GIB  # room to open a browser or play a video
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,21 @@ def ram_budget(machine: Machine, asked: int | None) -> Budget:
     return Budget("--ram", "RAM", asked, free, default, scarcity)
 
 
-def vram_budget(free_bytes: int, total_bytes: int, asked: int | None) -> Budget:
-    scarcity = f"the GPU has {format_size(free_bytes)} free of {format_size(total_bytes)}"
-    default = max(0, free_bytes - GPU_MARGIN)
-    return Budget("--vram", "GPU memory", asked, free_bytes, default, scarcity)
+def vram_budget(gpu: Gpu, asked: int | None) -> Budget:
+    scarcity = f"the GPU has {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}"
+    kept, margin = 0, GPU_MARGIN
+    if gpu.has_display:
+        kept, margin = GPU_MARGIN, DISPLAY_MARGIN
+        scarcity += f", and its display keeps {format_size(kept)} of that"
+    free, default = (max(0, gpu.free_bytes - nbytes) for nbytes in (kept, margin))
+    return Budget("--vram", "GPU memory", asked, free, default, scarcity)
+
+
+def unified_budgets(pool: Budget, host_bytes: int, asked: int | None) -> tuple[Budget, Budget]:
+    """RAM's and the GPU's parts of one memory. Unless it is asked to take less, the GPU gets all
+    but `host_bytes`, so that no expert is held twice."""
+    scarcity = f"the GPU and the CPU share {pool.describe()}"
+    room = max(0, pool.nbytes - host_bytes)
+    vram = Budget("--vram", "GPU memory", asked, room, room, scarcity)
+    left = pool.nbytes - vram.nbytes
+    return Budget("--ram", "RAM", None, left, left, scarcity), vram

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from headrace.backends.cuda.probe import Gpu, find_gpu
 from headrace.planner.engine_args import EngineArgs
+from headrace.platform.gpus import Gpu, find_gpu
 from headrace.platform.kernel_files import ROOT
 from headrace.platform.memory import Memory, machine_memory, resident_bytes
 from headrace.platform.processors import Processors, usable_processors

@@ -24,6 +24,7 @@ INDEX_BYTES_PER_EXPERT = 1536
 # What it gains while it runs: logits, the prompt's text and tokens, and modules imported late.
 ENGINE_BYTES = 40 * MIB
 ENGINE_BYTES_PER_TOKEN = 256
+RESIDENT_SLACK = 4 * MIB  # two runs of one program differ by less, so a quoted budget holds
 
 LEAST_STEP_ROWS = 8  # so that drafts and short appends fit an ordinary step
 BATCH_TRAIL_SLOTS = 8  # the drafts of a batch share these

@@ -4,19 +4,23 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from headrace.backends.cpu import loaded as cpu
-from headrace.backends.cuda.probe import Gpu
 from headrace.errors import BudgetError, DeviceError, ModelError
 from headrace.layers.values import Op
 from headrace.models import Model
-from headrace.planner.budgets import Budget, ram_budget, vram_budget
+from headrace.planner.budgets import (
+    DISPLAY_MARGIN,
+    Budget,
+    ram_budget,
+    unified_budgets,
+    vram_budget,
+)
 from headrace.planner.engine_args import EngineArgs
 from headrace.planner.machine import Machine
-from headrace.planner.needs import Needs, Sizes, least_bytes
+from headrace.planner.needs import RESIDENT_SLACK, Needs, Sizes, least_bytes
 from headrace.planner.plan import Account, Plan
 from headrace.planner.search import Search
-from headrace.sizes import MIB, format_size
-
-RESIDENT_SLACK = 4 * MIB  # two runs of one program differ by less, so a quoted budget holds
+from headrace.platform.gpus import Gpu
+from headrace.sizes import format_size
 
 
 class DoesNotFit(BudgetError):
@@ -44,17 +48,16 @@ def make_plan(model: Model, machine: Machine, engine_args: EngineArgs) -> Plan:
         reason = f"because {problem}"
     else:
         assert gpu
-        vram = vram_budget(gpu.free_bytes, gpu.total_bytes, engine_args.vram)
         why = "as asked" if insists_on_gpu else "the fastest device here"
         try:
-            return _plan(needs, ram, vram, f"Running on {gpu.name}, {why}.")
+            return _plan_on_gpu(needs, ram, gpu, f"Running on {gpu.name}, {why}.")
         except DoesNotFit as refusal:
             if insists_on_gpu:
                 raise
             reason = f"not on {gpu.name}. {refusal}"
     if missing := _missing_kernel(needs, cpu.unsupported):
         raise ModelError(f"The CPU has no kernel for {missing}; use another model")
-    return _plan(needs, ram, None, f"Running on the CPU ({_count(threads, 'thread')}), {reason}.")
+    return _plan(needs, ram, None, [f"Running on the CPU ({_count(threads, 'thread')}), {reason}."])
 
 
 def _gpu_problem(gpu: Gpu | None, needs: Needs) -> str | None:
@@ -72,7 +75,28 @@ def _missing_kernel(needs: Needs, unsupported: Callable[[Op], str | None]) -> st
     return next(filter(None, map(unsupported, needs.whole.ops)), None)
 
 
-def _plan(needs: Needs, ram: Budget, vram: Budget | None, device_note: str) -> Plan:
+def _plan_on_gpu(needs: Needs, ram: Budget, gpu: Gpu, device_note: str) -> Plan:
+    from headrace.planner.modes import expert_notes  # the CPU path starts without it
+
+    asked, notes = needs.engine_args.vram, [device_note]
+    if gpu.unified:
+        notes.append(f"The GPU's memory is the machine's RAM, so the two share {ram.describe()}.")
+        notes += filter(None, [ram.warning])
+        search = Search(needs, ram.nbytes, ram.nbytes)
+        sizes = replace(search.best() or search.leanest(), host_layers=0)
+        ram, vram = unified_budgets(ram, least_bytes(needs.ram(sizes)) + RESIDENT_SLACK, asked)
+    else:
+        vram = vram_budget(gpu, asked)
+        if gpu.has_display and not asked:
+            notes.append(
+                f"It drives a display, so {format_size(DISPLAY_MARGIN)} of its memory stays free; "
+                "--vram can take more."
+            )
+    plan = _plan(needs, ram, vram, notes)
+    return replace(plan, notes=(*plan.notes, *expert_notes(needs, plan, unified=gpu.unified)))
+
+
+def _plan(needs: Needs, ram: Budget, vram: Budget | None, device_notes: list[str]) -> Plan:
     search = Search(needs, ram.nbytes, vram.nbytes if vram else None)
     best = search.best()
     sizes = best or search.leanest()
@@ -90,7 +114,7 @@ def _plan(needs: Needs, ram: Budget, vram: Budget | None, device_note: str) -> P
     warnings = [budget.warning for budget in (ram, vram) if budget and budget.warning]
     plan = Plan(
         notes=(
-            device_note,
+            *device_notes,
             *warnings,
             *needs.model.notes,
             *_size_notes(needs, sizes, search.wanted_context),

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Floats
-from headrace.backends.cuda import probe, steps
+from headrace.backends.cuda import steps
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.loaded import Loaded, footprint
 from headrace.backends.cuda.offload import calibration, prefetch
@@ -31,6 +31,7 @@ from headrace.backends.protocol import Inputs, Lap, Span
 from headrace.backends.sampling import GREEDY, SamplingMetadata
 from headrace.experts.counters import TierCounters
 from headrace.layers.trace import Trace
+from headrace.platform.gpus import process_gpu_bytes
 
 if TYPE_CHECKING:
     from headrace.backends.cuda.runtime.driver import Device
@@ -94,7 +95,7 @@ class CudaBackend:
             opened.callback(device.close)
             self._load(opened, host_slot_bytes)
             if self.host and (cpu_share != 0 or self.host.serves_fetches):
-                self.host.serve(placement.capacity.step_rows, threads if cpu_share != 0 else 0)
+                self.host.serve(threads if cpu_share != 0 else 0)
             self._owned = opened.pop_all()
         self.stores = self.loaded.context.stores
         self.sampler = DeviceSampler(self.launcher, self.loaded.sampler, self.loaded.buffers.draws)
@@ -146,7 +147,8 @@ class CudaBackend:
             return calibration.Timed(seconds, counted.uses - counted.gpu_hits)
 
         gate = self.placement.moes[0].experts.gate[0]
-        machine = self._device.name, self._threads, slots.link_bytes_per_second
+        link = calibration.link_class(slots.link_bandwidth())
+        machine = self._device.name, self._threads, link, slots.link_bytes_per_second
         setting = machine, store.mapped, gate.shape, gate.quant_type.name
         self.prefetches = False  # the share is of the misses that nobody foresaw
         costs = calibration.miss_costs(step, width, setting, in_ram=store.mapped)
@@ -237,7 +239,7 @@ class CudaBackend:
 
     def peak_bytes(self) -> int | None:
         """Nothing is freed before `close`, so the present figure is also the peak."""
-        return probe.process_gpu_bytes()
+        return process_gpu_bytes()
 
     def profile_step(self, run: Callable[[], None]) -> list[Lap]:
         """Time each kernel of the steps that `run` causes. They then run one at a time."""
@@ -263,7 +265,7 @@ class CudaBackend:
         if loaded.tables:
             staging, spare = None, pool_bytes - loaded.lendable
             if spare < full_bytes(moes):
-                self.host = HostTier(self._device, moes, host_slot_bytes, self.launcher.report)
+                self.host = HostTier(self._device, placement, host_slot_bytes, self.launcher.report)
                 opened.callback(self._close_host, self.host)
                 nbytes = prefetch.staging_bytes(moes)
                 if self.host.store.mapped and 0 < nbytes <= spare - least_bytes(moes):

@@ -43,6 +43,8 @@ def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: A
         ram=plan.ram.planned + _SLACK,
         vram=min(plan.vram.planned + _SLACK, plan.vram.budget) if plan.vram else 0,
     )
+    if gpu and gpu.unified:  # --ram then covers the GPU's memory too
+        share = Budgets(share.ram + share.vram, share.vram)
     settled = replace(
         own,
         device=plan.device,
@@ -60,7 +62,7 @@ def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: A
             ModelCard.of(name, Weights.of(checkpoint), model, plan, processor),
             replace(args, name=name, engine_args=settled, settings=settings),
             share,
-            vram_budget(gpu.free_bytes, gpu.total_bytes, vram).nbytes if gpu else 0,
+            vram_budget(gpu, vram).nbytes if gpu else 0,
             notes,
         )
     )

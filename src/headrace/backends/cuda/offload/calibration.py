@@ -1,6 +1,7 @@
 """Choosing the share of a step's missing experts that the CPU computes."""
 
 import json
+import math
 import platform
 import time
 from collections.abc import Callable
@@ -48,6 +49,12 @@ class MissCosts(NamedTuple):
             f"A missing expert takes {self.fetched * 1e6:.0f} us to fetch and "
             f"{self.computed * 1e6:.0f} us on the CPU, which gets {share:.0%} of them."
         )
+
+
+def link_class(bytes_per_second: float) -> int:
+    """Each generation or doubling of PCIe lanes is one class. They are centred on what links
+    really carry, about 12.5 GB/s for 16 lanes of PCIe 3, so that noise stays within one."""
+    return round(math.log2(bytes_per_second / 12.5e9))
 
 
 def miss_costs(

@@ -36,7 +36,7 @@ struct Moves {
 };
 
 struct Counters {
-  u64 uses, misses, moved_bytes, foreseen_bytes, assists, time_outs;
+  u64 uses, misses, moved_bytes, foreseen_bytes, assists;
 };
 
 struct Cache {

@@ -1,6 +1,5 @@
 """The GPU tier: the slots, and the tables through which kernels manage them (expert_slots.cuh)."""
 
-import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,8 +9,10 @@ from numpy.typing import NDArray
 
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.host_tier import MOST_ASSISTS, HostTier
+from headrace.backends.cuda.offload.link import upload_rate
 from headrace.backends.cuda.offload.slot_layout import SlotLayout, cut_of, part_offsets
 from headrace.backends.cuda.offload.streaming import FETCH_BLOCKS, LayerStream, StreamedLayer
+from headrace.backends.cuda.offload.watchdog import Watchdog
 from headrace.backends.cuda.runtime.arena import Arena, Ledger
 from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, template
 from headrace.backends.cuda.runtime.launcher import Launcher
@@ -19,10 +20,10 @@ from headrace.errors import InferenceError
 from headrace.experts.counters import Tier, TierCounters
 from headrace.layers.ops import MoE
 
-COUNTER_BYTES, NOTICE_BYTES = 6 * 8, 128
-PATIENCE_SECONDS = 120  # as in fetching.cuh
+COUNTER_BYTES, NOTICE_BYTES = 5 * 8, 128
 CLEAR = CudaKernel("expert_slots.cuh", "ClearSlots")
 STEP_FETCH_BLOCKS = 64  # a step waits for its misses, and more blocks empty staging buffers sooner
+LINK_SAMPLE_BYTES = 4 << 20
 FETCH = CudaKernel("fetching.cuh", "Fetch")
 
 
@@ -35,6 +36,7 @@ class SlotTables:
         self.slots, self.entries = arena.take(16 * entries), arena.take(8 * entries)
         self.addresses, self.capacities = arena.take(8 * entries), arena.take(4 * entries)
         self.counters, self.link_busy_until = arena.zeros(COUNTER_BYTES), arena.zeros(8)
+        self.watchdog = Watchdog(arena)
         self.assisted = arena.take(4 * MOST_ASSISTS)
         self.notices = [arena.zeros(NOTICE_BYTES * moe.top_k) for moe in moes]
         self.moves, *self.layer_moves = (arena.zeros(16 * (experts + 1)) for _ in range(3))
@@ -67,12 +69,7 @@ class ExpertSlots:
         self._bounds = list(accumulate(layout.sizes, initial=pool))
         self._count = self._first_lent = len(layout.sizes)
         self.resident_share = self._count / sum(len(moe.experts) for moe in moes)
-        self.wave = min(self._experts, layout.universal, host.store.wave if host else self._experts)
-        streams_layers = (
-            bool(host and host.store.mapped)
-            and layout.universal >= min(2 * self._experts, self._count)
-            and self.wave == self._experts
-        )
+        self.wave = min(self._experts, layout.universal, host.wave if host else self._experts)
 
         entries = np.zeros((len(moes), self._experts, 2), np.int32)
         entries[..., 0] = -1
@@ -94,9 +91,8 @@ class ExpertSlots:
             prefetch.Prefetcher(launcher, staging, moes, self._cuts) if staging else None
         )
         self._reader = self._device.new_stream()
-        self._checked_at = time.monotonic()
         self.stream = None
-        if streams_layers:
+        if host and host.store.mapped and layout.fits_two_layers(self._experts):
             layers = [self._streamed(i, tables.layer_moves[i % 2]) for i in range(len(moes))]
             self.stream = LayerStream(launcher, layers, self._link)
 
@@ -133,8 +129,7 @@ class ExpertSlots:
                 {
                     "moves": tables.moves,
                     "mailbox": self.host.mailbox,
-                    "host_to_device": self.host.host_to_device,
-                    "counters": tables.counters,
+                    "watchdog": tables.watchdog.arguments(),
                     "sources": tables.sources[layer],
                 },
             )
@@ -180,14 +175,13 @@ class ExpertSlots:
 
     def check(self) -> None:
         """Raise what went wrong on the host, once the GPU has stopped using the slots."""
+        if not self.host:
+            return
         try:
-            if self.host:
-                self.host.raise_failure()
-            # Reading the counters takes too long to do after every step.
-            since, self._checked_at = self._checked_at, time.monotonic()
-            if self._checked_at - since >= PATIENCE_SECONDS and self._read_counters()[-1]:
-                self._device.zero(self.tables.counters + COUNTER_BYTES - 8, 8)
-                raise InferenceError("the GPU waited two minutes for experts; check the disk")
+            if time_out := self.tables.watchdog.take_time_out():
+                self.host.abandon()
+                raise time_out
+            self.host.raise_failure()
         except InferenceError:
             self.empty()  # some slots were promised experts that never came
             raise
@@ -198,8 +192,14 @@ class ExpertSlots:
         self._clear(0, self.tables.capacities)
         self._clear(self._first_lent, 0)
 
+    def link_bandwidth(self) -> float:
+        """It is measured in the slots, which it empties."""
+        self.empty()
+        nbytes = min(LINK_SAMPLE_BYTES, self._bounds[-1] - self._bounds[0])
+        return upload_rate(self._device, self._bounds[0], nbytes)
+
     def counters(self) -> TierCounters:
-        uses, misses, moved, _, assists, _ = self._read_counters()
+        uses, misses, moved, _, assists = self._read_counters()
         below = self.host.store.counters() if self.host else TierCounters()
         return TierCounters(
             gpu_hits=uses - misses,

@@ -2,21 +2,30 @@
 #pragma once
 #include "prefetch.cuh"
 
-// A host that has not answered after this long never will; the step then fails instead of hanging.
-constexpr u64 PATIENCE_NANOSECONDS = 120'000'000'000ull;
+// Bounds the waits for the host; see watchdog.py. After one has timed out, so do the step's others.
+struct Watchdog {
+  // The flag is across the link, and reading it would delay a prompt answer.
+  static constexpr i64 GRACE_NANOSECONDS = 1'000'000;
 
-// Whether the host answered in time. Every thread of the block must call it.
-DEVICE bool await_host(const u32* answered, u32 ticket, Counters* counters) {
-  bool late = false;
-  if (threadIdx.x == 0) {
-    const u64 started = nanoseconds();
-    while (!late && load_fresh(*answered) != ticket)
-      late = load_fresh(counters->time_outs) || nanoseconds() - started > PATIENCE_NANOSECONDS;
-    if (late) atomicAdd(&counters->time_outs, 1ull);
-    __threadfence_system();
+  u32* timed_out;
+  i64 patience_nanoseconds;
+
+  // Whether the host answered in time. Every thread of the block must call it.
+  DEVICE bool await_host(const u32* answered, u32 ticket) const {
+    bool late = false;
+    if (threadIdx.x == 0) {
+      const u64 started = nanoseconds();
+      while (!late && load_fresh(*answered) != ticket) {
+        const i64 waited = nanoseconds() - started;
+        late =
+            waited > patience_nanoseconds || (waited > GRACE_NANOSECONDS && load_fresh(*timed_out));
+      }
+      if (late) store_now(*timed_out, 1u);
+      __threadfence_system();
+    }
+    return __syncthreads_count(late) == 0;
   }
-  return __syncthreads_count(late) == 0;
-}
+};
 
 // Waits until the host has the missing experts in RAM, and notes where. One block does it, because
 // reads of one line of host memory take turns, at about a microsecond each.
@@ -25,8 +34,7 @@ struct LocateExperts : Kernel {
   struct Args {
     const Moves* moves;
     const headrace::Mailbox* mailbox;
-    i64 host_to_device;
-    Counters* counters;
+    Watchdog watchdog;
     i64* sources;
   };
   static constexpr int THREADS = 128;
@@ -36,12 +44,10 @@ struct LocateExperts : Kernel {
     await_inputs();
     const int count = args.moves->count;
     if (count == 0) return;
-    const bool answered = await_host(&args.mailbox->fetched, args.moves->ticket, args.counters);
-    for (int i = threadIdx.x; i < count * PARTS; i += THREADS) {
-      const i64 address = answered ? __ldcv(&args.mailbox->addresses[i / PARTS][i % PARTS]) : 0;
+    const bool answered = args.watchdog.await_host(&args.mailbox->fetched, args.moves->ticket);
+    for (int i = threadIdx.x; i < count * PARTS; i += THREADS)
       args.sources[args.moves->moves[i / PARTS].expert * PARTS + i % PARTS] =
-          address ? address + args.host_to_device : 0;
-    }
+          answered ? __ldcv(&args.mailbox->addresses[i / PARTS][i % PARTS]) : 0;
   }
 };
 
@@ -90,7 +96,7 @@ struct CollectAssists : Kernel {
   struct Args {
     const Moves* moves;
     const headrace::Mailbox* mailbox;
-    Counters* counters;
+    Watchdog watchdog;
     const int* assisted;
     const uint4* host_results;
     uint4* results;
@@ -103,7 +109,7 @@ struct CollectAssists : Kernel {
     await_inputs();
     const int count = args.moves->assist_count;
     if ((int)blockIdx.x >= count ||
-        !await_host(&args.mailbox->assisted, args.moves->ticket, args.counters))
+        !args.watchdog.await_host(&args.mailbox->assisted, args.moves->ticket))
       return;
     for (int row = blockIdx.x; row < count; row += gridDim.x)
       for (int i = threadIdx.x; i < args.quads; i += THREADS)

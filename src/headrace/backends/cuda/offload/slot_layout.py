@@ -58,6 +58,10 @@ class SlotLayout:
     holds_all: bool  # slot i then holds expert i for good
     universal: int  # slots that fit every expert and are never lent
 
+    def fits_two_layers(self, experts: int) -> bool:
+        """Whether one layer of so many experts can arrive while another runs."""
+        return self.universal >= max(experts, min(2 * experts, len(self.sizes)))
+
 
 def cut_slots(moes: Sequence[MoE], nbytes: int, lendable: int) -> SlotLayout:
     """Slots in `nbytes`, of which a prompt may borrow the last `lendable`."""

@@ -19,6 +19,7 @@ from headrace.checkpoint import codebooks
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import DeviceError
 from headrace.experts.heat import HALF_LIFE
+from headrace.platform.gpu_problems import install, toolkit_major
 
 BACKEND = Path(__file__).parents[1]
 # Headers are included by name alone, so no two may share one.
@@ -83,9 +84,25 @@ def compile_kernel(kernel: Kernel, target: Target) -> Binary:
     return _compile_triton(kernel, target)
 
 
+def _require_nvrtc(target: Target) -> None:
+    from cuda.bindings import nvrtc
+
+    try:
+        _, capabilities = nvrtc.nvrtcGetSupportedArchs()
+    except RuntimeError:
+        extra = "cuda" if toolkit_major() >= 13 else "cuda12"
+        raise DeviceError(f"the library libnvrtc is missing; {install(extra)}") from None
+    if target.capability not in capabilities:
+        raise DeviceError(
+            f"this version of NVRTC does not know sm_{target.capability}; "
+            "upgrade the packages of the cuda extra"
+        )
+
+
 def _compile_cuda(kernel: CudaKernel, target: Target) -> Binary:
     from cuda.bindings import nvrtc
 
+    _require_nvrtc(target)
     name = "run_" + kernel.struct.partition("<")[0]
     source = ENTRY.format(
         header=kernel.header, declarations=declarations(kernel), traits=traits(kernel), name=name
@@ -138,8 +155,14 @@ def _compile_triton(kernel: TritonKernel, target: Target) -> Binary:
     )
     for stages in range(kernel.stages, 0, -1):
         # Our own cache keeps the result, and Triton's folder may be read-only.
-        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            triton.knobs.cache.scope(),
+            triton.knobs.nvidia.scope(),
+        ):
             triton.knobs.cache.dir = folder
+            if toolkit_major() < 13:  # for newer GPUs Triton would take the assembler of CUDA 13
+                triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
             compiled = triton.compile(
                 source,
                 GPUTarget("cuda", target.capability, 32),
@@ -160,4 +183,8 @@ def _compile_triton(kernel: TritonKernel, target: Target) -> Binary:
 
 if __name__ == "__main__":
     wanted_target, wanted = pickle.load(sys.stdin.buffer)
-    pickle.dump([compile_kernel(kernel, wanted_target) for kernel in wanted], sys.stdout.buffer)
+    try:
+        compiled_kernels = [compile_kernel(kernel, wanted_target) for kernel in wanted]
+    except DeviceError as error:
+        sys.exit(str(error))
+    pickle.dump(compiled_kernels, sys.stdout.buffer)

@@ -14,6 +14,7 @@ from headrace.arrays import Bytes
 from headrace.backends.cuda.runtime import kernel_cache
 from headrace.backends.cuda.runtime.kernel import Binary, Grid, Kernel, Target, read_traits
 from headrace.errors import DeviceError
+from headrace.platform.gpu_problems import of_code
 
 Stream = Any
 Event = Any
@@ -30,10 +31,7 @@ class Loaded(NamedTuple):
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        name = result[0].name
-        if name == "CUDA_ERROR_OUT_OF_MEMORY":
-            raise DeviceError("the GPU ran out of memory; close other programs or lower --vram")
-        raise DeviceError(f"the GPU failed with {name}")
+        raise DeviceError(f"the GPU failed with {result[0].name}: {of_code(int(result[0]))}")
     return result[1] if len(result) > 1 else None
 
 

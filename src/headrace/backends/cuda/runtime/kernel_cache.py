@@ -14,6 +14,7 @@ from headrace.backends.cuda.runtime import compiler, disk_cache
 from headrace.backends.cuda.runtime.kernel import Binary, Kernel, Target
 from headrace.errors import DeviceError
 from headrace.platform.folders import cache_folder
+from headrace.platform.gpu_problems import toolkit_major
 from headrace.platform.memory import machine_memory
 from headrace.platform.processors import usable_processors
 
@@ -30,7 +31,8 @@ def binaries(
         compiler.BACKEND / "runtime" / "compiler.py",
     ]
     version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    keys = {kernel: repr((version, compiler.CONSTANTS, target[:2], kernel)) for kernel in kernels}
+    setting = version, compiler.CONSTANTS, toolkit_major(), target[:2]
+    keys = {kernel: repr((setting, kernel)) for kernel in kernels}
     found = {
         kernel: _unpack(data) for kernel, key in keys.items() if (data := disk_cache.read(key))
     }

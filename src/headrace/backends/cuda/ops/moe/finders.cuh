@@ -18,19 +18,26 @@ struct Listed {
   }
 };
 
-// For a lone token: from Route's notices, so that hits are computed while misses are fetched. Route
-// has started before this kernel does, so the wait always ends.
+// For a lone token: from Route's notices, so that hits are computed while misses are fetched. A
+// late notice is treated as a miss, for which Route ends first. One that never came fails the step.
 struct Announced {
   Listed listed;
   Notice* notices;
+  u32* timed_out;
 
   template <bool IS_FIRST>
   DEVICE WorkItem find(int index, u64& scratch) const {
     if (threadIdx.x == 0) scratch = notices[index].await();
     __syncthreads();
-    if (scratch == Notice::MISSING) return listed.find<IS_FIRST>(index, scratch);
-    let_next_kernel_start();
-    return Notice::item(scratch, index);
+    const u64 seen = scratch;
+    if (seen != Notice::MISSING && seen != Notice::NONE) {
+      let_next_kernel_start();
+      return Notice::item(seen, index);
+    }
+    const WorkItem item = listed.find<IS_FIRST>(index, scratch);
+    if (seen == Notice::MISSING || load_fresh(notices[index].word) != Notice::NONE) return item;
+    store_now(*timed_out, 1u);
+    return {};
   }
 };
 

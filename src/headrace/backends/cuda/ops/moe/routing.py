@@ -91,7 +91,7 @@ class Routing:
         arguments = {
             "moves": tables.moves,
             "mailbox": host.mailbox,
-            "counters": tables.counters,
+            "watchdog": tables.watchdog.arguments(),
             "assisted": tables.assisted,
             "host_results": host.outputs,
             "results": batch[results],
@@ -106,7 +106,10 @@ class Routing:
     def _routed(self, batch: DeviceBatch, choices: Choices, choice: Arguments) -> Routed:
         listed, assignments = {"items": batch[choices.items]}, 0
         if notices := self.notices(batch):
-            finder = Finder("Announced", {"listed": listed, "notices": notices})
+            timed_out = _slots(batch).tables.watchdog.address
+            finder = Finder(
+                "Announced", {"listed": listed, "notices": notices, "timed_out": timed_out}
+            )
         elif self._is_lone(batch):
             fields = {"choice": choice, **_slots(batch).fixed_slots(self._layer)}
             finder = Finder(template("SelfChosen", *self._shape), fields)

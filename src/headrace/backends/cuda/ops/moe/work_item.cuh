@@ -26,9 +26,12 @@ struct alignas(128) Notice {
   DEVICE void announce(i64 slot, int expert) {
     store_now(word, slot ? (u64)slot << 8 | expert : MISSING);
   }
+  // NONE if it has not come after some milliseconds. Looks are counted, which needs no clock.
   DEVICE u64 await() const {
-    for (;;)
-      if (const u64 seen = load_fresh(word); seen != NONE) return seen;
+    u64 seen = load_fresh(word);
+#pragma unroll 1
+    for (int looks = 1 << 16; seen == NONE && looks; --looks) seen = load_fresh(word);
+    return seen;
   }
   static DEVICE WorkItem item(u64 word, int choice) {
     return {(i64)(word >> 16 << 8), choice, (short)word, 1};

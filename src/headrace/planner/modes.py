@@ -1,0 +1,41 @@
+"""Telling the user how experts will reach the GPU, and what would make that faster."""
+
+from headrace.backends.cuda.offload import prefetch, slot_layout
+from headrace.experts.layout import full_slot_bytes
+from headrace.planner.needs import RESIDENT_SLACK, Needs, experts_of
+from headrace.planner.plan import Plan
+from headrace.planner.search import Search
+from headrace.sizes import format_size
+
+_AMPLE = 1 << 50
+
+
+def expert_notes(needs: Needs, plan: Plan, *, unified: bool) -> list[str]:
+    if not (plan.gpu and plan.vram and (moes := plan.gpu.moes)):
+        return []
+    experts = slot_layout.full_bytes(moes)
+    lendable = plan.vram.footprint.full_slot_bytes - experts
+    if plan.gpu.slot_bytes >= experts + lendable:
+        return ["The GPU holds every expert of its layers."]
+    held = f"The GPU holds {min(99, 100 * plan.gpu.slot_bytes // experts)}% of its layers' experts"
+    if plan.gpu_host_slot_bytes >= full_slot_bytes(experts_of(plan.gpu)):
+        notes = [f"{held}. RAM holds them all, so it fetches them ahead of their use."]
+    elif unified:
+        return [f"{held}. Others are read from disk into RAM, and copied from there."]
+    else:
+        notes = [
+            f"{held}. RAM is too small for them all, so some are read from disk, and prefetching "
+            f"and layer streaming are off. They need --ram {_ram_for_all(needs, plan.vram.budget)}."
+        ]
+    nbytes = plan.gpu.slot_bytes - prefetch.staging_bytes(moes)
+    layout = slot_layout.cut_slots(moes, nbytes, lendable)
+    if not layout.fits_two_layers(max(len(moe.experts) for moe in moes)):
+        notes.append("Layer streaming needs more --vram, for two layers' experts beside a prompt.")
+    return notes
+
+
+def _ram_for_all(needs: Needs, vram: int) -> str:
+    """With more RAM the planner may choose larger sizes, so they are chosen again."""
+    search = Search(needs, _AMPLE, vram)
+    footprint = needs.ram(search.best() or search.leanest())
+    return format_size(footprint.fixed + footprint.full_slot_bytes + RESIDENT_SLACK, round_up=True)
