@@ -33,6 +33,10 @@ Attention::Attention(AttentionShape shape, bool eight_bit, Buffer pages, int pag
   require(shape_.kv_heads > 0 && shape_.heads % shape_.kv_heads == 0 && fits(shape_.query_norm) &&
               fits(shape_.key_norm) && 2 * int(shape_.frequencies.size()) <= shape_.head_dim,
           "an attention block's sizes do not fit together");
+  require(shape_.sinks.empty() || int(shape_.sinks.size()) == shape_.heads, "heads lack sinks");
+  if (shape_.normalises_values) {
+    value_norm_ = {std::vector(shape_.head_dim, 1.f), shape_.key_norm.value().epsilon};
+  }
   pages_ = pages.as<uint8_t>(page_count * layout_.page_bytes);
 }
 
@@ -61,9 +65,9 @@ const Spans& Attention::in_rings(const Spans& spans) {
 }
 
 void Attention::check(const Spans& spans, Table projected, Table out) const {
+  const int appended = shape_.appends ? 2 * shape_.kv_heads * shape_.head_dim : 0;
   require(projected.rows == spans.rows && out.rows == spans.rows &&
-              projected.width ==
-                  shape_.heads * query_stride() + 2 * shape_.kv_heads * shape_.head_dim &&
+              projected.width == shape_.heads * query_stride() + appended &&
               out.width == shape_.heads * shape_.head_dim,
           "attention's inputs or outputs have the wrong shape");
   const auto exists = [&](int page) { return page >= 0 && page < page_count_; };
@@ -128,8 +132,8 @@ void Attention::append(const Runner& runner, const Span& span, int token, float*
   const int pairs = int(shape_.frequencies.size());
   float cosines[MOST_HEAD_DIM / 2], sines[MOST_HEAD_DIM / 2];
   for (int i = 0; i < pairs; ++i) {
-    cosines[i] = float(std::cos(position * shape_.frequencies[i]));
-    sines[i] = float(std::sin(position * shape_.frequencies[i]));
+    cosines[i] = shape_.rope_gain * float(std::cos(position * shape_.frequencies[i]));
+    sines[i] = shape_.rope_gain * float(std::sin(position * shape_.frequencies[i]));
   }
   const auto orient = [&](float* head, const std::optional<RMSNorm>& norm) {
     if (norm) runner.normalise(*norm, head, head);
@@ -146,14 +150,17 @@ void Attention::append(const Runner& runner, const Span& span, int token, float*
     orient(query, shape_.query_norm);
     for (int i = 0; i < dim; ++i) query[i] *= shape_.score_scale;
   }
+  if (!shape_.appends) return;
   const int slot = position % PAGE_TOKENS, element = layout_.eight_bit ? 1 : 2;
   uint8_t* page = pages_ + span.pages[position / PAGE_TOKENS] * layout_.page_bytes;
   for (int head = 0; head < shape_.kv_heads; ++head, page += layout_.head_bytes) {
     float* key = projected + shape_.heads * query_stride() + head * dim;
     orient(key, shape_.key_norm);
+    float* value = key + shape_.kv_heads * dim;
+    if (value_norm_) runner.normalise(*value_norm_, value, value);
     float scales[2];
     store(runner.kernels, key, page + slot * element, PAGE_TOKENS, &scales[0]);
-    store(runner.kernels, key + shape_.kv_heads * dim,
+    store(runner.kernels, value,
           page + layout_.values_offset + slot * layout_.value_stride * element, 1, &scales[1]);
     if (!layout_.eight_bit) continue;
     float* stored_scales = reinterpret_cast<float*>(page + layout_.scales_offset);
@@ -193,6 +200,7 @@ void Attention::run(const Kernels& kernels, const Task& task, bool segmented, Ta
     const int position = span.start + token;
     queries[i] = {projected[row] + head * query_stride(), first_seen(position), position, result,
                   segmented ? result + layout_.value_stride : nullptr};
+    if (!shape_.sinks.empty() && task.segment == 0) queries[i].sink = &shape_.sinks[head];
   }
   const int seen_pages = queries[task.queries - 1].position / PAGE_TOKENS + 1;
   const int length = segmented ? segment_pages(span) : seen_pages;

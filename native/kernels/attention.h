@@ -21,6 +21,10 @@ struct AttentionShape {
   bool gated;
   int window;
   int ring_pages;  // in each state slot; 0 where spans name their pages
+  float rope_gain = 1;
+  bool normalises_values = false;
+  std::vector<float> sinks{};
+  bool appends = true;
 };
 
 class Attention {
@@ -59,6 +63,7 @@ class Attention {
   void merge(const Kernels& kernels, const Span& span, const float* partials, float* out) const;
 
   AttentionShape shape_;
+  std::optional<RMSNorm> value_norm_;
   PageLayout layout_;
   uint8_t* pages_;
   int page_count_;

@@ -118,7 +118,8 @@ struct Query {
   int first_position;   // the earliest that it sees
   int position;
   float* result;
-  float* log_mass;  // where the log of the softmax's denominator goes, if anywhere
+  float* log_mass;              // where the log of the softmax's denominator goes, if anywhere
+  const float* sink = nullptr;  // a logit that joins that denominator
 };
 
 // Queries of one sequence that share a key/value head, against a range of its pages.

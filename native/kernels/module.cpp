@@ -94,16 +94,24 @@ void bind_weights(nb::module_& module) {
       });
   nb::enum_<Activation>(module, "Activation")
       .value("SILU", Activation::SILU)
-      .value("GELU_TANH", Activation::GELU_TANH);
-  nb::class_<Unit>(module, "Unit").def(nb::init<Matrix, Matrix, Matrix, Activation>());
+      .value("GELU_TANH", Activation::GELU_TANH)
+      .value("SWIGLU_OAI", Activation::SWIGLU_OAI);
+  nb::class_<Unit>(module, "Unit").def(nb::init<Matrix, Matrix, Matrix, Activation, bool>());
   nb::class_<Experts>(module, "Experts")
-      .def("__init__", [](Experts* self, const Unit& shape, Vector factors) {
-        new (self) Experts{shape, copied(factors)};
+      .def("__init__", [](Experts* self, const Unit& shape, Vector factors, Vector biases) {
+        const size_t each = shape.gate.outputs + shape.up.outputs + shape.down.outputs;
+        require(!biases.size() || biases.size() == factors.size() / 3 * each,
+                "experts lack biases");
+        new (self)
+            Experts{shape, copied(factors), std::make_shared<std::vector<float>>(copied(biases))};
       });
+  nb::class_<Router>(module, "Router")
+      .def(nb::init<Matrix, int, bool, bool, std::vector<float>, int, int, std::vector<float>>(),
+           "gate"_a, "top_k"_a, "renormalise"_a, "sigmoid"_a, "choice_bias"_a, "groups"_a,
+           "chosen_groups"_a, "scales"_a);
   nb::class_<MoE>(module, "MoE")
-      .def(nb::init<Matrix, Experts, int, bool, std::optional<Unit>, std::optional<Matrix>>(),
-           "router"_a, "experts"_a, "top_k"_a, "renormalise"_a, "shared"_a.none(),
-           "shared_gate"_a.none());
+      .def(nb::init<Router, Experts, std::optional<Unit>, std::optional<Matrix>>(), "router"_a,
+           "experts"_a, "shared"_a.none(), "shared_gate"_a.none());
 }
 
 void bind_runner(nb::module_& module) {
@@ -164,15 +172,17 @@ void bind_mixers(nb::module_& module) {
         self.rows += length;
       });
 
-  const auto make_attention = [](Attention* self, int heads, int kv_heads, int head_dim,
-                                 float score_scale, std::vector<double> frequencies,
-                                 bool interleaved, std::optional<RMSNorm> query_norm,
-                                 std::optional<RMSNorm> key_norm, bool gated, int window,
-                                 int ring_pages, bool eight_bit, Memory pages, int page_count) {
-    new (self) Attention({heads, kv_heads, head_dim, score_scale, frequencies, interleaved,
-                          query_norm, key_norm, gated, window, ring_pages},
-                         eight_bit, buffer(pages), page_count);
-  };
+  const auto make_attention =
+      [](Attention* self, int heads, int kv_heads, int head_dim, float score_scale,
+         std::vector<double> frequencies, bool interleaved, std::optional<RMSNorm> query_norm,
+         std::optional<RMSNorm> key_norm, bool gated, int window, int ring_pages, float rope_gain,
+         bool normalises_values, std::vector<float> sinks, bool appends, bool eight_bit,
+         Memory pages, int page_count) {
+        new (self) Attention(
+            {heads, kv_heads, head_dim, score_scale, frequencies, interleaved, query_norm, key_norm,
+             gated, window, ring_pages, rope_gain, normalises_values, sinks, appends},
+            eight_bit, buffer(pages), page_count);
+      };
   const auto attend = [](Attention& self, Runner& runner, const Spans& spans,
                          const Outputs& projected, const Outputs& out) {
     self.attend(runner, spans, table(projected), table(out));
@@ -180,7 +190,8 @@ void bind_mixers(nb::module_& module) {
   nb::class_<Attention>(module, "Attention")
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "score_scale"_a,
            "frequencies"_a, "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none(), "gated"_a,
-           "window"_a, "ring_pages"_a, "eight_bit"_a, "pages"_a, "page_count"_a)
+           "window"_a, "ring_pages"_a, "rope_gain"_a, "normalises_values"_a, "sinks"_a, "appends"_a,
+           "eight_bit"_a, "pages"_a, "page_count"_a)
       .def("run", attend, WithoutGil());
 
   const auto make_delta_rule = [](GatedDeltaNet* self, int key_heads, int value_heads, int key_dim,
@@ -204,10 +215,11 @@ void bind_mixers(nb::module_& module) {
 
 void bind_experts(nb::module_& module) {
   const auto route = [](Dispatch& self, const MoE& moe, const Inputs& hidden, const RMSNorm* norm,
+                        const Inputs& router_inputs, const RMSNorm* router_norm,
                         const Vector& row_heat) {
     {
       nb::gil_scoped_release released;
-      self.route(moe, table(hidden), norm, values(row_heat));
+      self.route(moe, {table(hidden), norm}, {table(router_inputs), router_norm}, values(row_heat));
     }
     return nb::make_tuple(to_numpy(self.experts()), to_numpy(self.heat()));
   };
@@ -215,7 +227,7 @@ void bind_experts(nb::module_& module) {
     std::vector<int> experts;
     {
       nb::gil_scoped_release released;
-      experts = self.guess(moe, table(hidden), norm);
+      experts = self.guess(moe, {table(hidden), norm});
     }
     return to_numpy(experts);
   };
@@ -228,7 +240,8 @@ void bind_experts(nb::module_& module) {
   };
   nb::class_<Dispatch>(module, "Dispatch")
       .def(nb::init<Runner&>(), nb::keep_alive<1, 2>())
-      .def("route", route, "moe"_a, "inputs"_a, "norm"_a.none(), "row_heat"_a)
+      .def("route", route, "moe"_a, "inputs"_a, "norm"_a.none(), "router_inputs"_a,
+           "router_norm"_a.none(), "row_heat"_a)
       .def("guess", guess, "moe"_a, "inputs"_a, "norm"_a.none())
       .def("apply_shared", &Dispatch::apply_shared, WithoutGil())
       .def("apply", apply, WithoutGil())

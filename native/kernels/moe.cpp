@@ -9,13 +9,70 @@ int Experts::parts() const {
   return 3 + bool(shape.gate.scales) + bool(shape.up.scales) + bool(shape.down.scales);
 }
 
-void Dispatch::route(const MoE& moe, Table hidden, const RMSNorm* norm,
+void Router::take_best(const float* merits, int* best) const {
+  for (int expert = 0; expert < gate.outputs; ++expert) {
+    int place = std::min(expert, top_k);
+    for (; place > 0 && merits[expert] > merits[best[place - 1]]; --place) {
+      if (place < top_k) best[place] = best[place - 1];
+    }
+    if (place < top_k) best[place] = expert;
+  }
+}
+
+void Router::drop_groups(float* merits) const {
+  const int size = gate.outputs / groups;
+  std::vector<float> sums(groups);
+  for (int group = 0; group < groups; ++group) {
+    float first = -INFINITY, second = first;
+    for (const float merit : std::span(merits + group * size, size)) {
+      second = std::max(second, std::min(first, merit));
+      first = std::max(first, merit);
+    }
+    sums[group] = size > 1 ? first + second : first;
+  }
+  for (int group = 0; group < groups; ++group) {
+    int ahead = 0;
+    for (int other = 0; other < groups; ++other) {
+      ahead += other < group ? sums[other] >= sums[group] : sums[other] > sums[group];
+    }
+    if (ahead >= chosen_groups) std::fill_n(merits + group * size, size, -INFINITY);
+  }
+}
+
+void Router::choose(const Kernels& kernels, float* logits, int* best, float* weights) const {
+  const int count = gate.outputs;
+  const auto logistic = [](float x) { return 1 / (1 + std::exp(-x)); };
+  std::vector<float> merits = choice_bias;
+  for (size_t expert = 0; expert < merits.size(); ++expert)
+    merits[expert] += logistic(logits[expert]);
+  if (chosen_groups < groups) drop_groups(merits.data());
+  take_best(merits.empty() ? logits : merits.data(), best);
+
+  if (!sigmoid) kernels.exponentials(logits, count, logits[best[0]], 1, logits);
+  for (int k = 0; k < top_k; ++k)
+    weights[k] = sigmoid ? logistic(logits[best[k]]) : logits[best[k]];
+  float mass = 1;
+  if (renormalise) mass = std::accumulate(weights, weights + top_k, 1e-20f);
+  else if (!sigmoid) mass = std::accumulate(logits, logits + count, 0.f);
+  for (int k = 0; k < top_k; ++k) {
+    weights[k] = weights[k] / mass * (scales.empty() ? 1 : scales[best[k]]);
+  }
+}
+
+void Dispatch::route(const MoE& moe, Input input, Input router_input,
                      std::span<const float> row_heat) {
+  const Router& router = moe.router;
+  const Table hidden = input.rows;
   const int count = moe.experts.count(), rows = hidden.rows;
   moe.experts.shape.check(hidden.width);
   if (moe.shared) moe.shared->check(hidden.width);
-  require(moe.router.outputs == count && moe.router.columns == hidden.width && moe.top_k > 0 &&
-              moe.top_k <= count && int(row_heat.size()) == rows,
+  const auto covers = [&](const std::vector<float>& table) { return int(table.size()) == count; };
+  require(router.gate.outputs == count && router.gate.columns == hidden.width &&
+              router_input.rows.width == hidden.width && router.top_k > 0 &&
+              router.top_k <= count && int(row_heat.size()) == rows &&
+              (router.scales.empty() || covers(router.scales)) &&
+              (covers(router.choice_bias) ||
+               (router.choice_bias.empty() && router.chosen_groups >= router.groups)),
           "a router does not fit its experts");
   const auto& gate = moe.shared_gate;
   require(!gate || (gate->outputs == 1 && gate->columns == hidden.width),
@@ -24,22 +81,31 @@ void Dispatch::route(const MoE& moe, Table hidden, const RMSNorm* norm,
   moe_ = &moe;
   applied_ = 0;
   const Workspace& workspace = runner_.workspace;
-  const int width = (moe.top_k + bool(moe.shared)) * hidden.width;
+  const int width = (router.top_k + bool(moe.shared)) * hidden.width;
   outputs_ = {workspace.expert_outputs.as<float>(size_t(rows) * width), rows, width};
   logits_ = {workspace.router.as<float>(size_t(rows) * (count + 1)), rows, count + 1};
-  inputs_ = runner_.prepare(hidden, norm, logits_);
-  const Product products[] = {{moe.router, inputs_.data(), rows, 0, 1, false},
+  const bool is_apart = router_input != input;
+  if (is_apart) {
+    const Row* own = runner_.prepare(router_input.rows, router_input.norm, logits_).data();
+    const Product product{router.gate, own, rows, 0, 1, false};
+    runner_.multiply({&product, 1});
+  }
+  inputs_ = runner_.prepare(hidden, input.norm, logits_);
+  const Product products[] = {{router.gate, inputs_.data(), rows, 0, 1, false},
                               {gate.value_or(Matrix{}), inputs_.data(), rows, count, 1, false}};
-  runner_.multiply({products, gate ? 2u : 1u});
+  runner_.multiply({products + is_apart, products + (gate ? 2 : 1)});
 
-  choices_.resize(size_t(rows) * moe.top_k);
+  choices_.resize(size_t(rows) * router.top_k);
   weights_.resize(choices_.size());
-  runner_.for_rows(rows, 4 * count, [&](int row) { choose(row, logits_[row]); });
+  runner_.for_rows(rows, 4 * count, [&](int row) {
+    const size_t first = size_t(row) * router.top_k;
+    router.choose(runner_.kernels, logits_[row], &choices_[first], &weights_[first]);
+  });
   group_by_expert(row_heat);
 }
 
-std::vector<int> Dispatch::guess(const MoE& moe, Table hidden, const RMSNorm* norm) {
-  route(moe, hidden, norm, std::vector<float>(hidden.rows));
+std::vector<int> Dispatch::guess(const MoE& moe, Input router_input) {
+  route(moe, router_input, router_input, std::vector<float>(router_input.rows.rows));
   moe_ = nullptr;
   std::vector<float> weights(moe.experts.count());
   for (size_t use = 0; use < choices_.size(); ++use) {
@@ -50,28 +116,9 @@ std::vector<int> Dispatch::guess(const MoE& moe, Table hidden, const RMSNorm* no
   return ranked;
 }
 
-// The choices are distinct and valid even when the logits are not finite.
-void Dispatch::choose(int row, float* logits) {
-  const int count = moe_->experts.count(), top_k = moe_->top_k;
-  int* best = &choices_[size_t(row) * top_k];
-  for (int expert = 0; expert < count; ++expert) {
-    int place = std::min(expert, top_k);
-    for (; place > 0 && logits[expert] > logits[best[place - 1]]; --place) {
-      if (place < top_k) best[place] = best[place - 1];
-    }
-    if (place < top_k) best[place] = expert;
-  }
-  runner_.kernels.exponentials(logits, count, logits[best[0]], 1, logits);
-  float* weights = &weights_[size_t(row) * top_k];
-  for (int k = 0; k < top_k; ++k) weights[k] = logits[best[k]];
-  const float mass = moe_->renormalise ? std::accumulate(weights, weights + top_k, 0.f)
-                                       : std::accumulate(logits, logits + count, 0.f);
-  for (int k = 0; k < top_k; ++k) weights[k] /= mass;
-}
-
 void Dispatch::group_by_expert(std::span<const float> row_heat) {
-  const int count = moe_->experts.count(), top_k = moe_->top_k;
-  const int hidden = moe_->router.columns;
+  const int count = moe_->experts.count(), top_k = moe_->router.top_k;
+  const int hidden = moe_->router.gate.columns;
   ends_.assign(count, 0);
   heat_.assign(count, 0);
   for (size_t use = 0; use < choices_.size(); ++use) {
@@ -100,7 +147,7 @@ void Dispatch::apply_shared() {
   require(moe_, "no batch has been routed");
   if (!moe_->shared) return;
   for (int row = 0; row < outputs_.rows; ++row) {
-    inputs_[row].output = outputs_[row] + moe_->top_k * moe_->router.columns;
+    inputs_[row].output = outputs_[row] + moe_->router.top_k * moe_->router.gate.columns;
   }
   const UnitJob job{*moe_->shared, inputs_};
   // Every token passes through this expert at full weight, so its rounding would cost the most.
@@ -123,9 +170,9 @@ void Dispatch::apply(std::span<const int> indices, std::span<const uint64_t> add
 
 void Dispatch::add_to(Table hidden, float scale) {
   require(moe_ && applied_ == experts_.size(), "some experts have not been applied");
-  require(hidden.rows == outputs_.rows && hidden.width == moe_->router.columns,
+  require(hidden.rows == outputs_.rows && hidden.width == moe_->router.gate.columns,
           "this is not the batch that was routed");
-  const int top_k = moe_->top_k;
+  const int top_k = moe_->router.top_k;
   runner_.for_rows(hidden.rows, hidden.width, [&](int row) {
     const auto add = [&](int place, float weight) {
       const float* result = outputs_[row] + place * hidden.width;

@@ -13,6 +13,24 @@ int64_t products_per_output(const Product& product) {
   return int64_t{product.matrix.columns} * product.count;
 }
 
+// `gate` is followed by the up product, and both are overwritten.
+void activate(const Kernels& kernels, const Unit& unit, float* gate, float* out) {
+  const int width = unit.gate.outputs;
+  float* up = gate + width;
+  if (unit.alternating) {
+    for (int i = 0; i < width; ++i) out[i] = gate[2 * i + 1];
+    for (int i = 0; i < width; ++i) gate[i] = gate[2 * i];
+    up = out;
+  }
+  if (unit.activation == Activation::SWIGLU_OAI) {
+    constexpr float LIMIT = 7, ALPHA = 1.702f;  // g sigmoid(alpha g) = silu(alpha g) / alpha
+    for (int i = 0; i < width; ++i) gate[i] = std::min(gate[i], LIMIT) * ALPHA;
+    for (int i = 0; i < width; ++i) up[i] = (std::clamp(up[i], -LIMIT, LIMIT) + 1) * (1 / ALPHA);
+  }
+  const bool is_gelu = unit.activation == Activation::GELU_TANH;
+  (is_gelu ? kernels.gelu_gate : kernels.silu_gate)(gate, up, width, out);
+}
+
 }  // namespace
 
 void Unit::check(int hidden) const {
@@ -157,10 +175,8 @@ void Runner::apply_batch(std::span<const UnitJob> jobs, int rows, float scale, b
   multiply(products_);
   if (precision == Precision::REFINED) refine(first_half_rows_, jobs.front().unit.gate.columns);
 
-  const bool is_silu = jobs.front().unit.activation == Activation::SILU;
-  const auto activate = is_silu ? kernels.silu_gate : kernels.gelu_gate;
   fill_inputs(workspace.unit_inputs, second_half_rows_, width, [&](int row, float* floats) {
-    activate(gate_up[row], gate_up[row] + width, width, floats);
+    activate(kernels, jobs.front().unit, gate_up[row], floats);
   });
 
   products_.clear();

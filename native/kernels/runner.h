@@ -49,12 +49,13 @@ struct RMSNorm {
   float epsilon;
 };
 
-enum class Activation { SILU, GELU_TANH };
+enum class Activation { SILU, GELU_TANH, SWIGLU_OAI };
 
 // down(activation(gate(x)) * up(x))
 struct Unit {
   Matrix gate, up, down;
   Activation activation;
+  bool alternating = false;  // as in layers/ops.py
 
   void check(int hidden) const;
 };

@@ -14,7 +14,7 @@ from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_bytes
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
-from headrace.layers.ops import GEGLU, MLP, Linear, MoE, RMSNorm, Router
+from headrace.layers.ops import GEGLU, MLP, Activation, Linear, MoE, RMSNorm, Router
 from headrace.layers.values import Add
 
 HIDDEN = 64
@@ -33,6 +33,10 @@ def moe(tensors, quant_type=QuantType.F32):
         shared=unit(tensors, 96),
         shared_gate=Linear(tensors.matrix(1, HIDDEN)),
     )
+
+
+def biases(tensors):
+    return (tensors.floats(np.random.default_rng(0).standard_normal((9, 2 * 32 + HIDDEN))),)
 
 
 @pytest.fixture
@@ -80,6 +84,7 @@ def test_moe_options(variant, tensors, assert_matches_reference):
         {"router": replace(usual.router, renormalise=False)},
         {"shared_gate": None, "activation": GEGLU},
         {"shared": None, "shared_gate": None},
+        {"biases": biases(tensors), "activation": Activation("swiglu_oai", alternating=True)},
     ]:
         assert_matches_reference(replace(usual, **changes), 1e-4)
 
@@ -156,7 +161,7 @@ def call_computer(capsule, layer, *arrays):
     ("quant_type", "tolerance"), [(QuantType.BF16, 1e-4), (QuantType.NVFP4, 0.1)]
 )
 def test_the_assistant_writes_each_assists_row(variant, tensors, quant_type, tolerance):
-    block = moe(tensors, quant_type)
+    block = replace(moe(tensors, quant_type), biases=biases(tensors))
     # expert, input row, output row
     assists = np.array([[4, 0, 5], [1, 2, 0], [4, 1, 3], [8, 1, 1], [4, 2, 2]], np.int32)
     stored = [[read_bytes(part) for part in block.experts.parts(e)] for e in assists[:, 0]]
@@ -169,7 +174,6 @@ def test_the_assistant_writes_each_assists_row(variant, tensors, quant_type, tol
 
     reference = ReferenceBackend(place(block, HIDDEN)).ops
     for expert, input_row, output_row in assists:
-        weights = MLP(*map(Linear, block.experts.matrices(expert)))
-        expected = reference.mlp(weights, inputs[input_row].astype(np.float32))
+        expected = reference.expert(block, expert, inputs[input_row].astype(np.float32))
         assert np.abs(outputs[output_row] - expected).max() < tolerance * expected.std()
     assert (outputs[4] == 7).all()

@@ -27,7 +27,7 @@ class Interleaving(EmulatedDevice):
         self.lost, self.gpu = lost, None
 
     def launch(self, kernel, *arguments, **options):
-        if "Route" in getattr(kernel, "struct", ""):
+        if getattr(kernel, "struct", "").startswith("Route<"):
             self._do(self.stage)
         super().launch(kernel, *arguments, **options)
 

@@ -23,7 +23,7 @@ def tiny(tmp_path_factory):
         ({"model_type": "mamba"}, ["'mamba'", "not supported", "qwen3_5_moe"]),
         ({"model_type": None}, ["names no architecture"]),
         ({"model_type": "a\nb" * 500}, ["not supported"]),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, ["rope_type", "'yarn'"]),
+        ({"rope_scaling": {"rope_type": "longrope"}}, ["rope_type", "'longrope'"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, ["'dynamic'"]),
         ({"rope_scaling": [1]}, ["rope_scaling"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "'gelu'"]),
@@ -57,7 +57,7 @@ def test_config(tiny, tmp_path, change, phrases):
 @pytest.mark.parametrize(
     ("edit", "phrase"),
     [
-        (lambda writer: writer.add_string("qwen35moe.rope.scaling.type", "yarn"), "'yarn'"),
+        (lambda writer: writer.add_string("qwen35moe.rope.scaling.type", "longrope"), "longrope"),
         (lambda writer: writer.add_sliding_window(512), "sliding_window"),
         (lambda writer: writer.add_expert_weights_scale(2.5), "expert_weights_scale"),
         (lambda writer: writer.add_uint32("prism.hadamard.version", 1), "hadamard"),

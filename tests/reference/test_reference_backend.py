@@ -9,6 +9,7 @@ from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.backends.reference.maths import route
 from headrace.backends.sampling import GREEDY, NOT_FINITE
+from headrace.layers.ops import Router
 
 TOKENS = random_tokens(70)
 
@@ -72,6 +73,6 @@ def test_q8_cache_rounds_a_little(model):
 
 
 def test_router_ties_go_to_the_lower_id():
-    experts, weights = route(np.float32([[1, 2, 1, 2, 1]]), 3, renormalise=True)
+    experts, weights = route(np.float32([[1, 2, 1, 2, 1]]), Router(None, 3))
     assert experts.tolist() == [[1, 3, 0]]
     np.testing.assert_allclose(weights, np.array([[np.e, np.e, 1]]) / (2 * np.e + 1), rtol=1e-6)

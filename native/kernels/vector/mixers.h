@@ -15,8 +15,9 @@ class PageAttention {
   explicit PageAttention(const AttentionTile& tile) : tile_(tile), layout_(tile.layout) {
     std::memset(results_, 0, sizeof(float) * tile.count * layout_.value_stride);
     for (int q = 0; q < tile.count; ++q) {
-      peaks_[q] = -1e30f;
-      masses_[q] = Floats{};
+      const float* sink = tile.queries[q].sink;
+      peaks_[q] = sink ? *sink : -1e30f;
+      masses_[q] = splat(sink ? 1.f / LANES : 0.f);
     }
   }
 

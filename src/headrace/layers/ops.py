@@ -71,9 +71,14 @@ class MergedLinear(Op):
 
 @dataclass(frozen=True)
 class Activation:
-    """kind(gate) * up."""
+    """kind(gate) * up. gpt-oss's `swiglu_oai` is g * sigmoid(1.702 g) * (u + 1), where g is at
+    most 7 and u is within 7 of zero.
 
-    kind: Literal["silu", "gelu_tanh"]
+    When `alternating`, the two products side by side hold gate 0, up 0, gate 1, and so on.
+    """
+
+    kind: Literal["silu", "gelu_tanh", "swiglu_oai"]
+    alternating: bool = False
 
 
 SWIGLU, GEGLU = Activation("silu"), Activation("gelu_tanh")
@@ -98,17 +103,43 @@ class MLP(Op):
 
 @dataclass(frozen=True, eq=False)
 class Router:
-    """Softmax over the gate's logits, then the top k, with ties to the lower id."""
+    """Scores the gate's logits and takes the top k, with ties to the lower id. Their weights are
+    their scores, renormalised, times `scale` and their `expert_scales`.
+
+    `choice_bias` is added to the scores for choosing only. The choice is among the `chosen_groups`
+    of equal `groups` whose best two experts sum highest.
+    """
 
     gate: Linear
     top_k: int
     renormalise: bool = True
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    choice_bias: Tensor | None = None
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0
+    expert_scales: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        assert self.ranks_by_logit or self.scoring == "sigmoid", "only sigmoids are ranked so"
+
+    @property
+    def ranks_by_logit(self) -> bool:
+        return not self.choice_bias and self.groups == self.chosen_groups
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale != 1 or self.expert_scales is not None
 
 
 @dataclass(frozen=True, eq=False)
 class MoE(Op):
     """The chosen experts' weighted sum, in router order, and then the shared expert's result times
-    the sigmoid of `shared_gate`. `layer` is the key of these experts in every tier."""
+    the sigmoid of `shared_gate`. `layer` is the key of these experts in every tier.
+
+    The router reads a second input if there is one. `biases` side by side are [expert, gate, up
+    and down rows], and stay resident.
+    """
 
     layer: int
     router: Router
@@ -116,6 +147,7 @@ class MoE(Op):
     activation: Activation = SWIGLU
     shared: MLP | None = None
     shared_gate: Linear | None = None
+    biases: tuple[Tensor, ...] = ()
 
     def width(self, *inputs: int) -> int:
         return self.router.gate.weight.shape[1]
@@ -139,10 +171,12 @@ class RoPE:
     """Turns pair i of each head by `position * frequencies[i]`; later dimensions stay.
 
     Pair i is dimensions (2i, 2i + 1) when interleaved, else (i, i + len(frequencies)).
+    `gain` multiplies the cosines and sines.
     """
 
     frequencies: tuple[float, ...]
     interleaved: bool = False
+    gain: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +184,9 @@ class Attention(Op):
     """Causal attention, from queries, keys and values side by side.
 
     When gated, each query head is followed by as many gate values, whose sigmoid multiplies
-    the head's result. The per-head norms come before the rotation.
+    the head's result. The per-head norms come before the rotation; that of the values has no
+    weights, and the key norm's epsilon. A head's sink is one more logit in its softmax, with no
+    value. Unless it `appends`, the input is queries alone, and an earlier layer fills the cache.
     """
 
     heads: int
@@ -160,6 +196,10 @@ class Attention(Op):
     query_norm: RMSNorm | None = None
     key_norm: RMSNorm | None = None
     gated: bool = False
+    normalises_values: bool = False
+    sinks: Tensor | None = None
+    appends: bool = True
+    paged_window: int = 0  # a window over a Full cache
 
     def width(self, *inputs: int) -> int:
         return self.heads * self.head_dim
@@ -179,7 +219,7 @@ class Attention(Op):
     @property
     def window(self) -> int:
         """How many tokens a query sees, its own included; 0 for all."""
-        return self.cache.tokens if isinstance(self.cache, Window) else 0
+        return self.cache.tokens if isinstance(self.cache, Window) else self.paged_window
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,22 +35,34 @@ class RMSNorm:
 class Activation(Enum):
     SILU = 0
     GELU_TANH = 1
+    SWIGLU_OAI = 2
 
 class Unit:
     def __init__(
-        self, gate: Matrix, up: Matrix, down: Matrix, activation: Activation, /
+        self, gate: Matrix, up: Matrix, down: Matrix, activation: Activation, alternating: bool, /
     ) -> None: ...
 
 class Experts:
-    def __init__(self, shape: Unit, factors: Floats, /) -> None: ...
+    def __init__(self, shape: Unit, factors: Floats, biases: Floats, /) -> None: ...
+
+class Router:
+    def __init__(
+        self,
+        gate: Matrix,
+        top_k: int,
+        renormalise: bool,
+        sigmoid: bool,
+        choice_bias: Sequence[float],
+        groups: int,
+        chosen_groups: int,
+        scales: Sequence[float],
+    ) -> None: ...
 
 class MoE:
     def __init__(
         self,
-        router: Matrix,
+        router: Router,
         experts: Experts,
-        top_k: int,
-        renormalise: bool,
         shared: Unit | None,
         shared_gate: Matrix | None,
     ) -> None: ...
@@ -121,6 +133,10 @@ class Attention:
         gated: bool,
         window: int,
         ring_pages: int,
+        rope_gain: float,
+        normalises_values: bool,
+        sinks: Sequence[float],
+        appends: bool,
         eight_bit: bool,
         pages: Bytes,
         page_count: int,
@@ -147,7 +163,13 @@ class GatedDeltaNet:
 class Dispatch:
     def __init__(self, runner: Runner, /) -> None: ...
     def route(
-        self, moe: MoE, inputs: Floats, norm: RMSNorm | None, row_heat: Floats
+        self,
+        moe: MoE,
+        inputs: Floats,
+        norm: RMSNorm | None,
+        router_inputs: Floats,
+        router_norm: RMSNorm | None,
+        row_heat: Floats,
     ) -> tuple[Ints, Floats]: ...
     def guess(self, moe: MoE, inputs: Floats, norm: RMSNorm | None) -> Ints: ...
     def apply_shared(self) -> None: ...

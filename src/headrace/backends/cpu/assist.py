@@ -12,7 +12,7 @@ class ExpertAssistant:
     """`capsule` is mailbox.h's ExpertComputer, for one thread at a time until `close`.
 
     Rows of its inputs and outputs are as long as the hidden size. The calling thread counts as
-    one of `threads`.
+    one of `threads`. It keeps its own copy of the experts' biases.
     """
 
     def __init__(self, moes: Sequence[MoE], threads: int) -> None:

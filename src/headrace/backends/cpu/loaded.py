@@ -66,7 +66,7 @@ class Loaded:
 
     def connect(self, store: ExpertStore) -> None:
         values = self._placement.stage.values
-        inputs = {value.op: value.inputs[0].op for value in values if isinstance(value.op, MoE)}
+        inputs = {value.op: value.inputs[-1].op for value in values if isinstance(value.op, MoE)}
         following: tuple[CpuMoE, RMSNorm | None] | None = None
         for moe in reversed(self.moes):
             moe.connect(store, following)

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from headrace.arrays import Bytes
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.memory import CACHE_LINE, Later, Memory, allocate, round_up
+from headrace.backends.expert_tables import expert_bias_bytes, expert_biases, weight_scales
 from headrace.checkpoint import codebooks
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
-from headrace.checkpoint.values import read_factor, read_into
+from headrace.checkpoint.values import read_factor, read_floats, read_into
 from headrace.errors import ModelError
-from headrace.layers.ops import MLP, Activation, Linear, MoE, RMSNorm
+from headrace.layers.ops import MLP, Activation, Linear, MoE, RMSNorm, Router
 
 # Stands for the address of a part that is supplied later, and is never read.
 ELSEWHERE = 1
@@ -46,19 +47,40 @@ class Weights:
 
     def mlp(self, op: MLP) -> Later[_kernels.Unit]:
         gate, up, down = map(self.linear, op.linears)
-        return lambda: _kernels.Unit(gate(), up(), down(), _activation(op.activation))
+        return lambda: _kernels.Unit(gate(), up(), down(), *_activation(op.activation))
 
     def experts(self, op: MoE) -> Later[_kernels.Experts]:
         experts = op.experts
         self._memory.count(4 * 3 * len(experts), "dense")
+        self._memory.count(expert_bias_bytes(op), "dense")
 
         def make() -> _kernels.Experts:
             factors = np.ones((len(experts), 3), np.float32)
             if any(matrix.factor for matrix in experts.matrices(0)):
                 factors[:] = [[*map(read_factor, experts.matrices(i))] for i in range(len(experts))]
             gate, up, down = map(self.matrix, experts.matrices(0))
-            shape = _kernels.Unit(gate, up, down, _activation(op.activation))
-            return _kernels.Experts(shape, factors.ravel())
+            shape = _kernels.Unit(gate, up, down, *_activation(op.activation))
+            biases = np.hstack(expert_biases(op)) if op.biases else np.empty(0, np.float32)
+            return _kernels.Experts(shape, factors.ravel(), biases.ravel())
+
+        return make
+
+    def router(self, op: Router) -> Later[_kernels.Router]:
+        gate, count = self.linear(op.gate), op.gate.width()
+        self._memory.count(4 * count * (op.is_scaled + (not op.ranks_by_logit)), "dense")
+
+        def make() -> _kernels.Router:
+            bias = read_floats(op.choice_bias) if op.choice_bias else np.zeros(count)
+            return _kernels.Router(
+                gate=gate(),
+                top_k=op.top_k,
+                renormalise=op.renormalise,
+                sigmoid=op.scoring == "sigmoid",
+                choice_bias=[] if op.ranks_by_logit else bias.tolist(),
+                groups=op.groups,
+                chosen_groups=op.chosen_groups,
+                scales=weight_scales(op).tolist() if op.is_scaled else [],
+            )
 
         return make
 
@@ -120,8 +142,8 @@ class Weights:
         return resident
 
 
-def _activation(activation: Activation) -> _kernels.Activation:
-    return _kernels.Activation[activation.kind.upper()]
+def _activation(activation: Activation) -> tuple[_kernels.Activation, bool]:
+    return _kernels.Activation[activation.kind.upper()], activation.alternating
 
 
 @cache

@@ -24,6 +24,7 @@ from headrace.backends.cuda.ops.sampling.launch import SamplerBuffers
 from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.runtime.kernel import ceil_div, round_up
 from headrace.backends.cuda.weights import Weights
+from headrace.backends.expert_tables import expert_bias_bytes
 from headrace.backends.lowering import Program, aligned
 from headrace.backends.placement import PAGE_TOKENS, Footprint, Placement
 from headrace.layers import ops
@@ -115,7 +116,7 @@ class Loaded:
             runtime=CONTEXT_BYTES[capacity.kv_type] + graphs * layers * GRAPH_BYTES_PER_LAYER,
             least_slot_bytes=min(least + prefetch.staging_bytes(stage.moes), full) + borrowed,
             full_slot_bytes=full + borrowed,
-            host=HOST_BYTES + self._arena.pinned_bytes,
+            host=HOST_BYTES + self._arena.pinned_bytes + sum(map(expert_bias_bytes, stage.moes)),
         )
 
     def _lower(self, trace: Trace, *, is_step: bool) -> Program[Launch]:

@@ -7,9 +7,10 @@ import numpy as np
 
 from headrace.backends.cuda.ops.gemm.launch import Matrix, form_of
 from headrace.backends.cuda.runtime.arena import Ledger
+from headrace.backends.expert_tables import expert_biases, weight_scales
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_factor, read_floats
-from headrace.layers.ops import Linear, RMSNorm
+from headrace.layers.ops import Linear, MoE, RMSNorm, Router
 
 
 class Weights:
@@ -28,10 +29,22 @@ class Weights:
                 self._arena.want(tensor.scales.data) if tensor.scales else 0,
                 self.factors([tensor]),
             )
-        matrix = self._matrices[tensor]
-        if op.bias and op.bias not in self._biases:
-            self._biases[op.bias] = self.floats(op.bias)
-        return matrix._replace(bias=self._biases[op.bias]) if op.bias else matrix
+        return self._matrices[tensor]._replace(bias=self.bias(op.bias))
+
+    def bias(self, tensor: Tensor | None) -> int:
+        if tensor and tensor not in self._biases:
+            self._biases[tensor] = self.floats(tensor)
+        return self._biases[tensor] if tensor else 0
+
+    def expert_bias(self, op: MoE, matrix: int) -> int:
+        """Of the gate (0), up (1) or down (2) matrices."""
+        count = len(op.experts) * op.experts.matrices(0)[matrix].shape[0]
+        return self._arena.floats(count, lambda: expert_biases(op)[matrix]) if op.biases else 0
+
+    def weight_scales(self, router: Router) -> int:
+        if not router.is_scaled:
+            return 0
+        return self._arena.floats(router.gate.width(), lambda: weight_scales(router))
 
     def norm(self, op: RMSNorm | None) -> int:
         if op and op not in self._norms:

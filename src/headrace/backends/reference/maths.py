@@ -3,7 +3,7 @@
 import numpy as np
 
 from headrace.arrays import Floats, Ints
-from headrace.layers.ops import Activation, RoPE
+from headrace.layers.ops import Activation, RoPE, Router
 
 L2_EPSILON = 1e-6
 
@@ -21,8 +21,14 @@ def silu(x: Floats) -> Floats:
 
 
 def activate(activation: Activation, gate: Floats, up: Floats) -> Floats:
+    if activation.alternating:
+        both = np.hstack([gate, up])
+        gate, up = both[:, 0::2], both[:, 1::2]
     if activation.kind == "silu":
         return silu(gate) * up
+    if activation.kind == "swiglu_oai":
+        gate, up = np.minimum(gate, 7), np.clip(up, -7, 7)
+        return gate * sigmoid(np.float32(1.702) * gate) * (up + 1)
     inner = np.float32(np.sqrt(2 / np.pi)) * (gate + np.float32(0.044715) * gate**3)
     result: Floats = gate * (1 + np.tanh(inner)) / 2 * up
     return result
@@ -50,8 +56,9 @@ def rotate(heads: Floats, positions: Ints, rope: RoPE) -> Floats:
     first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
     angles = np.outer(positions, rope.frequencies)[:, None]
     turned = heads.copy()
-    turned[..., first] = heads[..., first] * np.cos(angles) - heads[..., second] * np.sin(angles)
-    turned[..., second] = heads[..., second] * np.cos(angles) + heads[..., first] * np.sin(angles)
+    cosines, sines = rope.gain * np.cos(angles), rope.gain * np.sin(angles)
+    turned[..., first] = heads[..., first] * cosines - heads[..., second] * sines
+    turned[..., second] = heads[..., second] * cosines + heads[..., first] * sines
     return turned
 
 
@@ -62,7 +69,12 @@ def to_int8(x: Floats) -> tuple[Floats, Floats]:
 
 
 def causal_attention(
-    queries: Floats, keys: Floats, values: Floats, scale: float, window: int = 0
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    scale: float,
+    window: int = 0,
+    sinks: Floats | None = None,
 ) -> Floats:
     """All are [tokens, heads, head_dim]. The queries belong to the last of the keys' tokens."""
     group = queries.shape[1] // keys.shape[1]
@@ -71,7 +83,9 @@ def causal_attention(
     result = np.empty_like(queries)
     for head in range(queries.shape[1]):
         scores = queries[:, head] @ keys[:, head // group].T * np.float32(scale)
-        result[:, head] = softmax(np.where(visible, scores, -np.inf)) @ values[:, head // group]
+        sink = np.full((len(queries), 1), -np.inf if sinks is None else sinks[head], np.float32)
+        weights = softmax(np.hstack([np.where(visible, scores, -np.inf), sink]))[:, :-1]
+        result[:, head] = weights @ values[:, head // group]
     return result
 
 
@@ -85,10 +99,16 @@ def delta_step(
     return memory, np.einsum("hk,hkv->hv", query, memory)
 
 
-def route(logits: Floats, top_k: int, renormalise: bool) -> tuple[Ints, Floats]:
-    """Each row's experts, best first with ties to the lower id, and their weights."""
-    experts = np.argsort(-logits, axis=-1, kind="stable")[:, :top_k]
-    weights = np.take_along_axis(softmax(logits), experts, axis=-1)
-    if renormalise:
-        weights /= weights.sum(axis=-1, keepdims=True)
+def route(logits: Floats, router: Router, choice_bias: Floats | float = 0) -> tuple[Ints, Floats]:
+    """Each row's experts, best first with ties to the lower id, and their unscaled weights."""
+    scores = sigmoid(logits) if router.scoring == "sigmoid" else softmax(logits)
+    merits = logits if router.ranks_by_logit else scores + choice_bias
+    groups = merits.reshape(len(logits), router.groups, -1)
+    best_two = np.sort(groups)[..., -2:].sum(axis=-1)
+    places = np.argsort(np.argsort(-best_two, kind="stable"))
+    merits = np.where(places[..., None] < router.chosen_groups, groups, -np.inf)
+    experts = np.argsort(-merits.reshape(logits.shape), kind="stable")[:, : router.top_k]
+    weights = np.take_along_axis(scores, experts, axis=-1)
+    if router.renormalise:
+        weights /= weights.sum(axis=-1, keepdims=True) + np.float32(1e-20)
     return experts.astype(np.int32), weights

@@ -76,15 +76,27 @@ class ReferenceOps:
         return self.linear(op.down, gated)
 
     def route(self, router: Router, x: Floats) -> tuple[Ints, Floats]:
-        return maths.route(self.linear(router.gate, x), router.top_k, router.renormalise)
+        bias = self.read(router.choice_bias) if router.choice_bias else 0
+        chosen, weights = maths.route(self.linear(router.gate, x), router, bias)
+        if router.expert_scales:
+            weights *= self.read(router.expert_scales)[chosen]
+        return chosen, weights * np.float32(router.scale)
 
-    def moe(self, op: MoE, x: Floats) -> Floats:
-        chosen, weights = self.route(op.router, x)
+    def expert(self, op: MoE, expert: int, x: Floats) -> Floats:
+        gate, up, down = map(Linear, op.experts.matrices(expert))
+        stored = [self.read(tensor)[expert] for tensor in op.biases]
+        ends = op.expert_width, 2 * op.expert_width
+        biases = np.split(np.hstack(stored), ends) if stored else np.zeros(3, np.float32)
+        products = self.linear(gate, x) + biases[0], self.linear(up, x) + biases[1]
+        result: Floats = self.linear(down, maths.activate(op.activation, *products)) + biases[2]
+        return result
+
+    def moe(self, op: MoE, x: Floats, router_input: Floats | None = None) -> Floats:
+        chosen, weights = self.route(op.router, x if router_input is None else router_input)
         outputs = np.empty((*chosen.shape, x.shape[1]), np.float32)
         for expert in np.unique(chosen).tolist():
             rows, ranks = np.nonzero(chosen == expert)
-            gate, up, down = map(Linear, op.experts.matrices(expert))
-            outputs[rows, ranks] = self.mlp(MLP(gate, up, down, op.activation), x[rows])
+            outputs[rows, ranks] = self.expert(op, expert, x[rows])
         result: Floats = (outputs * weights[..., None]).sum(axis=1)
         if op.shared:
             shared = self.mlp(op.shared, x)
@@ -95,21 +107,26 @@ class ReferenceOps:
 
     def attention(self, op: Attention, span: Span, projected: Floats) -> Floats:
         heads = projected.reshape(span.length, -1, op.head_dim)
-        queries, keys, values = np.split(heads, [-2 * op.kv_heads, -op.kv_heads], axis=1)
+        first_key = op.heads * (2 if op.gated else 1)
+        queries, keys, values = np.split(heads, [first_key, first_key + op.kv_heads], axis=1)
         queries, gates = (queries[:, 0::2], queries[:, 1::2]) if op.gated else (queries, None)
         if op.query_norm:
             queries = self.rms_norm(op.query_norm, queries)
         if op.key_norm:
             keys = self.rms_norm(op.key_norm, keys)
+            if op.normalises_values:
+                values = maths.rms_norm(values, np.ones(1, np.float32), op.key_norm.epsilon)
 
         new = np.arange(span.start, span.end, dtype=np.int32)
         cache = KeysAndValues(self.stores[op.cache], op.cache, self._capacity, span)
-        cache.write(new, np.stack([maths.rotate(keys, new, op.rope), values]))
+        if op.appends:
+            cache.write(new, np.stack([maths.rotate(keys, new, op.rope), values]))
         first = max(0, span.start + 1 - op.window) if op.window else 0
         keys, values = cache.read(np.arange(first, span.end, dtype=np.int32))
 
         queries = maths.rotate(queries, new, op.rope)
-        result = maths.causal_attention(queries, keys, values, op.score_scale, op.window)
+        sinks = self.read(op.sinks) if op.sinks else None
+        result = maths.causal_attention(queries, keys, values, op.score_scale, op.window, sinks)
         if gates is not None:
             result *= maths.sigmoid(gates)
         return result.reshape(span.length, -1)

@@ -60,7 +60,10 @@ class KVStore(CpuStore):
 class CpuAttention(CpuOp[Attention]):
     def __init__(self, op: Attention, context: Context) -> None:
         super().__init__(op, context)
-        self._store = store = KVStore(op.cache, context)
+        store = context.stores.get(op.cache) or KVStore(op.cache, context)
+        assert isinstance(store, KVStore)
+        self._store = store
+        sinks = context.memory.floats(op.sinks) if op.sinks else lambda: np.empty(0)
         query_norm, key_norm = map(context.weights.optional_norm, (op.query_norm, op.key_norm))
         self._kernel = context.memory.later(
             lambda: _kernels.Attention(
@@ -75,6 +78,10 @@ class CpuAttention(CpuOp[Attention]):
                 gated=op.gated,
                 window=op.window,
                 ring_pages=store.ring,
+                rope_gain=op.rope.gain,
+                normalises_values=op.normalises_values,
+                sinks=sinks().tolist(),
+                appends=op.appends,
                 eight_bit=context.capacity.kv_type == "q8",
                 pages=store.memory(),
                 page_count=len(store.memory()) // store.page_bytes,
@@ -95,7 +102,7 @@ class CpuAttention(CpuOp[Attention]):
 
         def run(batch: Batch) -> None:
             attend = partial(self._kernel().run, runner())
-            if window:
+            if self._store.ring:
                 run_in_parts(attend, self._store, batch, (batch[x], batch[out]), longest)
             else:
                 attend(batch.native_spans, batch[x], batch[out])

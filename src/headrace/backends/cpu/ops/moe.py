@@ -2,7 +2,7 @@
 
 from time import perf_counter
 
-from headrace.arrays import Floats
+from headrace.arrays import Floats, Ints
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.batch import Batch
 from headrace.backends.cpu.lowering import Call, Context, CpuLowering, CpuOp
@@ -28,14 +28,10 @@ class CpuMoE(CpuOp[MoE]):
         self._store: ExpertStore | None = None
         self._following: tuple[CpuMoE, RMSNorm | None] | None = None
         memory, weights = context.memory, context.weights
-        router, experts = weights.linear(op.router.gate), weights.experts(op)
+        router, experts = weights.router(op.router), weights.experts(op)
         shared = weights.mlp(op.shared) if op.shared else lambda: None
         shared_gate = weights.linear(op.shared_gate) if op.shared_gate else lambda: None
-        self._moe = memory.later(
-            lambda: _kernels.MoE(
-                router(), experts(), op.top_k, op.router.renormalise, shared(), shared_gate()
-            )
-        )
+        self._moe = memory.later(lambda: _kernels.MoE(router(), experts(), shared(), shared_gate()))
         self._dispatch = context.dispatch
 
         rows, hidden, width = context.rows, op.width(), op.shared.gate.width() if op.shared else 0
@@ -53,28 +49,29 @@ class CpuMoE(CpuOp[MoE]):
     def connect(
         self, store: ExpertStore, following: "tuple[CpuMoE, RMSNorm | None] | None"
     ) -> None:
-        """`following` is the next layer's, with the norm that its input passes."""
+        """`following` is the next layer's, with the norm that its router's input passes."""
         self._store, self._following = store, None if store.mapped else following
 
     def lower(self, lowering: CpuLowering, value: Value) -> None:
         x, norm = lowering.read_for_product(value.inputs[0])
+        routed, router_norm = lowering.read_for_product(value.inputs[-1])
         out, scale, accumulates = lowering.target(value)
 
         def run(batch: Batch) -> None:
-            self._apply(batch[x], norm(), batch.heat)
+            inputs = batch[x], norm(), batch[routed], router_norm()
+            self._apply(*self._dispatch().route(self._moe(), *inputs, batch.heat), len(batch[x]))
             if not accumulates:
                 batch[out].fill(0)
             self._dispatch().add_to(batch[out], scale)
             if batch.prefetches:
-                self._prefetch(batch[x])
+                self._prefetch(batch[routed])
 
         lowering.emit(Call(LABEL, run))
 
-    def _apply(self, x: Floats, norm: _kernels.RMSNorm | None, row_heat: Floats) -> None:
+    def _apply(self, experts: Ints, heat: Floats, rows: int) -> None:
         assert self._store
         dispatch = self._dispatch()
-        experts, heat = dispatch.route(self._moe(), x, norm, row_heat)
-        self._clock += len(x)
+        self._clock += rows
         asked = perf_counter()
         groups = self._store.fetch(self.op.layer, experts, heat, self._clock)
         self.wait_seconds += perf_counter() - asked

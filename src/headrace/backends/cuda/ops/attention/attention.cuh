@@ -3,9 +3,10 @@
 #include "common.cuh"
 
 // Normalises and rotates queries and keys, and appends keys and values to their page. A warp takes
-// one head of one token. A page is [keys or values, head, token, DIM].
+// one head of one token. A page is [keys or values, head, token, DIM]. Where an earlier layer
+// fills the pages, KV_HEADS is 0.
 template <int HEADS, int KV_HEADS, int DIM, int PAIRS, bool INTERLEAVED, bool GATED, bool EIGHT_BIT,
-          bool RING>
+          bool RING, bool NORMALISES_VALUES>
 struct PrepareAttention : Kernel {
   struct Args {
     const float* projected;
@@ -13,6 +14,7 @@ struct PrepareAttention : Kernel {
     const float* key_norm;
     double epsilon;
     const float* frequencies;
+    double rope_gain;
     half* queries;
     const Row* rows;
     const int* page_table;
@@ -28,16 +30,17 @@ struct PrepareAttention : Kernel {
   static constexpr int QUERY_STRIDE = GATED ? 2 * DIM : DIM;
   static constexpr int WIDTH = HEADS * QUERY_STRIDE + 2 * KV_HEADS * DIM;
 
+  template <bool WEIGHTED = true>
   static DEVICE void normalise(float (&x)[EACH], const float* weights, float epsilon) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < EACH; ++i) squares += x[i] * x[i];
     const float gain = rsqrtf(lane_sum(squares) / DIM + epsilon);
 #pragma unroll
-    for (int i = 0; i < EACH; ++i) x[i] *= gain * weights[32 * i + lane()];
+    for (int i = 0; i < EACH; ++i) x[i] *= WEIGHTED ? gain * weights[32 * i + lane()] : gain;
   }
 
-  static DEVICE void rotate(float (&x)[EACH], const float* frequencies, int position) {
+  static DEVICE void rotate(float (&x)[EACH], const float* frequencies, float gain, int position) {
     float* head = &shared<float>() + warp() * DIM;
 #pragma unroll
     for (int i = 0; i < EACH; ++i) head[32 * i + lane()] = x[i];
@@ -46,7 +49,7 @@ struct PrepareAttention : Kernel {
       // Whole turns come off in float64, where a late position loses no precision.
       const double turns = (double)position * frequencies[pair] * 0.15915494309189535;
       const float angle = 6.283185307179586f * (float)(turns - rint(turns));
-      const float cosine = __cosf(angle), sine = __sinf(angle);
+      const float cosine = gain * __cosf(angle), sine = gain * __sinf(angle);
       const int first = INTERLEAVED ? 2 * pair : pair, second = first + (INTERLEAVED ? 1 : PAIRS);
       const float a = head[first], b = head[second];
       head[first] = a * cosine - b * sine;
@@ -96,7 +99,9 @@ struct PrepareAttention : Kernel {
     if (kv_head < KV_HEADS) {
       if (const float* norm = kv_head < 0 ? args.query_norm : args.key_norm)
         normalise(x, norm, (float)args.epsilon);
-      rotate(x, args.frequencies, row.position);
+      rotate(x, args.frequencies, (float)args.rope_gain, row.position);
+    } else if constexpr (NORMALISES_VALUES) {
+      normalise<false>(x, nullptr, (float)args.epsilon);
     }
     const i64 entry =
         ((i64)page * 2 * KV_HEADS + kv_head) * PAGE_TOKENS + row.position % PAGE_TOKENS;

@@ -15,6 +15,7 @@ def flash_attention(
     ring_pages: tl.tensor,
     slot_pages: tl.tensor,
     projected: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     log_masses: tl.tensor,
     tokens: tl.tensor,
@@ -27,6 +28,7 @@ def flash_attention(
     EIGHT_BIT: tl.constexpr,
     WINDOW: tl.constexpr,
     RING: tl.constexpr,
+    SINKS: tl.constexpr,
     PAGE: tl.constexpr,
     ROW_FIELDS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -72,6 +74,10 @@ def flash_attention(
     query = tl.load(queries + flat_head[:, None] * DIM + dimension[None, :], live, other=0.0)
     peak = tl.full([QUERIES], -1e30, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
+    if SINKS:
+        sinks_here = (pair < end_pair) & (tl.program_id(2) == 0)  # in the first split alone
+        peak = tl.load(sinks + head, sinks_here, other=-1e30) * 1.4426950408889634
+        mass = sinks_here.to(tl.float32)
     total = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
     key = tl.arange(0, KEYS)
     within = key[:, None] * DIM + dimension[None, :]

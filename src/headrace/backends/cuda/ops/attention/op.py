@@ -39,22 +39,28 @@ class DeviceAttention(DeviceOp[Attention]):
     def __init__(self, op: Attention, context: Context) -> None:
         super().__init__(op, context)
         capacity, frequencies = context.capacity, op.rope.frequencies
-        self._pages = context.stores[op.cache] = DevicePages(op.cache, capacity, context.arena)
+        pages = context.stores.get(op.cache) or DevicePages(op.cache, capacity, context.arena)
+        assert isinstance(pages, DevicePages)
+        self._pages = context.stores[op.cache] = pages
+        self._appended_heads = op.kv_heads * op.appends
+        self._sinks = context.weights.floats(op.sinks) if op.sinks else 0
         self._eight_bit = capacity.kv_type == "q8"
         self._staged_pages = self._pages.ring + ceil_div(capacity.chunk, PAGE_TOKENS) + 1
         seen = min(capacity.context, op.window or capacity.context)
         self._most_splits = power_of_two_above(ceil_div(seen, PAGE_TOKENS))
-        self._gate_stride = 2 * (op.heads + op.kv_heads) * op.head_dim * op.gated
+        self._gate_stride = 2 * (op.heads + self._appended_heads) * op.head_dim * op.gated
         norm = op.query_norm or op.key_norm
         self._tables = {
             "query_norm": context.weights.norm(op.query_norm),
             "key_norm": context.weights.norm(op.key_norm),
             "epsilon": norm.epsilon if norm else 0,
             "frequencies": context.arena.floats(len(frequencies), lambda: np.array(frequencies)),
+            "rope_gain": op.rope.gain,
         }
-        shape = op.heads, op.kv_heads, op.head_dim, len(frequencies)
+        shape = op.heads, self._appended_heads, op.head_dim, len(frequencies)
         kinds = op.rope.interleaved, op.gated, self._eight_bit, bool(self._pages.ring)
-        self._prepare = CudaKernel("attention.cuh", template("PrepareAttention", *shape, *kinds))
+        prepare = template("PrepareAttention", *shape, *kinds, op.normalises_values)
+        self._prepare = CudaKernel("attention.cuh", prepare)
 
     @staticmethod
     def unsupported(op: Attention) -> str | None:
@@ -108,7 +114,7 @@ class DeviceAttention(DeviceOp[Attention]):
         launch(
             "attention: rotate and append",
             self._prepare,
-            (batch.tokens, ceil_div(op.heads + 2 * op.kv_heads, PREPARE_WARPS), 1),
+            (batch.tokens, ceil_div(op.heads + 2 * self._appended_heads, PREPARE_WARPS), 1),
             {"projected": projected, **self._tables, "queries": queries, **cache},
         )
         splits = self._splits(batch.tokens) * batch.is_step
@@ -121,7 +127,7 @@ class DeviceAttention(DeviceOp[Attention]):
             "attention",
             flash,
             grid,
-            {"queries": queries, **cache, "projected": projected, **results},
+            {"queries": queries, **cache, "projected": projected, "sinks": self._sinks, **results},
         )
         if splits:
             merge = template("MergeAttention", op.heads, op.head_dim, splits, self._gate_stride)
@@ -148,7 +154,13 @@ class DeviceAttention(DeviceOp[Attention]):
         group, padded = op.heads // op.kv_heads, power_of_two_above(op.head_dim)
         # A prompt's program holds its queries and two stages of keys and values in shared memory.
         roomy = 2 * padded * (128 + 4 * PAGE_TOKENS) <= target.shared_bytes
-        queries = max(16, power_of_two_above(group)) if splits else 128 if roomy else 64
+        queries, keys, warps = (128, PAGE_TOKENS, 8) if roomy else (64, PAGE_TOKENS // 2, 4)
+        if padded > 256:  # the sums of more queries would not fit the registers
+            roomy = 2 * padded * (64 + 4 * 32) <= target.shared_bytes
+            queries, keys, warps = (64, 32, 8) if roomy else (16, 16, 4)
+        if splits:
+            queries = max(16, power_of_two_above(group))
+            warps = 8 if queries == 128 else 4
         constants = {
             "KV_HEADS": op.kv_heads,
             "GROUP": group,
@@ -159,17 +171,17 @@ class DeviceAttention(DeviceOp[Attention]):
             "EIGHT_BIT": self._eight_bit,
             "WINDOW": op.window,
             "RING": bool(self._pages.ring),
+            "SINKS": bool(op.sinks),
             "PAGE": PAGE_TOKENS,
             "ROW_FIELDS": ROW.size // 4,
             "QUERIES": queries,
-            "KEYS": PAGE_TOKENS if roomy else PAGE_TOKENS // 2,
+            "KEYS": keys,
             "SPLITS": splits,
             "OVERLAPPED": bool(splits) and target.overlaps_kernels,
         }
         pages, output = "*i8" if self._eight_bit else "*fp16", "*fp32" if splits else "*fp16"
         cache = "*i32", "*i32", pages, "*fp32", "i32", "i32"
-        types = "*fp16", *cache, "*fp32", output, "*fp32", "i32"
-        warps = 8 if queries == 128 else 4
+        types = "*fp16", *cache, "*fp32", "*fp32", output, "*fp32", "i32"
         kernel = TritonKernel(
             "attention.flash", "flash_attention", types, tuple(constants.items()), warps, 3
         )

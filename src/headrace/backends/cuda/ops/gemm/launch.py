@@ -11,7 +11,8 @@ from headrace.checkpoint.tensor import Tensor
 from headrace.layers.ops import SWIGLU, Activation
 
 GROUP = 32
-ACTIVATIONS = {"silu": "SwiGLU", "gelu_tanh": "GeGLU"}  # structs of activations.cuh
+# The structs of activations.cuh.
+ACTIVATIONS = {"silu": "SwiGLU", "gelu_tanh": "GeGLU", "swiglu_oai": "SwiGLUOAI"}
 
 
 class Matrix(NamedTuple):
@@ -68,7 +69,10 @@ class Gemm(NamedTuple):
     def shape(self) -> Shape:
         top, bottom = self.matrix, self.up or self.matrix
         routing, top_k, item_count, *_ = self.routed
-        finish = ACTIVATIONS[self.activation.kind], bool(top.bias or bottom.bias)
+        activation = ACTIVATIONS[self.activation.kind]
+        if self.activation.alternating:
+            activation = template("Alternating", activation)
+        finish = activation, bool(top.bias or bottom.bias)
         return Shape(
             top.form, bottom.form, self.epilogue, routing, top_k, item_count, self.is_extra, *finish
         )

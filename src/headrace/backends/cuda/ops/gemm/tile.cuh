@@ -211,11 +211,25 @@ struct Tile {
                                    : item.first + token;
   }
 
+  // With alternating rows: the matrix in which an output's gate and up lie, and the gate's row.
+  static DEVICE const Matrix& find_pair(const GemmArgs& args, int& row) {
+    const bool is_later = 2 * row >= (int)args.rows;
+    row = 2 * row - (is_later ? (int)args.rows : 0);
+    return is_later ? args.bottom : args.top;
+  }
+
   // Rows past the end repeat the last one, and their results are dropped.
   DEVICE void open(const GemmArgs& args, const WorkItem& item, int tile) {
     const int row = tile * OUTPUTS + lane() / 4, last = (int)args.rows - 1;
-    top.open(args.top, item.slot, least(row, last));
-    bottom.open(args.bottom, item.slot, least(row + OUTPUTS - 8, last));
+    if constexpr (Activation::ALTERNATING) {
+      int gate = least(row, last);
+      const Matrix& matrix = find_pair(args, gate);
+      top.open(matrix, item.slot, gate);
+      bottom.open(matrix, item.slot, gate + 1);
+    } else {
+      top.open(args.top, item.slot, least(row, last));
+      bottom.open(args.bottom, item.slot, least(row + OUTPUTS - 8, last));
+    }
   }
 
   DEVICE void request(u8* stage, int panel) const {
@@ -254,7 +268,12 @@ struct Tile {
                             float top, float bottom) {
     const int row = tile * OUTPUTS + lane() / 4;
     if (row >= args.rows) return;
-    if constexpr (BIASED) {
+    if constexpr (BIASED && Activation::ALTERNATING) {
+      int gate = row;
+      const Matrix& matrix = find_pair(args, gate);
+      top += bias(args, matrix, item, gate);
+      bottom += bias(args, matrix, item, gate + 1);
+    } else if constexpr (BIASED) {
       top += bias(args, args.top, item, row);
       bottom += bias(args, args.bottom, item, row + OUTPUTS - 8);
     }

@@ -42,7 +42,7 @@ struct Announced {
 };
 
 // For a lone token when every expert is resident: from the router's logits, with no Route between.
-template <int EXPERTS, int TOP_K, bool RENORMALISE>
+template <class R>
 struct SelfChosen {
   ChoiceArgs choice;
   i64 first_slot, slot_bytes;
@@ -55,10 +55,10 @@ struct SelfChosen {
     if (warp() == 0) {
       // The down product has time for the rest of Route's job, and nothing still reads its results.
       const bool records = !IS_FIRST && blockIdx.x == 0;
-      const int expert = records ? top_k<EXPERTS, TOP_K, RENORMALISE>(choice, 0, false)
-                                 : Candidates<EXPERTS>(choice.logits).take(index + 1).index;
+      const int expert = records ? top_k<R>(choice, 0, false)
+                                 : Candidates<R>(choice.logits, choice.bias).take(index + 1).index;
       if (lane() == index) scratch = expert;
-      if (records && lane() == 0) atomicAdd(&counters->uses, (u64)TOP_K);
+      if (records && lane() == 0) atomicAdd(&counters->uses, (u64)R::TOP_K);
     }
     __syncthreads();
     return {first_slot + (i64)scratch * slot_bytes, index, (short)scratch, 1};

@@ -8,17 +8,18 @@ from headrace.backends.cuda.offload.slot_layout import part_offsets
 from headrace.backends.cuda.ops.gemm import launch as gemm
 from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, Routed, form_of
 from headrace.backends.cuda.ops.gemm.op import gate_and_up, launch
-from headrace.backends.cuda.ops.moe.routing import WORK_ITEM_BYTES, Choices, Routing
+from headrace.backends.cuda.ops.moe.routing import WORK_ITEM_BYTES, Choices, Routing, router_struct
 from headrace.backends.cuda.ops.norm.launch import F16, F32, ExpertResults, SumAndNorm
 from headrace.backends.lowering import Buffer
 from headrace.layers.ops import MoE, RMSNorm
 from headrace.layers.values import Value
 
-MOST_EXPERTS, MOST_CHOICES = 1024, 32
+MOST_EXPERTS, MOST_CHOICES, MOST_GROUPS = 1024, 32, 32
 
 
 class Buffers(NamedTuple):
     choices: Choices
+    router_inputs: Buffer
     activated: Buffer
     results: Buffer
     shared_activated: Buffer | None
@@ -30,13 +31,15 @@ class Guess(NamedTuple):
 
     router: Matrix
     inputs: Buffer
+    scale: float
+    choice_bias: int
 
 
 class DeviceMoE(DeviceOp[MoE]):
     def __init__(self, op: MoE, context: Context) -> None:
         super().__init__(op, context)
         weights, offsets = context.weights, iter(part_offsets(op))
-        self._routing = Routing(op, context.moes.index(op))
+        self._routing = Routing(op, context.moes.index(op), weights)
         self._router = weights.matrix(op.router.gate)
         self._shared = [*map(weights.matrix, op.shared.linears if op.shared else ())]
         self._shared_gate = op.shared_gate and weights.matrix(op.shared_gate)
@@ -46,19 +49,23 @@ class DeviceMoE(DeviceOp[MoE]):
                 next(offsets),
                 next(offsets) if tensors[0].scales else 0,
                 weights.factors(tensors),
+                weights.expert_bias(op, index),
             )
-            for tensors in (op.experts.gate, op.experts.up, op.experts.down)
+            for index, tensors in enumerate((op.experts.gate, op.experts.up, op.experts.down))
         )
 
     @staticmethod
     def unsupported(op: MoE) -> str | None:
         if len(op.experts) > MOST_EXPERTS or op.top_k > MOST_CHOICES:
             return f"choosing {op.top_k} of {len(op.experts)} experts"
+        if op.router.groups > MOST_GROUPS:
+            return f"{op.router.groups} groups of experts"
         return next(filter(None, map(gemm.unsupported, op.experts.matrices(0))), None)
 
     def lower(self, lowering: CudaLowering, value: Value) -> None:
         op, routing, scratch = self.op, self._routing, lowering.buffer
         x, following = lowering.read(value.inputs[0], F16), lowering.next_of(value, MoE)
+        router_inputs = lowering.read(value.inputs[-1], F16)
         guess = self._guess(lowering, value, following) if lowering.is_step else None
         logits = scratch(4 * routing.logit_stride)
         choices = Choices(
@@ -69,9 +76,11 @@ class DeviceMoE(DeviceOp[MoE]):
             assignments=scratch(4 * op.top_k),
             items=scratch(WORK_ITEM_BYTES * op.top_k),
             next_logits=scratch(4 * routing.logit_stride) if guess else None,
+            next_bias=guess.choice_bias if guess else 0,
         )
         buffers = Buffers(
             choices,
+            router_inputs,
             scratch(2 * op.top_k * op.expert_width),
             scratch(4 * op.top_k * value.width),
             scratch(2 * op.shared.gate.width()) if op.shared else None,
@@ -95,14 +104,15 @@ class DeviceMoE(DeviceOp[MoE]):
     def _guess(self, lowering: CudaLowering, value: Value, following: Value | None) -> Guess | None:
         if not (following and isinstance(op := following.op, MoE)):
             return None
-        if op.router.gate.weight.shape != self.op.router.gate.weight.shape:
+        if router_struct(op.router) != router_struct(self.op.router):
             return None
-        own, later = value.inputs[0], following.inputs[0]
+        own, later = value.inputs[-1], following.inputs[-1]
         if isinstance(own.op, RMSNorm) and isinstance(later.op, RMSNorm):
             inputs = lowering.normalised(own.inputs[0], later.op, F16, to_prefetch=True)
         else:
             inputs = lowering.read(own, F16)
-        return Guess(self.context.weights.matrix(op.router.gate), inputs)
+        weights, gate = self.context.weights, op.router.gate
+        return Guess(weights.matrix(gate), inputs, gate.scale, weights.bias(op.router.choice_bias))
 
     def _run(
         self, batch: DeviceBatch, buffers: Buffers, guess: Guess | None, *, is_last: bool
@@ -122,7 +132,15 @@ class DeviceMoE(DeviceOp[MoE]):
     ) -> list[Gemm]:
         op, choices, stride = self.op, buffers.choices, 4 * self._routing.logit_stride
         inputs, logits = batch[choices.inputs], batch[choices.logits]
-        products = [Gemm(self._router, inputs, logits, stride)]
+        products = [
+            Gemm(
+                self._router,
+                batch[buffers.router_inputs],
+                logits,
+                stride,
+                scale=op.router.gate.scale,
+            )
+        ]
         if self._shared_gate:
             products.append(Gemm(self._shared_gate, inputs, logits + stride - 4, stride))
         if op.shared:
@@ -131,8 +149,8 @@ class DeviceMoE(DeviceOp[MoE]):
                 gate_and_up(op.shared, gate, up, inputs, batch[buffers.shared_activated])
             )
         if guess and batch.prefetches:
-            output = batch[choices.next_logits]
-            products.append(Gemm(guess.router, batch[guess.inputs], output, stride, is_extra=True))
+            early = Gemm(guess.router, batch[guess.inputs], batch[choices.next_logits], stride)
+            products.append(early._replace(scale=guess.scale, is_extra=True))
         return products
 
     def _apply_experts(

@@ -18,8 +18,9 @@ struct HostArgs {
 // One block, with a thread to each expert. The experts in use are taken `wave_size` at a time, so
 // that any number of them pass through any number of slots. A step also chooses here, and a
 // second block makes its guess.
-template <int EXPERTS, int TOP_K, bool RENORMALISE, bool IS_STEP, bool CACHED>
+template <class R, bool IS_STEP, bool CACHED>
 struct Route : Kernel {
+  static constexpr int EXPERTS = R::EXPERTS, TOP_K = R::TOP_K;
   struct Args {
     ChoiceArgs choice;
     int* assignments;
@@ -78,7 +79,7 @@ struct Route : Kernel {
   static DEVICE Own choose_alone(const Args& args, i64 resident_at) {
     Shared& all = shared<Shared>();
     if (warp() == 0) {
-      const int chosen = top_k<EXPERTS, TOP_K, RENORMALISE>(args.choice, 0, false);
+      const int chosen = top_k<R>(args.choice, 0, false);
       if (lane() < TOP_K) args.assignments[lane()] = lane(), all.cursors[chosen] = lane() + 1;
     }
     __syncthreads();
@@ -213,7 +214,7 @@ struct Route : Kernel {
     if (IS_STEP && CACHED && blockIdx.x == 1) {
       __syncthreads();
       await_inputs();
-      return guess<EXPERTS, THREADS>(args.ahead, args.choice, args.cache, all.cursors, all.best);
+      return guess<R, THREADS>(args.ahead, args.choice, args.cache, all.cursors, all.best);
     }
     // The tables may be read early: only Route writes them in a step, and no kernel behind the
     // experts' gate product starts before a Route that had misses has ended.
@@ -226,8 +227,7 @@ struct Route : Kernel {
     await_inputs();
     if (IS_STEP && !is_alone) {
       for (int token = warp(); token < args.choice.tokens; token += THREADS / 32)
-        top_k<EXPERTS, TOP_K, RENORMALISE>(args.choice, token,
-                                           args.choice.rows[token].position < 0);
+        top_k<R>(args.choice, token, args.choice.rows[token].position < 0);
       __syncthreads();
     }
 

@@ -11,8 +11,9 @@ from headrace.backends.cuda.offload.streaming import LayerStream
 from headrace.backends.cuda.ops.gemm.launch import Finder, Routed
 from headrace.backends.cuda.ops.gemm.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
 from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, ceil_div, template
+from headrace.backends.cuda.weights import Weights
 from headrace.backends.lowering import Buffer
-from headrace.layers.ops import MoE
+from headrace.layers.ops import MoE, Router
 
 WORK_ITEM_BYTES = 16
 TOP_K_WARPS = 8
@@ -31,15 +32,27 @@ class Choices(NamedTuple):
     assignments: Buffer
     items: Buffer
     next_logits: Buffer | None
+    next_bias: int
+
+
+def router_struct(router: Router) -> str:
+    """The kernels' `Router`."""
+    scores = router.renormalise, router.scoring == "sigmoid", bool(router.choice_bias)
+    groups = router.groups, router.chosen_groups
+    return template("Router", router.gate.width(), router.top_k, *scores, *groups, router.is_scaled)
 
 
 class Routing:
     """`layer` is the operation's number in the expert slots."""
 
-    def __init__(self, op: MoE, layer: int) -> None:
+    def __init__(self, op: MoE, layer: int, weights: Weights) -> None:
         self._op = op
         self._layer = layer
-        self._shape = len(op.experts), op.top_k, op.router.renormalise
+        self._router = router_struct(op.router)
+        self._tables = {
+            "bias": weights.bias(op.router.choice_bias),
+            "scales": weights.weight_scales(op.router),
+        }
         self._segments = first_segments(op)[-1]
         self.logit_stride = len(op.experts) + 1  # the shared expert's gate comes last
 
@@ -62,10 +75,11 @@ class Routing:
             "tokens": batch.tokens,
             "experts": batch[choices.experts],
             "weights": batch[choices.weights],
+            **self._tables,
         }
         stream = self.stream(batch)
         if chunk:
-            kernel = CudaKernel("top_k.cuh", template("TopK", *self._shape))
+            kernel = CudaKernel("top_k.cuh", template("TopK", self._router))
             grid = ceil_div(batch.tokens, TOP_K_WARPS), 1, 1
             batch.launcher.launch("top k", kernel, grid, choice)
         if stream and chunk:
@@ -112,7 +126,7 @@ class Routing:
             )
         elif self._is_lone(batch):
             fields = {"choice": choice, **_slots(batch).fixed_slots(self._layer)}
-            finder = Finder(template("SelfChosen", *self._shape), fields)
+            finder = Finder(template("SelfChosen", self._router), fields)
         else:
             finder, assignments = Finder("Listed", listed), batch[choices.assignments]
         return Routed("TO_EXPERTS", self._op.top_k, self._most_items(batch), assignments, finder)
@@ -159,11 +173,12 @@ class Routing:
             "ahead": {
                 "staging": slots.staging(batch.prefetches),
                 "logits": batch[choices.next_logits] if batch.prefetches else 0,
+                "bias": choices.next_bias,
                 "breadth": prefetch.breadth(self._op),
                 "segments": self._segments,
             },
         }
-        struct = template("Route", *self._shape, batch.is_step, host is not None)
+        struct = template("Route", self._router, batch.is_step, host is not None)
         grid = 1 + batch.prefetches, 1, 1
         batch.launcher.launch("route", CudaKernel("routing.cuh", struct), grid, arguments)
 
