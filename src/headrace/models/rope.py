@@ -124,7 +124,8 @@ def _yarn_shares(
     if config.get(Key("truncate", "rope.scaling.yarn_truncate"), truncate):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dimensions - 1)
-    slowed = np.clip((np.arange(dimensions // 2) - first) / (last - first or 0.001), 0, 1)
+    pairs = np.arange(dimensions // 2)
+    slowed: NDArray[np.float64] = np.clip((pairs - first) / (last - first or 0.001), 0, 1)
     return 1 - slowed + slowed / config.number(FACTOR)
 
 
