@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.engines import NoRepeats, ask, ask_all
+from support.engines import ask, ask_all, in_pairs
 from support.forward import logit_error
 from support.predictor import reference_predictor_logits
 from support.tiny_models import quick_model, random_tokens
@@ -90,7 +90,7 @@ def test_snapshots_come_back_from_ram_and_from_disk(checkpoint, expected, tmp_pa
     assert from_disk.tokens[0].logits == pytest.approx(first.tokens[0].logits, abs=1e-4)
 
 
-def mixed_requests():
+def mixed_requests(checkpoint):
     """The prompts repeat themselves, and the bias makes the replies do so too."""
     few = dict.fromkeys(range(4, 7), 30.0)
     prompt = [4, 5, 6, 4, 6, 5, 5, 4, 4, 6, 6] * 2
@@ -98,7 +98,7 @@ def mixed_requests():
     options = {"max_tokens": 10, "reuse": False}
     return [
         Request(prompt, penalised, logprobs=3, **options),
-        Request(prompt, SamplingParams(logit_bias=few), constraint=NoRepeats(), **options),
+        Request(prompt, SamplingParams(logit_bias=few), constraint=in_pairs(checkpoint), **options),
         Request(TOKENS[:9], SamplingParams(0.8, top_k=3, seed=2), logprobs=0, **options),
     ]
 
@@ -107,11 +107,13 @@ def mixed_requests():
 def test_a_mixed_batch_draws_what_the_plain_sampler_would(checkpoint, speculate):
     engine_args = replace(ON_GPU, sequences=3, speculate=speculate, spare_states=8)
     with load(checkpoint, engine_args) as engine:
-        replies = ask_all(engine, mixed_requests())
+        replies = ask_all(engine, mixed_requests(checkpoint))
         assert (engine.status().totals.drafted_tokens > 0) == (speculate != "off")
         # Kept logits rule out planning ahead, so these replies come about in another way.
-        kept = ask_all(engine, [replace(each, keep_logits=True) for each in mixed_requests()])
-    for request, reply, witness in zip(mixed_requests(), replies, kept, strict=True):
+        kept = ask_all(
+            engine, [replace(each, keep_logits=True) for each in mixed_requests(checkpoint)]
+        )
+    for request, reply, witness in zip(mixed_requests(checkpoint), replies, kept, strict=True):
         sampler = Sampler(request, request.prompt)
         for index, (token, twin) in enumerate(zip(reply.tokens, witness.tokens, strict=True)):
             logits = adjusted_logits(twin.logits, *sampler.adjustments(0, ()))

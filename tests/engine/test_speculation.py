@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support.engines import NoRepeats, ask, ask_all
+from support.engines import ask, ask_all, in_pairs
 from support.forward import logit_error
 from support.scripted import FakeBackend, hollow_model, small_capacity
 from support.tiny_models import quick_model, random_tokens
@@ -59,7 +59,7 @@ def test_rejection_at_any_place_leaves_no_trace(tmp_path, monkeypatch, architect
 
 
 @pytest.mark.parametrize("architecture", ["qwen35moe", "granitemoe"])
-def test_a_batch_of_penalties_masks_logprobs_and_drafts_gives_each_its_own_reply(
+def test_a_batch_of_penalties_grammars_logprobs_and_drafts_gives_each_its_own_reply(
     tmp_path, architecture
 ):
     def requests():
@@ -67,7 +67,7 @@ def test_a_batch_of_penalties_masks_logprobs_and_drafts_gives_each_its_own_reply
         penalised = SamplingParams(1.0, 20, 0.95, presence_penalty=1.5, logit_bias=few, seed=1)
         kinds = [
             {"sampling": penalised},
-            {"sampling": SamplingParams(logit_bias=few), "constraint": NoRepeats()},
+            {"sampling": SamplingParams(logit_bias=few), "constraint": in_pairs(checkpoint)},
             {"sampling": SamplingParams(0.7, logit_bias=few, seed=2)},
         ]
         return [Request([4, 5, 6] * 4, max_tokens=60, logprobs=2, **kind) for kind in kinds]
@@ -78,6 +78,7 @@ def test_a_batch_of_penalties_masks_logprobs_and_drafts_gives_each_its_own_reply
         alone = [ask(engine, request) for request in requests()]
     with load(checkpoint, replace(engine_args, speculate="lookup")) as engine:
         together = ask_all(engine, requests())
+    assert together[1].ids[::2] == [4] * 30
     assert any(each.stats.accepted_tokens < each.stats.drafted_tokens for each in together)
     for reply, expected in zip(together, alone, strict=True):
         assert reply.ids == expected.ids

@@ -1,5 +1,6 @@
 """Engines over the NumPy backend, and ways to collect what an engine sends."""
 
+import re
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
@@ -9,6 +10,11 @@ from headrace.backends.placement import Placement
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.engine.model_runner import ModelRunner
 from headrace.engine.requests import Failed, Finished, Token
+from headrace.text.grammar.constraints import Binding, ReplyConstraint
+from headrace.text.grammar.grammars import output_grammar
+from headrace.text.loading import load_text
+from headrace.text.parsers.reasoning import ReasoningParser
+from headrace.text.reply.options import OutputFormat
 from support.scripted import small_capacity
 
 PATIENCE_SECONDS = 300
@@ -40,6 +46,14 @@ class NoRepeats:
 
     def fork(self):
         return replace(self)
+
+
+def in_pairs(checkpoint):
+    """A real grammar: token 4, then token 5 or 6, again and again."""
+    text = load_text(checkpoint)
+    a, b, c = (re.escape(text.tokenizer.token_bytes(token).decode()) for token in (4, 5, 6))
+    matcher = text.grammars.compile(output_grammar(OutputFormat("regex", f"({a}({b}|{c}))*")))
+    return ReplyConstraint(text.grammars, ReasoningParser("<think>", "</think>"), Binding(matcher))
 
 
 class Reply:

@@ -111,7 +111,11 @@ def load_transformers(folder):
     from transformers import AutoModelForCausalLM
 
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+        use_kernels=False,  # beside a GPU it would fetch fused ones from the hub
     )
     assert not report["missing_keys"], report
     return model.eval()
