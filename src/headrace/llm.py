@@ -17,6 +17,8 @@ from headrace.frontend.batch import complete_all
 from headrace.frontend.history import Messages
 from headrace.frontend.job import Job
 from headrace.frontend.options import ChatOptions, Options, chat_job, text_job
+from headrace.frontend.pooling import Pooler, PoolingJob
+from headrace.frontend.pooling_run import pool_all
 from headrace.frontend.processor import Processor
 from headrace.frontend.progress import ProgressLine
 from headrace.frontend.stream import Completion, Stream
@@ -35,7 +37,7 @@ class LLM:
     `model` is a GGUF file, a safetensors folder, a hub id, or `hub-id:QUANT`. `ram` and `vram`
     are bytes, or sizes such as "8GiB". What is left as None is chosen to suit the machine, and
     the choice is reported on standard error unless `quiet`. `chat_template` is a Jinja file to
-    use in place of the model's own.
+    use in place of the model's own. `lora` is an adapter's folder, hub id or GGUF file.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class LLM:
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_size: int | str = PROMPT_CACHE_SIZE,
         chat_template: str | os.PathLike[str] | None = None,
+        lora: str | os.PathLike[str] | None = None,
         quiet: bool = False,
     ) -> None:
         engine_args = EngineArgs(
@@ -70,6 +73,7 @@ class LLM:
             kv_type=kv_type,
             cpu_share=cpu_share,
             speculate=speculate,
+            lora=os.path.abspath(lora) if isinstance(lora, os.PathLike) else lora,
             prompt_cache=None if prompt_cache is None else Path(prompt_cache),
             prompt_cache_size=parse_size(prompt_cache_size),
         )
@@ -79,6 +83,7 @@ class LLM:
         self._quiet = quiet
         self._engine = self._load(checkpoint, engine_args)
         self._processor = Processor(self._text, self._engine.context)
+        self._pooler = Pooler(self._engine.model, self._processor)
         self._close = weakref.finalize(self, self._engine.close)
 
     def _load(self, checkpoint: Checkpoint, engine_args: EngineArgs) -> Engine:
@@ -170,6 +175,38 @@ class LLM:
         async for _ in stream:
             pass
         return stream.result()
+
+    def embed(
+        self,
+        inputs: str | Iterable[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
+        """An embedding model's vector for a text, or float32 [inputs, dimensions] for a list of
+        texts or of lists of token ids. `prompt_name` picks one of the model's own prompts."""
+        listed = [inputs] if isinstance(inputs, str) else inputs
+        job = self._pooler.embedding(listed, prompt_name=prompt_name, dimensions=dimensions)
+        vectors = self._pool(job)
+        return vectors.reshape(-1) if isinstance(inputs, str) else vectors
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, instruction: str | None = None
+    ) -> list[float]:
+        """A reranker's probability that each document is relevant, in the documents' order."""
+        if isinstance(documents, str):
+            raise RequestError("Give a list of documents.")
+        scores = self._pool(self._pooler.reranking(query, documents, instruction))
+        return list(map(float, scores[:, 0]))
+
+    def _pool(self, job: PoolingJob) -> Floats:
+        count = len(job.prompts)
+        with ProgressLine(self._quiet) as line:
+            return pool_all(
+                self._engine,
+                job,
+                lambda done: line.show(f"{done:,} of {count:,} inputs", done / count),
+            )
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """The model's output after each token, as float32 [tokens, vocabulary]."""

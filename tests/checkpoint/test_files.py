@@ -149,7 +149,7 @@ def test_a_draft_beside_a_model_is_passed_over(tiny):
     assert open_checkpoint(tiny.directory).files == (model,)
 
 
-def test_an_adapter_is_refused_and_not_ignored(tiny):
+def test_an_adapter_that_cannot_be_applied_is_not_ignored(tiny):
     (tiny.safetensors / "adapter_config.json").write_text("{}")
     assert_refused(tiny.safetensors, "LoRA adapter", "adapter_config.json")
     assert_refused(tiny.write_gguf("a.gguf", edit=lambda w: w.add_type("adapter")), "LoRA adapter")

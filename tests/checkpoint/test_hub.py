@@ -10,12 +10,16 @@ import time
 
 import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
+from support.adapters import random_adapter
 from support.mock_hub import files_in, mock_hub, offline
+from support.pooled import embedding_folder
 from support.refusals import assert_refused
 from support.tiny_models import TinyModel, load_model
 
 from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.hub import download, remote
+from headrace.errors import ModelError
+from headrace.models import build_model
 
 PLAIN, GGUF = "test/plain", "test/tiny-GGUF"
 
@@ -89,10 +93,31 @@ def test_wrong_names(hub):
     assert_refused("test/gated", "hf auth login")
 
 
-def test_an_adapter_is_refused_before_any_download(hub, repos):
+def test_half_an_adapter_is_refused(hub, repos):
     hub.publish("test/lora", repos[PLAIN] | {"adapter_config.json": b"{}"})
-    assert_refused("test/lora", "LoRA adapter", "adapter_config.json")
-    assert hub.sent == []
+    with pytest.raises(ModelError, match=r"no adapter_model\.safetensors"):
+        open_checkpoint("test/lora", lambda headers: None)
+
+
+def test_an_adapter_comes_from_the_hub_alone_or_beside_its_weights(hub, repos, tmp_path):
+    adapter = files_in(random_adapter(TinyModel(tmp_path, "granitemoe")))
+    hub.publish("test/lora", adapter)
+    hub.publish("test/both", repos[PLAIN] | adapter)
+    assert_refused("test/lora", "--lora test/lora")
+    for model, lora in (PLAIN, "test/lora"), ("test/both", None):
+        previewed = []
+        updates = open_checkpoint(model, previewed.append, lora).adapter.updates
+        assert updates.keys() == previewed[0].adapter.updates.keys()
+        hub.forget_requests()
+        assert open_checkpoint(model, lora=lora).adapter.updates == updates
+        assert hub.requests == []
+
+
+def test_an_embedding_model_s_settings_come_with_it(hub, tmp_path):
+    tiny = TinyModel(tmp_path, "qwen3", tie_word_embeddings=False)
+    hub.publish("test/embedding", files_in(embedding_folder(tiny, mode="mean_tokens")))
+    pooling = build_model(open_checkpoint("test/embedding", build_model)).pooling
+    assert pooling.mean and "query" in pooling.prompts
 
 
 def test_no_connection(hub):

@@ -158,7 +158,7 @@ def test_an_ollama_model_does_not_run_without_its_adapter(headrace, home, tiny, 
     monkeypatch.setenv("OLLAMA_MODELS", str(home / "disk"))
     place = "registry.ollama.ai/library/tuned/latest"
     store_as_ollama(home / "disk", place, tiny.gguf.read_bytes(), ("model", "adapter"))
-    assert "LoRA adapter" in headrace("plan", "ollama:tuned")[2]
+    assert "is not a LoRA adapter" in headrace("plan", "ollama:tuned")[2]
 
 
 @pytest.mark.parametrize("place", [".lmstudio/models", ".cache/lm-studio/models", "other disk"])

@@ -144,12 +144,10 @@ def test_the_model_is_listed_shown_and_ready(client):
     assert shown.capabilities == ["completion", "tools", "thinking"]
     assert shown.modelinfo[f"{shown.details.family}.context_length"] == 4096
     assert client.generate("any").done_reason == client.chat("any").done_reason == "load"
-    for name, call in {
-        "embed": lambda: client.embed("a", "b"),
-        "pull": lambda: client.pull("a"),
-    }.items():
-        with pytest.raises(ollama.ResponseError, match=f"/api/{name} is not supported"):
-            call()
+    with pytest.raises(ollama.ResponseError, match="/api/pull is not supported"):
+        client.pull("a")
+    with pytest.raises(ollama.ResponseError, match="not an embedding model"):
+        client.embed("a", "b")
 
 
 def test_the_client_reads_a_wrong_key_keep_alives_and_a_failure_in_a_stream():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from headrace.checkpoint.adapter import Adapter
 from headrace.checkpoint.tensor import Tensor
 from headrace.errors import InferenceError, ModelError
 
@@ -41,6 +42,7 @@ class Checkpoint:
     config: Mapping[str, Any] = field(repr=False)  # config.json; empty for GGUF
     folder: Path | None  # of config.json and the tokenizer's files; None for GGUF
     stamps: Mapping[Path, Stamp] = field(repr=False)  # from before the headers were read
+    adapter: Adapter | None = None  # its files come last in `files`
 
     @property
     def is_gguf(self) -> bool:

@@ -41,7 +41,7 @@ def open_gguf(path: Path) -> Checkpoint:
     stamps = stamps_of(path.with_name(name) for name in shard_names(path.name))
     given = read_gguf_header(path)
     if given.metadata.get("general.type") == "adapter":
-        raise ModelError(f"{path} is a LoRA adapter, not a model. Merge it into its base model.")
+        raise ModelError(f"{path} is a LoRA adapter. Name its base model, and give this as --lora.")
     count = given.metadata.get("split.count", 1)
     headers = {path: given} if count in (0, 1) else _read_shards(path, given, count)
 

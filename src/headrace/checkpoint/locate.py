@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from headrace.checkpoint.adapted import adapter_folder, base_of, open_folder, with_adapter
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
 from headrace.checkpoint.gguf_files import gguf_models, open_gguf
 from headrace.checkpoint.hub.names import HubName, parse_name
 from headrace.checkpoint.other_tools import LM_STUDIO, OLLAMA, find_stored
-from headrace.checkpoint.safetensors_files import CONFIG, INDEX, open_safetensors
+from headrace.checkpoint.safetensors_files import CONFIG, INDEX
 from headrace.errors import ModelError
 
 
@@ -22,12 +23,56 @@ def hub_name(model: str | Path) -> HubName | None:
 
 
 def open_checkpoint(
-    model: str | Path, before_download: Callable[[Checkpoint], None] | None = None
+    model: str | Path,
+    before_download: Callable[[Checkpoint], None] | None = None,
+    lora: str | None = None,
 ) -> Checkpoint:
     """Open a GGUF file, a folder, or a model by its name, reading only headers.
 
     `before_download` gets a hub model's headers, and may raise to spare the user its weights.
     """
+    base, adapter = base_and_adapter(model, lora)
+    check = before_download and (lambda headers: before_download(with_adapter(headers, adapter)))
+    if base == model:
+        return with_adapter(_open_base(model, check), adapter)
+    try:
+        checkpoint = _open_base(base, check)
+    except ModelError as error:
+        raise ModelError(
+            f"{error} That is the base of the adapter {model}; to choose another release of it, "
+            "name that as the model and give the adapter as --lora."
+        ) from error
+    return replace(with_adapter(checkpoint, adapter), name=Path(os.path.abspath(model)).name)
+
+
+def base_and_adapter(model: str | Path, lora: str | None) -> tuple[str | Path, Path | None]:
+    """An adapter's folder that is given as the model stands for its base."""
+    if (folder := adapter_folder(model)) is None:
+        return model, find_adapter(lora)
+    if lora:
+        raise ModelError(f"{model} is a LoRA adapter, and a model takes only one. Drop --lora.")
+    return base_of(folder), folder
+
+
+def find_adapter(lora: str | None) -> Path | None:
+    """Its folder or GGUF file. One on the hub is downloaded."""
+    if lora is None:
+        return None
+    if name := hub_name(lora):
+        from headrace.checkpoint.hub.adapter import fetch_adapter  # its client is slow to import
+
+        return fetch_adapter(name)
+    if not (lora and os.path.exists(path := Path(os.path.expanduser(lora)).absolute())):
+        raise ModelError(
+            f"There is no LoRA adapter at {shown(lora)}. Give a PEFT folder or its hub id, or an "
+            "adapter's GGUF file."
+        )
+    return adapter_folder(path) or path
+
+
+def _open_base(
+    model: str | Path, before_download: Callable[[Checkpoint], None] | None
+) -> Checkpoint:
     # Links stay unresolved: in the hub's cache, only the links are named like the shards.
     path = Path(os.path.expanduser(model)).absolute()
     try:
@@ -38,9 +83,7 @@ def open_checkpoint(
         if str(model) and os.path.exists(path):
             return _open_path(path)
         if isinstance(model, str) and (stored := find_stored(model.strip())):
-            if stored.refusal:
-                raise ModelError(stored.refusal)
-            return replace(_open_path(stored.path), name=stored.name)
+            return replace(with_adapter(_open_path(stored.path), stored.adapter), name=stored.name)
     except OSError as error:
         raise ModelError(
             f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions."
@@ -55,9 +98,9 @@ def open_checkpoint(
 
 def _open_path(path: Path) -> Checkpoint:
     if path.name in (CONFIG, INDEX):
-        return open_safetensors(path.parent)
+        return open_folder(path.parent)
     if path.suffix == ".safetensors" and not path.is_dir():
-        checkpoint = open_safetensors(path.parent)
+        checkpoint = open_folder(path.parent)
         if path not in checkpoint.files:
             raise ModelError(
                 f"{path} is not part of the model in its folder. "
@@ -69,7 +112,7 @@ def _open_path(path: Path) -> Checkpoint:
     names = os.listdir(path)
     models = gguf_models(names)
     if not models or any(name.endswith(".safetensors") for name in names):
-        return open_safetensors(path.resolve())
+        return open_folder(path.resolve())
     if len(models) > 1:
         raise ModelError(
             f"{path} holds several GGUF models, {shown(models)}. Give the path of one file."

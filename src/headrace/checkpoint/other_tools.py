@@ -22,7 +22,7 @@ class StoredModel:
     name: str
     path: Path
     nbytes: int
-    refusal: str | None = None  # why the weights alone would not be this model
+    adapter: Path | None = None
 
 
 def stored_models() -> list[StoredModel]:
@@ -54,14 +54,14 @@ def _ollama_model(folder: Path, manifest: Path) -> StoredModel:
     *place, tag = manifest.parts[-4:]
     name = OLLAMA + re.sub(r"^registry\.ollama\.ai/(library/)?", "", "/".join(place)) + f":{tag}"
     layers = {layer["mediaType"]: layer["digest"] for layer in read_json_object(manifest)["layers"]}
-    digest = layers[_LAYER + "model"]
-    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
-        raise LookupError(digest)
-    blob = folder / "blobs" / digest.replace(":", "-")
-    refusal = None
-    if _LAYER + "adapter" in layers:
-        refusal = f"{name} has a LoRA adapter, which is not supported. Merge it into the weights."
-    return StoredModel(name, blob, blob.stat().st_size, refusal)
+
+    def blob(kind: str) -> Path:
+        if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest := layers[_LAYER + kind]):
+            raise LookupError(digest)
+        return folder / "blobs" / str(digest).replace(":", "-")
+
+    adapter = blob("adapter") if _LAYER + "adapter" in layers else None
+    return StoredModel(name, blob("model"), blob("model").stat().st_size, adapter)
 
 
 def _lm_studio_models() -> Iterator[StoredModel]:

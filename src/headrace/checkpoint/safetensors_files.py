@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from headrace.checkpoint.adapter import ADAPTER_WEIGHTS
 from headrace.checkpoint.container import Checkpoint, stamps_of
 from headrace.checkpoint.damage import damaged, shown
 from headrace.checkpoint.safetensors_header import (
@@ -20,7 +21,6 @@ from headrace.errors import ModelError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
 MAX_SHARDS = 4096
 # The largest supported model, in NVFP4, has 565,000 tensors and an index of 52 MiB.
 MAX_INDEX_TENSORS = 800_000
@@ -35,8 +35,6 @@ class _Index(msgspec.Struct):
 
 
 def open_safetensors(folder: Path) -> Checkpoint:
-    if (folder / ADAPTER_CONFIG).exists():
-        raise adapter_refusal(folder)
     if not (folder / CONFIG).exists():
         raise ModelError(f"{folder} has no {CONFIG}. Download the model's whole folder.")
     config = read_json_object(folder / CONFIG)
@@ -75,11 +73,11 @@ def open_safetensors(folder: Path) -> Checkpoint:
     )
 
 
-def adapter_refusal(place: object) -> ModelError:
-    return ModelError(
-        f"{place} holds a LoRA adapter ({ADAPTER_CONFIG}), which is not supported. Merge it into "
-        "the weights, as PEFT's merge_and_unload does, and keep them without that file."
-    )
+def weights_in(folder: Path) -> list[Path]:
+    """The safetensors files, less an adapter's."""
+    # Names that start with a dot are the side files that macOS leaves on other file systems.
+    paths = folder.glob("[!.]*.safetensors")
+    return sorted(path for path in paths if path.name != ADAPTER_WEIGHTS)
 
 
 def stays_inside(name: str) -> bool:
@@ -129,8 +127,7 @@ def _check_shards(folder: Path, files: list[Path]) -> None:
 
 
 def _unindexed_files(folder: Path) -> list[Path]:
-    # Names that start with a dot are the side files that macOS leaves on other file systems.
-    files = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    files = weights_in(folder)
     if not files:
         raise ModelError(
             f"{folder} has no .safetensors file. Download the weights in safetensors or GGUF "

@@ -30,7 +30,7 @@ def row_range(tensor: Tensor, start: int, count: int) -> Tensor:
 def _rows(extent: Extent, row_bytes: int, start: int, count: int) -> Extent:
     if start < 0 or (start + count) * row_bytes > extent.nbytes:
         raise IndexError(f"rows {start} to {start + count} lie outside the tensor")
-    return Extent(extent.path, extent.offset + start * row_bytes, count * row_bytes)
+    return Extent(extent.path, extent.offset + start * row_bytes, count * row_bytes, extent.make)
 
 
 class Stack(Sequence[Tensor]):

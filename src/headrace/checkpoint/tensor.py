@@ -1,18 +1,24 @@
 """Where a tensor's bytes are. Nothing here reads them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from headrace.arrays import Bytes
 from headrace.checkpoint.quant_types import QuantType
 
 
 @dataclass(frozen=True, slots=True)
 class Extent:
-    """A byte range of a file. The offset has no particular alignment."""
+    """A byte range of a file. The offset has no particular alignment.
+
+    In a dense matrix that is derived from the file, it is a range of what `make` returns.
+    """
 
     path: Path
     offset: int
     nbytes: int
+    make: Callable[[], Bytes] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,9 @@ def read_into(extent: Extent, buffer: Bytes | bytearray | memoryview) -> None:
     view = memoryview(buffer.data if isinstance(buffer, np.ndarray) else buffer).cast("B")
     if len(view) < extent.nbytes:
         raise ValueError(f"a buffer of {len(view)} bytes cannot hold {extent.nbytes}")
+    if extent.make:
+        view[: extent.nbytes] = extent.make()[extent.offset :][: extent.nbytes].data
+        return
     try:
         with open(extent.path, "rb", buffering=0) as file:
             file.seek(extent.offset)

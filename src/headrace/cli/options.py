@@ -84,6 +84,10 @@ def _args(
     prompt_cache_size: Annotated[
         str, _option("Most disk space for them.", metavar="SIZE")
     ] = format_size(PROMPT_CACHE_SIZE),
+    lora: Annotated[
+        str | None,
+        _option("A LoRA adapter: a PEFT folder, its hub id, or a GGUF file.", metavar="PATH"),
+    ] = None,
 ) -> EngineArgs:
     if trace:
         require_new(trace, "--trace")
@@ -100,6 +104,7 @@ def _args(
         speculate=speculate,
         graph_dedup=graph_dedup,
         trace=trace,
+        lora=lora,
         prompt_cache=prompt_cache,
         prompt_cache_size=parse_size(prompt_cache_size),
     )

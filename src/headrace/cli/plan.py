@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from headrace.checkpoint import Checkpoint, open_checkpoint
-from headrace.checkpoint.locate import hub_name
+from headrace.checkpoint.adapted import with_adapter
+from headrace.checkpoint.locate import base_and_adapter, hub_name
 from headrace.cli import serve
 from headrace.cli.columns import percent
 from headrace.cli.options import (
@@ -61,14 +62,17 @@ def command(
     if elsewhere or (engine_args.vram and (not machine.gpu or machine.gpu.problem)):
         machine = imagined_machine(machine, engine_args)
 
+    base, adapter = base_and_adapter(model, engine_args.lora)
+
     def plan_for(checkpoint: Checkpoint) -> Plan:
+        checkpoint = with_adapter(checkpoint, adapter)
         if max_sequences or request_ram:
             return plan_with_requests(build_model(checkpoint), machine, engine_args, settings)[0]
         return make_plan(build_model(checkpoint), machine, engine_args)
 
-    name = hub_name(model)
+    name = hub_name(base)
     if name is None:
-        return _show(plan_for, open_checkpoint(model), as_json)
+        return _show(plan_for, open_checkpoint(base), as_json)
     from headrace.checkpoint.hub.model import HubModel  # its client is slow to import
     from headrace.cli.plan_choices import show_choices
 

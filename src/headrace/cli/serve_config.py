@@ -74,6 +74,9 @@ def _model(table: dict[str, Any], folder: Path, defaults: ModelArgs) -> ModelArg
     if entry.thinking is not None:
         settings = replace(settings, thinking=entry.thinking)
     beside = folder / os.path.expanduser(entry.model)
+    if lora := (entry.model_extra or {}).get("lora"):
+        adapter = folder / os.path.expanduser(str(lora))
+        engine_args = replace(engine_args, lora=str(adapter if os.path.exists(adapter) else lora))
     template = entry.chat_template and folder / os.path.expanduser(entry.chat_template)
     return ModelArgs(
         str(beside) if os.path.exists(beside) else entry.model,

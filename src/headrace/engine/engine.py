@@ -209,6 +209,11 @@ class Engine:
             raise
 
     def _accept(self, request: Request, listener: Listener, in_step: bool) -> RequestState:
+        if not (self.model.generates or request.pools):
+            raise RequestError(
+                "This is an embedding model or a reranker, which cannot generate text. Use "
+                "/v1/embeddings, /v1/rerank, LLM.embed or LLM.rerank."
+            )
         self.require_room(len(request.prompt))
         prompt = self._token_ids(request.prompt, "The prompt")
         if not prompt:

@@ -8,6 +8,8 @@ from typing import Any
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.protocol import HostBackend
 from headrace.checkpoint import Checkpoint
+from headrace.checkpoint.adapted import with_adapter
+from headrace.checkpoint.locate import find_adapter
 from headrace.engine.cache.disk import DiskCache
 from headrace.engine.cache.files import CacheFolder
 from headrace.engine.engine import Engine
@@ -35,6 +37,7 @@ def load(
 
     If the context will not hold `prompt_tokens`, nothing is loaded.
     """
+    checkpoint = with_adapter(checkpoint, find_adapter(engine_args.lora))
     model = build_model(checkpoint)
     machine = probe_machine(engine_args)
     plan = make_plan(model, machine, engine_args)

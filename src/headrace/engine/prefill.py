@@ -103,7 +103,7 @@ class PrefillJob:
 
     def _score(self, prefill: Prefill, head: Trace, chunk: Span) -> Iterator[None]:
         generation, request = self.generation, self.generation.request
-        at_once = max(1, _LOGITS_AT_ONCE // self._runner.model.vocabulary_size)
+        at_once = max(1, _LOGITS_AT_ONCE // head.outputs[0].width)
         first = max(generation.scored, chunk.start)
         for start, end in cut(first, max(first, chunk.end), at_once):
             logits = prefill.logits(head, start, end)

@@ -114,6 +114,7 @@ class Request:
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     keep_logits: bool = False  # put each step's raw logits on its `Token`
     keep_prompt_logits: bool = False
+    pools: bool = False  # wants only its outputs, so a model that cannot generate will do
     forced: Sequence[int] = ()  # continue with these tokens, whatever is drawn
     snapshots: Sequence[int] = ()  # prefix lengths at which later prompts may diverge
     reuse: bool = True  # read and fill the prefix cache

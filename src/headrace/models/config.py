@@ -17,6 +17,7 @@ NEUTRAL: Allowed = {
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
     "use_bidirectional_attention": (False,),
+    "is_causal": (True,),
     "attention.sliding_window": (0,),
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
@@ -34,7 +35,7 @@ HARMLESS = re.compile(
     | label2id | return_dict | router_(aux_loss_coef|jitter_noise) | output_router_logits
     | .*_token_(id|index) | (vision|audio|quantization)_config | mm_tokens_per_image | vision\..*
     | vocab_size | .*intermediate_size | num_(local_)?experts | .*feed_forward_length
-    | expert_count | attention\.value_length | pooling_type""",
+    | expert_count | attention\.value_length | pooling_type | classifier\.output_labels""",
     re.VERBOSE,
 )
 

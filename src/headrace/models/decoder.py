@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from headrace.checkpoint.container import Checkpoint
+from headrace.checkpoint.pooling import read_pooling
 from headrace.errors import ModelError
 from headrace.layers.ops import Embedding, Linear, RMSNorm
 from headrace.layers.values import Value
@@ -15,6 +16,7 @@ from headrace.models.model import MTP, Model
 
 LAYERS = Key("num_hidden_layers", "block_count")
 MTP_LAYERS = Key("mtp_num_hidden_layers", "nextn_predict_layers")
+LM_HEAD = Name("output", "lm_head")
 
 
 class Decoder(ABC):
@@ -32,6 +34,7 @@ class Decoder(ABC):
         self.is_gguf = checkpoint.is_gguf
         self.config = ModelConfig.of(checkpoint, architecture, self.defaults)
         self.weights = WeightLoader(checkpoint)
+        self.pooling = read_pooling(checkpoint)
         self.hidden = self.config.count(Key("hidden_size", "embedding_length"))
         epsilon = Key("rms_norm_eps", "attention.layer_norm_rms_epsilon")
         self.epsilon = self.config.number(epsilon, 1e-6)
@@ -56,11 +59,11 @@ class Decoder(ABC):
         return self.norm(self.weights, Name("output_norm", "norm"))(h)
 
     def lm_head(self) -> Linear:
-        name = Name("output", "lm_head")
         may_tie = self.config.get(Key("tie_word_embeddings")) or self.is_gguf
-        if may_tie and not self.weights.has(name.dot("weight")):
+        if may_tie and not self.weights.has(LM_HEAD.dot("weight")):
+            self.weights.modules[self.table] = LM_HEAD
             return Linear(self.table)
-        return self.weights.linear(name, self.table.shape[0], self.hidden)
+        return self.weights.linear(LM_HEAD, self.table.shape[0], self.hidden)
 
     def head(self, x: Value) -> Value:
         return self.lm_head()(x)
@@ -79,16 +82,30 @@ class Decoder(ABC):
             streams.append(self.layer(self.weights.layer(index), streams[-1]))
         normalised = self.final_norm(streams[-1])
         context = self.config.count(Key("max_position_embeddings", "context_length"))
-        model = Model(
-            self.architecture, context, tuple(streams[1:]), self.head(normalised), self.is_gguf
-        )
-        try:
-            model = replace(model, mtp=self.mtp(normalised))
-        except ModelError as error:  # the model's own answers do not depend on the block
-            model = replace(model, mtp_problem=f"The MTP block cannot be used. {error}")
+        model = Model(self.architecture, context, tuple(streams[1:]), normalised, self.is_gguf)
+        model = replace(model, pooling=self.pooling)
+        model = self._with_head(model) if model.generates else self._without_head(model)
         notes = self.config.account_for_unread(self.fixed, self.ignored)
         self.weights.refuse_leftovers()
         return replace(model, notes=tuple(notes))
+
+    def _with_head(self, model: Model) -> Model:
+        normalised = model.logits
+        model = replace(model, logits=self.head(normalised))
+        try:
+            return replace(model, mtp=self.mtp(normalised))
+        except ModelError as error:  # the model's own answers do not depend on the block
+            return replace(model, mtp_problem=f"The MTP block cannot be used. {error}")
+
+    def _without_head(self, model: Model) -> Model:
+        if self.weights.has(LM_HEAD.dot("weight")):
+            self.weights.take(LM_HEAD.dot("weight"), None, self.hidden)
+        if not (self.pooling and self.pooling.task == "rerank"):
+            return model
+        # llama.cpp's converter writes the rows of "yes" and "no"; transformers' has one label.
+        rows = 2 if self.is_gguf else 1
+        classifier = self.weights.take(Name("cls.output", "score").dot("weight"), rows, self.hidden)
+        return replace(model, classifier=classifier)
 
     def _count_layers(self) -> int:
         depth, extra = self.config.count(LAYERS), self.config.count(MTP_LAYERS, 0, least=0)

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple, Self
 
 from headrace.checkpoint.container import Checkpoint
@@ -43,6 +44,8 @@ class WeightLoader:
         self.is_gguf = checkpoint.is_gguf
         self.index = 0  # of the layer
         self._checkpoint = checkpoint
+        self.modules: dict[Tensor, Name] = {}  # the linear layers' matrices, for an adapter
+        self._scope = Name()
         self._unused = {*checkpoint.tensors, *checkpoint.unreadable}
         self._prefixes = [""] if self.is_gguf else self._language_model_prefixes()
 
@@ -54,6 +57,7 @@ class WeightLoader:
 
     def within(self, name: Name) -> Self:
         scoped = copy.copy(self)
+        scoped._scope = self._scoped(name)
         if self._spellings(name):
             scoped._prefixes = [f"{whole}." for whole in self._names(name)]
         return scoped
@@ -85,6 +89,7 @@ class WeightLoader:
     ) -> Linear:
         """GGUF has no setting for biases, so there one is also taken wherever it exists."""
         weight = self.take(name.dot("weight"), rows, columns)
+        self.modules[weight] = self._scoped(name)
         if bias or (self.is_gguf and self.has(name.dot("bias"))):
             return Linear(weight, self.plain(name.dot("bias"), weight.shape[0]))
         return Linear(weight)
@@ -96,7 +101,10 @@ class WeightLoader:
         if not self.has(fused.dot("weight")):
             return [self.linear(name, count, columns, bias) for name, count in rows.items()]
         whole, counts = self.linear(fused, sum(rows.values()), columns, bias), [*rows.values()]
-        return [_rows_of(whole, sum(counts[:i]), count) for i, count in enumerate(counts)]
+        parts = [_rows_of(whole, sum(counts[:i]), count) for i, count in enumerate(counts)]
+        for part, name in zip(parts, rows, strict=True):
+            self.modules[part.weight] = self._scoped(name)
+        return parts
 
     def ignore_layers_from(self, first: int) -> None:
         """Some files number an MTP block on from the model's own layers."""
@@ -127,6 +135,14 @@ class WeightLoader:
         own = [name for name in tables if not UNUSED_BY_THE_TEXT_MODEL.fullmatch(name)]
         parts = min(own, key=len, default=f"model.{EMBEDDING}").split(".")[:-2][:16]
         return ["".join(f"{part}." for part in parts[:n]) for n in range(len(parts), -1, -1)]
+
+    def _scoped(self, name: Name) -> Name:
+        """From the language model down, in both containers."""
+        wholes = (
+            product(*(own.split("|") for own in pair))
+            for pair in zip(self._scope, name, strict=True)
+        )
+        return Name(*("|".join(".".join(filter(None, one)) for one in each) for each in wholes))
 
     def _exists(self, name: str) -> bool:
         return name in self._checkpoint.tensors or name in self._checkpoint.unreadable

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from headrace.checkpoint.pooling import Pooling
+from headrace.checkpoint.tensor import Tensor
+from headrace.layers.ops import Embedding
 from headrace.layers.trace import Stage, Trace
 from headrace.layers.values import Value
 
@@ -22,10 +25,12 @@ class Model:
     architecture: str
     trained_context: int
     streams: tuple[Value, ...]  # each layer's output
-    logits: Value
+    logits: Value  # or, in a model that cannot generate, what a head would read
     is_gguf: bool = True
     mtp: MTP | None = None
     mtp_problem: str = "This model has no MTP block."
+    pooling: Pooling | None = None
+    classifier: Tensor | None = None  # a reranker's few rows, which the host applies
     notes: tuple[str, ...] = ()  # for the user
     _stages: dict[tuple[int, int, bool], Stage] = field(default_factory=dict, repr=False)
 
@@ -40,8 +45,16 @@ class Model:
         return tuple(map(Trace.between, (None, *self.streams), self.streams))
 
     @property
+    def generates(self) -> bool:
+        return self.pooling is None or bool(self.pooling.labels)
+
+    @cached_property
     def vocabulary_size(self) -> int:
-        return self.logits.width
+        if self.generates:
+            return self.logits.width
+        embedding = self.layers[0].lookups[0].op
+        assert isinstance(embedding, Embedding)
+        return embedding.table.shape[0]
 
     def stages(self, host_layers: int | None = None, *, mtp: bool = False) -> tuple[Stage, Stage]:
         """The host's and the GPU's; either may be empty. None gives the host every layer."""

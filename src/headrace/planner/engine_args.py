@@ -31,6 +31,7 @@ class EngineArgs:
     speculate: Speculation = "off"
     graph_dedup: GraphDedup = "off"
     trace: Path | None = None  # where to record the routing
+    lora: str | None = None  # an adapter's path or hub id
     spare_states: int | None = None  # slots for snapshots; fewer when memory is short
     prompt_cache: Path | None = None  # a folder in which prompts outlive the process
     prompt_cache_size: int = PROMPT_CACHE_SIZE

@@ -1,5 +1,6 @@
 """Refusing a hub model from its headers, before its weights are downloaded."""
 
+from functools import partial
 from pathlib import Path
 
 from headrace.checkpoint import Checkpoint, open_checkpoint
@@ -15,4 +16,5 @@ def require_runnable(checkpoint: Checkpoint, engine_args: EngineArgs) -> None:
 
 def open_to_run(model: str | Path, engine_args: EngineArgs) -> Checkpoint:
     """As `open_checkpoint`, but only a model that can run with these arguments is downloaded."""
-    return open_checkpoint(model, lambda headers: require_runnable(headers, engine_args))
+    check = partial(require_runnable, engine_args=engine_args)
+    return open_checkpoint(model, check, engine_args.lora)

@@ -7,10 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from headrace.server import information
+from headrace.server import embeddings, information
 from headrace.server.anthropic import messages
 from headrace.server.catalog import Catalog
-from headrace.server.endpoints import Computing, Generating
+from headrace.server.endpoints import Computing, Generating, Pooling
 from headrace.server.http.errors import ApiError
 from headrace.server.http.guard import caller_of
 from headrace.server.http.listening import HttpServer
@@ -43,7 +43,13 @@ _COMPUTING = {
     "/detokenize": information.detokenize,
     "/apply-template": apply_template,
 }
-MODEL_PATHS = (*_GENERATING, *_COMPUTING)  # which need the model in memory
+_POOLING = {
+    **with_and_without_v1({"/embeddings": embeddings.embeddings, "/rerank": embeddings.rerank}),
+    "/v2/rerank": embeddings.rerank,
+    "/api/embed": embeddings.ollama_embed,
+    "/api/embeddings": embeddings.ollama_embeddings,
+}
+MODEL_PATHS = (*_GENERATING, *_COMPUTING, *_POOLING)  # which need the model in memory
 
 
 def http_server(service: Service) -> HttpServer:
@@ -64,6 +70,7 @@ def create_app(service: Service) -> ASGIApp:
     posts: dict[str, ASGIApp] = {
         **{path: Generating(service, *route) for path, route in _GENERATING.items()},
         **{path: Computing(service, compute) for path, compute in _COMPUTING.items()},
+        **{path: Pooling(service, translate) for path, translate in _POOLING.items()},
     }
     state = reporting(lambda _: page_state(service))
     gets = {"/health": health, "/ui/state": state, "/metrics": metrics}

@@ -51,6 +51,8 @@ class ModelCard:
     ram: int  # as planned
     vram: int
     template: str | None
+    generates: bool
+    embeds: bool
     thinks: bool  # can
     thinking: bool | None  # does, for a request that does not say; None leaves it to the template
     infills: bool
@@ -74,6 +76,8 @@ class ModelCard:
             ram=plan.ram.planned if plan else 0,
             vram=plan.vram.planned if plan and plan.vram else 0,
             template=text.template,
+            generates=model.generates,
+            embeds=bool(model.pooling and model.pooling.task == "embed"),
             thinks=thinks,
             thinking=processor.thinking,
             infills=fim_markers(text.tokenizer) is not None,

@@ -4,20 +4,25 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from headrace.arrays import Floats
 from headrace.errors import HeadraceError
 from headrace.frontend.choice import Choice
 from headrace.frontend.events import Scored
 from headrace.frontend.job import Job
+from headrace.frontend.pooling import PoolingJob
+from headrace.frontend.pooling_run import pooling_steps
 from headrace.server.allowance import Lease
 from headrace.server.fields import BOOKKEEPING, Generation
 from headrace.server.http.bodies import parse_object, read_body, weigh
@@ -28,6 +33,7 @@ from headrace.server.http.replies import (
     Writer,
     dumps,
     error_response,
+    send_json,
     send_stream,
     send_whole,
 )
@@ -46,6 +52,7 @@ _REQUEST_BYTES = 2 * WRITE_BYTES  # its connection, tasks and unsent text
 _TOKEN_BYTES = 48  # an id in a list
 _CHOICE_BYTES, _CHOICE_TOKEN_BYTES = 8192, 24  # its parser; the engine's copies of its prompt
 _CONSTRAINT_BYTES = 65_536
+_WRITTEN_NUMBER_BYTES = 96  # of the one vector that is being written as JSON
 _TEXT_COPIES = 3  # that rendering a prompt holds at once
 
 
@@ -57,6 +64,7 @@ class Exchange:
         self.lease = held.enter_context(Lease(service.allowance.requests))
         self.interruption: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
         self.run: Run | None = None
+        self.outcome = "answered"  # for the log, if it has no run
         self.kept_bytes = 0  # what may live on of the parsed body
         service.interruptions.add(self.interruption)
         held.callback(service.interruptions.discard, self.interruption)
@@ -66,10 +74,10 @@ class Exchange:
         service = self.service
         self.lease.resize(_REQUEST_BYTES)
         reading = read_body(self.request, self.lease, service.settings.upload_seconds)
-        body = await self._unless_interrupted(asyncio.create_task(reading))
+        body = await self.unless_interrupted(asyncio.create_task(reading))
         self.held.callback(asyncio.create_task(self._watch()).cancel)
         working = service.threads.submit(self._parse_for, work, body, token_bytes)
-        return await self._unless_interrupted(asyncio.wrap_future(working))
+        return await self.unless_interrupted(asyncio.wrap_future(working))
 
     def _parse_for(self, work: Callable[[Json], T], body: bytearray, token_bytes: int) -> T:
         room, most_characters = (
@@ -89,7 +97,7 @@ class Exchange:
             refusal = replace(refusal)
         raise refusal
 
-    async def _unless_interrupted(self, work: asyncio.Future[T]) -> T:
+    async def unless_interrupted(self, work: asyncio.Future[T]) -> T:
         try:
             either: list[asyncio.Future[Any]] = [work, self.interruption]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -129,7 +137,7 @@ class _Endpoint(ABC):
                 await error_response(refusal, scope["path"])(scope, receive, send)
             if exchange.run:
                 self._service.metrics.observe(exchange.run)
-            summary = _summary(exchange.run, refusal)
+            summary = _summary(exchange, refusal)
             logger.info("%s %s: %s", scope["path"], self._service.name, summary)
 
     @abstractmethod
@@ -153,6 +161,33 @@ class Computing(_Endpoint):
         request = exchange.request
         response = Response(answer, media_type="application/json")
         await response(request.scope, request.receive, exchange.send)
+
+
+class Pooling(_Endpoint):
+    """A route that reads prompts, and answers with a few numbers for each."""
+
+    def __init__(
+        self,
+        service: Service,
+        translate: Callable[[Service, Json], tuple[PoolingJob, Callable[[Floats], Json]]],
+    ) -> None:
+        super().__init__(service)
+        self._translate = translate
+
+    async def _answer(self, exchange: Exchange) -> None:
+        service, held = self._service, exchange.held
+        job, answer = await exchange.prepare(partial(self._translate, service))
+        queued = (_TOKEN_BYTES + _CHOICE_TOKEN_BYTES) * job.tokens
+        exchange.lease.resize(_REQUEST_BYTES + exchange.kept_bytes + queued)
+        numbers = 4 * len(job.prompts) + _WRITTEN_NUMBER_BYTES
+        held.enter_context(Lease(service.allowance.replies)).resize(numbers * job.width)
+        results = np.empty((len(job.prompts), job.width), np.float32)
+        salt = caller_of(exchange.request.scope) or ""
+        with closing(pooling_steps(service.engine, job, results, salt, shed_load=True)) as steps:
+            for step in steps:
+                await exchange.unless_interrupted(asyncio.wrap_future(step))
+        exchange.outcome = f"{job.tokens} tokens in {len(job.prompts)} inputs; answered"
+        await send_json(exchange.send, answer(results))
 
 
 class Generating(_Endpoint, Generic[Body]):
@@ -208,10 +243,11 @@ async def _log_progress(run: Run) -> None:
             logger.info("reading %d prompt tokens: %.0f%%", read.prompt_tokens, 100 * read.fraction)
 
 
-def _summary(run: Run | None, refusal: ApiError | None) -> str:
+def _summary(exchange: Exchange, refusal: ApiError | None) -> str:
     """With none of the client's text, which an error's message may quote."""
+    run = exchange.run
     error = refusal or (run.failure if run else None)
-    ending = "answered"
+    ending = exchange.outcome
     if error:
         ending = (
             error.message if error.status >= 499 else f"{error.status} {error.code or 'refused'}"

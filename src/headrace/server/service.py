@@ -8,6 +8,7 @@ from functools import cached_property
 
 from headrace.engine import Engine
 from headrace.frontend.choice import Choice
+from headrace.frontend.pooling import Pooler
 from headrace.frontend.processor import Processor
 from headrace.platform.processors import usable_processors
 from headrace.server.allowance import Allowance
@@ -51,6 +52,7 @@ class Service:
         text.grammar_bytes = self.allowance.grammar_bytes
         # Counting, and a request's prompts together, may pass the context as far as memory allows.
         self.most_tokens = max(engine.context, self.allowance.preparing.nbytes // 192)
+        self.pooler = Pooler(engine.model, self.processor, self.most_tokens)
         self.conversations = Store(self.allowance.stored_bytes)
         self.metrics = Metrics(engine, self.allowance)
         self.threads = ThreadPoolExecutor(PREPARING_THREADS, "headrace-prepare")

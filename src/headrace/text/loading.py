@@ -31,6 +31,8 @@ def load_text(checkpoint: Checkpoint, chat_template: str | Path | None = None) -
         given = _usable({"default": read_text(Path(chat_template).expanduser(), RequestError)})
         if not given:
             raise RequestError(f"The chat template {chat_template} is empty; give a Jinja file.")
+    elif (adapter := checkpoint.adapter) and not adapter.is_gguf:  # it was trained with its own
+        given = _folder_templates(adapter.path, _object(adapter.path / "tokenizer_config.json"))
     if checkpoint.folder is None:
         return _from_gguf(checkpoint.metadata, given)
     return _from_folder(checkpoint.folder, given)
@@ -43,7 +45,13 @@ def _from_gguf(metadata: Mapping[str, Any], given: Mapping[str, str]) -> TextKit
     key = "tokenizer.chat_template"
     own = {"default": metadata.get(key), "tool_use": metadata.get(f"{key}.tool_use")}
     templates = given or _usable(own)
-    build = partial(tokenizer_from_gguf, metadata, "\n".join(templates.values()))
+
+    def build() -> Tokenizer:
+        tokenizer = tokenizer_from_gguf(metadata, "\n".join(templates.values()))
+        if metadata.get("tokenizer.ggml.add_eos_token"):
+            tokenizer.appended = next(iter(ids("eos_token_id")), None)
+        return tokenizer
+
     return TextKit(
         build if "tokenizer.ggml.tokens" in metadata else None,
         templates.get("default"),
@@ -138,7 +146,9 @@ def _from_json(folder: Path, settings: Mapping[str, Any]) -> Tokenizer:
             }
             missing[text] = tokenizers.AddedToken(text, **flags)
     backend.add_tokens(list(missing.values()))
-    return Tokenizer(backend, framed.ids[0] if framed.special_tokens_mask[:1] == [1] else None)
+    tokenizer = Tokenizer(backend, framed.ids[0] if framed.special_tokens_mask[:1] == [1] else None)
+    tokenizer.appended = framed.ids[-1] if framed.special_tokens_mask[-1:] == [1] else None
+    return tokenizer
 
 
 def _object(path: Path) -> dict[str, Any]:

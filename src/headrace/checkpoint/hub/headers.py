@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from headrace.checkpoint.adapter import ADAPTER_CONFIG
 from headrace.checkpoint.gguf_files import shard_names
 from headrace.checkpoint.gguf_header import holds_header, read_gguf_header
 from headrace.checkpoint.hub.remote import Repository
 from headrace.checkpoint.hub.selection import weight_files
+from headrace.checkpoint.pooling import POOLING_FILES
 from headrace.checkpoint.safetensors_files import CONFIG, INDEX, MAX_INDEX_BYTES
 from headrace.checkpoint.safetensors_header import MAX_HEADER_BYTES
 from headrace.sizes import KIB
@@ -31,7 +33,10 @@ class HeaderFetcher:
         if gguf:
             files, fetch_one = shard_names(gguf), self._gguf
         else:
-            for file in self._repository.files.keys() & {CONFIG, INDEX}:
+            listed = self._repository.files.keys()
+            settings = {CONFIG, INDEX, ADAPTER_CONFIG, *filter(POOLING_FILES.fullmatch, listed)}
+            for file in listed & settings:
+                (folder / file).parent.mkdir(exist_ok=True)
                 (folder / file).write_bytes(self._repository.read(file, 0, MAX_INDEX_BYTES + 1))
             files, fetch_one = weight_files(folder, self._repository.files), self._safetensors
         for file in files:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from headrace.checkpoint.adapted import open_folder
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import DOWNLOAD_AGAIN
 from headrace.checkpoint.gguf_files import open_gguf, shard_names
@@ -15,7 +16,6 @@ from headrace.checkpoint.hub.headers import HeaderFetcher
 from headrace.checkpoint.hub.names import HubName
 from headrace.checkpoint.hub.remote import Repository, explained, list_repository
 from headrace.checkpoint.hub.selection import choose_gguf, has_safetensors, quantisations
-from headrace.checkpoint.safetensors_files import open_safetensors
 from headrace.errors import ModelError
 
 Check = Callable[[Checkpoint], None]
@@ -98,4 +98,4 @@ class HubModel:
 
 
 def _open(path: Path, name: HubName) -> Checkpoint:
-    return replace(open_safetensors(path) if path.is_dir() else open_gguf(path), name=str(name))
+    return replace(open_folder(path) if path.is_dir() else open_gguf(path), name=str(name))

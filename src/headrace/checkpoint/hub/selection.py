@@ -4,14 +4,14 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from headrace.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from headrace.checkpoint.gguf_files import gguf_models, model_stem, shard_names
 from headrace.checkpoint.hub.names import HubName
+from headrace.checkpoint.pooling import POOLING_FILES
 from headrace.checkpoint.safetensors_files import (
-    ADAPTER_CONFIG,
     CONFIG,
     INDEX,
     WEIGHTS,
-    adapter_refusal,
     read_index,
 )
 from headrace.errors import ModelError
@@ -21,7 +21,9 @@ SMALL_FILES = (
     CONFIG, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json", "tokenizer.json", INDEX,
 )  # fmt: skip
-_RARE_SMALL_FILE = re.compile(r"added_tokens\.json|additional_chat_templates/[^/]+\.jinja")
+_RARE_SMALL_FILE = re.compile(
+    r"added_tokens\.json|additional_chat_templates/[^/]+\.jinja|adapter_config\.json"
+)
 _LABEL = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*))$", re.IGNORECASE
 )
@@ -33,12 +35,14 @@ def has_safetensors(files: Collection[str]) -> bool:
 
 def small_files(files: Collection[str]) -> list[str]:
     """The settings, tokenizer and templates of a safetensors model."""
-    return [file for file in files if file in SMALL_FILES or _RARE_SMALL_FILE.fullmatch(file)]
+    rare = _RARE_SMALL_FILE, POOLING_FILES
+    return [f for f in files if f in SMALL_FILES or any(kind.fullmatch(f) for kind in rare)]
 
 
 def weight_files(folder: Path, files: Collection[str]) -> list[str]:
     """`folder` holds the index, if the repository has one."""
-    return sorted(set(read_index(folder, WEIGHTS in files).values())) or [WEIGHTS]
+    own = sorted(set(read_index(folder, WEIGHTS in files).values())) or [WEIGHTS]
+    return [*own, ADAPTER_WEIGHTS] if ADAPTER_CONFIG in files and ADAPTER_WEIGHTS in files else own
 
 
 def quantisations(files: Collection[str]) -> dict[str, str]:
@@ -60,10 +64,12 @@ def exact_gguf(files: Collection[str], quant: str) -> str | None:
 
 def choose_gguf(name: HubName, files: Collection[str]) -> str | None:
     """The model's first file, or None for a safetensors model."""
-    if not name.quant and ADAPTER_CONFIG in files:
-        raise adapter_refusal(name.repo)
     if not name.quant and has_safetensors(files):
         return None
+    if not name.quant and ADAPTER_CONFIG in files:
+        raise ModelError(
+            f"{name.repo} is a LoRA adapter. Name its base model, and add --lora {name.repo}."
+        )
     if name.quant and (file := exact_gguf(files, name.quant)):
         return file
     models = quantisations(files)

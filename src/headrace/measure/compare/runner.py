@@ -59,6 +59,8 @@ def run_comparison(
 
         def make_run(slot: Slot) -> tuple[CompareRun, str]:
             arm_args = with_room(engine_args[slot.arm], plan.cases)
+            if checkpoint.adapter and not arm_args.lora:
+                arm_args = replace(arm_args, lora=str(checkpoint.adapter.path))
             job = Job(model, arm_args, cases, (plan.warm_up, tokens.warm_up))
             if slot.stage == "check":
                 save, compare = (logits, None) if slot.arm == "A" else (None, logits)

@@ -13,8 +13,7 @@ _FOR_EVER = timedelta(days=100 * 365).total_seconds()
 
 _MANAGING = "choose models with `headrace pull`, `headrace rm` and `headrace serve`"
 REFUSED_ROUTES = {
-    **dict.fromkeys(("/api/embed", "/api/embeddings"), "this server has no embeddings"),
-    **{f"/api/{verb}": _MANAGING for verb in ("pull", "push", "create", "copy", "delete")},
+    f"/api/{verb}": _MANAGING for verb in ("pull", "push", "create", "copy", "delete")
 }
 
 
@@ -38,11 +37,13 @@ def running(catalog: Catalog) -> Json:
 
 
 def show(card: ModelCard) -> Json:
-    able = {"tools": card.template, "thinking": card.thinks, "insert": card.infills}
+    able = {"embedding": card.embeds, "completion": card.generates}
+    if card.generates:
+        able |= {"tools": bool(card.template), "thinking": card.thinks, "insert": card.infills}
     return _entry(card) | {
         "template": card.template or "",
         "parameters": f"num_ctx {card.context}",
-        "capabilities": ["completion", *(name for name, present in able.items() if present)],
+        "capabilities": [name for name, present in able.items() if present],
         "model_info": {
             "general.architecture": card.architecture,
             "general.basename": card.name,

@@ -133,6 +133,13 @@ class ChatTemplate:
             markers=(*self.format.markers, *unparsed),
         )
 
+    def verbatim(
+        self, messages: Sequence[Message], options: Mapping[str, Any], limit: int
+    ) -> list[int]:
+        """For a template with roles of its own, as a reranker has. Nothing is made up for."""
+        guarded = map_strings(self._tokenizer.guard, list(messages))
+        return self._tokenizer.encode_guarded(self._template.render(guarded, options), limit)
+
     def _adapt(
         self, conversation: list[Message], unlisted_tools: Sequence[Mapping[str, Any]]
     ) -> list[Message]:

@@ -58,6 +58,7 @@ class Tokenizer:
         """`bos` starts raw prompts; leave it out for models that want none."""
         added = backend.get_added_tokens_decoder()
         self.bos = bos
+        self.appended: int | None = None  # the token that ends an embedding model's input
         self.size: int = max(
             backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1
         )
@@ -107,7 +108,7 @@ class Tokenizer:
     def encode_guarded(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenize trusted text, such as a template's, that has guarded text inside."""
         ids: list[int] = []
-        for run, last in encode_in_pieces(self._encode, text, "\n" if self.adds_space else ""):
+        for run, last in self._runs(text):
             ids += run
             if limit is not None and len(ids) > limit:
                 raise PromptTooLongError(str(len(ids)) if last else f"over {len(ids)}", limit)
@@ -116,9 +117,16 @@ class Tokenizer:
     def encode(self, text: str, add_special: bool = True, limit: int | None = None) -> list[int]:
         """Tokenize a raw prompt, in which control-token spellings are control tokens."""
         ids = self.encode_guarded(_escape(text), limit)
-        if add_special and self.bos is not None and ids[:1] != [self.bos]:
-            ids.insert(0, self.bos)
-        return ids
+        return self._begun(ids) if add_special else ids
+
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """The first `count` tokens of a raw prompt, without the cost of the rest."""
+        ids: list[int] = []
+        for run, _ in self._runs(_escape(text)):
+            ids += run
+            if len(ids) >= count:
+                break
+        return self._begun(ids)[:count]
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the unused rows that pad a model's vocabulary."""
@@ -140,6 +148,14 @@ class Tokenizer:
 
     def controls_in(self, texts: Iterable[str]) -> set[int]:
         return {self.controls[name] for text in texts for name in self._names.findall(text)}
+
+    def _begun(self, ids: list[int]) -> list[int]:
+        if self.bos is not None and ids[:1] != [self.bos]:
+            ids.insert(0, self.bos)
+        return ids
+
+    def _runs(self, text: str) -> Iterable[tuple[list[int], bool]]:
+        return encode_in_pieces(self._encode, text, "\n" if self.adds_space else "")
 
     def _encode(self, text: str) -> list[int]:
         # Only the batch form releases the GIL, which the engine's thread needs meanwhile.

@@ -7,6 +7,7 @@ Whatever takes memory asks a `Ledger`. The planner gives it one that only counts
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -143,6 +144,6 @@ def _groups(wanted: Sequence[tuple[int, Extent]]) -> Iterator[list[tuple[int, Ex
             if nbytes > room:
                 yield group
                 group, room = [], READ_BYTES
-            group.append((address + at, Extent(extent.path, extent.offset + at, nbytes)))
+            group.append((address + at, replace(extent, offset=extent.offset + at, nbytes=nbytes)))
             room -= nbytes
     yield group
