@@ -103,6 +103,7 @@ struct QuantKernels {
 
 // One key/value head's share of a page: keys as [head_dim][token], then values as
 // [token][value_stride], then, when they are 8-bit, a key scale and a value scale per token.
+// A latent cache has no keys apart: its values, of head_dim, are also the start of each key.
 struct PageLayout {
   int head_dim;
   int value_stride;
@@ -111,6 +112,7 @@ struct PageLayout {
   size_t scales_offset;
   size_t head_bytes;
   size_t page_bytes;
+  int latent_width = 0;  // of a token's value and the rest of its key; 0 for other caches
 };
 
 struct Query {

@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "embedding.h"
 #include "gated_delta.h"
+#include "latent_attention.h"
 #include "moe.h"
 #include "sampler.h"
 #include "variants.h"
@@ -213,6 +214,27 @@ void bind_mixers(nb::module_& module) {
       .def("run", advance, WithoutGil());
 }
 
+void bind_latent_attention(nb::module_& module) {
+  nb::class_<HeadMatrices>(module, "HeadMatrices").def(nb::init<Matrix, int, int, int, bool>());
+  const auto make = [](LatentAttention* self, const HeadMatrices& absorb,
+                       const HeadMatrices& expand, const RMSNorm& norm,
+                       std::vector<double> frequencies, bool interleaved, float rope_gain,
+                       float score_scale, bool eight_bit, Memory pages) {
+    new (self)
+        LatentAttention({absorb, expand, norm, frequencies, interleaved, rope_gain, score_scale},
+                        eight_bit, buffer(pages));
+  };
+  const auto attend = [](LatentAttention& self, Runner& runner, const Spans& spans,
+                         const Inputs& queries, const Inputs& compressed, const Outputs& absorbed,
+                         const Outputs& out) {
+    self.attend(runner, spans, table(queries), table(compressed), table(absorbed), table(out));
+  };
+  nb::class_<LatentAttention>(module, "LatentAttention")
+      .def("__init__", make, "absorb"_a, "expand"_a, "norm"_a, "frequencies"_a, "interleaved"_a,
+           "rope_gain"_a, "score_scale"_a, "eight_bit"_a, "pages"_a)
+      .def("run", attend, WithoutGil());
+}
+
 void bind_experts(nb::module_& module) {
   const auto route = [](Dispatch& self, const MoE& moe, const Inputs& hidden, const RMSNorm* norm,
                         const Inputs& router_inputs, const RMSNorm* router_norm,
@@ -269,5 +291,6 @@ NB_MODULE(_kernels, module) {
   bind_weights(module);
   bind_runner(module);
   bind_mixers(module);
+  bind_latent_attention(module);
   bind_experts(module);
 }

@@ -30,10 +30,12 @@ from headrace.platform.gpus import find_gpu
 
 CONTEXT = 320
 NARROW = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+DENSE = {"first_k_dense_replace": 2, "routed_scaling_factor": 1.0, "scoring_func": None}
 # Between them, every kind.
 MODELS = {
     "window": ("gemma3", {**NARROW, "sliding_window_pattern": 2}),
     "recurrent": ("qwen35", NARROW),
+    "latent": ("deepseek2", {**NARROW, "num_key_value_heads": 2, **DENSE}),
 }
 
 
@@ -119,7 +121,7 @@ def test_a_prefix_hit_and_rejected_drafts_give_the_logits_of_a_cold_run(tiny, de
     with load(open_checkpoint(tiny.gguf), engine_args) as engine:
         ask(engine, Request([*prompt[:220], *prompt[:90]], max_tokens=1, snapshots=[215]))
         answer = ask(engine, Request(prompt, max_tokens=len(reply), forced=reply, keep_logits=True))
-    assert answer.stats.cached_tokens == 215
+    assert answer.stats.cached_tokens == (220 if tiny.architecture == "deepseek2" else 215)
     assert 0 < answer.stats.accepted_tokens < answer.stats.drafted_tokens
     logits = np.array([token.logits for token in answer.tokens])
     assert np.abs(logits - expected).max() < 0.01 * np.abs(expected).max()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.families.deepseek import GLM, V2_LITE, expected_mtp_logits
 from support.forward import cpu_logits, logit_error, reference_logits
 from support.predictor import expected_predictor_logits, reference_predictor_logits
 from support.tiny_models import ARCHITECTURES, TinyModel, load_model, random_tokens
@@ -22,6 +23,7 @@ from headrace.checkpoint import open_checkpoint
 
 CONVERTER = os.environ.get("LLAMA_CPP_CONVERTER")
 PEER = os.environ.get("LLAMA_CPP_PYTHON")
+DONOR = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = random_tokens(80)
 pytestmark = [
     pytest.mark.slow,
@@ -32,7 +34,7 @@ pytestmark = [
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def tiny(request, tmp_path_factory):
     # The converter only takes tokenizers that it knows.
-    donor = open_checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
+    donor = open_checkpoint(DONOR)
     options = {"vocab_size": donor.config["vocab_size"]}
     if request.param.startswith("qwen35"):
         options |= {"mtp_num_hidden_layers": 1, "rope_parameters": {"mrope_section": [3, 3, 2]}}
@@ -44,6 +46,10 @@ def tiny(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def converted(tiny):
+    return convert(tiny)
+
+
+def convert(tiny):
     command = [sys.executable, CONVERTER, tiny.safetensors, "--outtype", "f32"]
     command += ["--outfile", tiny.directory / "converted.gguf", "--split-max-tensors", "20"]
     subprocess.run(command, check=True)
@@ -57,6 +63,22 @@ def test_converted_model_matches_transformers(tiny, converted):
     if tiny.architecture.startswith("qwen35"):
         guesses = reference_predictor_logits(model, TOKENS)
         assert logit_error(guesses, expected_predictor_logits(tiny, TOKENS)) < 5e-4
+
+
+@pytest.mark.parametrize("overrides", [GLM, V2_LITE], ids=["glm", "v2"])
+def test_deepseeks_relatives(tmp_path, overrides):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(open_checkpoint(DONOR).folder)
+    tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"], True)
+    tiny = TinyModel(tmp_path, "deepseek2", vocab_size=len(tokenizer), **overrides)
+    tokenizer.save_pretrained(tiny.safetensors)
+    model = load_model(convert(tiny))
+    assert model.notes == ()
+    assert logit_error(reference_logits(model, TOKENS), tiny.expected_logits(TOKENS)) < 5e-4
+    if overrides is GLM:
+        guesses = reference_predictor_logits(model, TOKENS)
+        assert logit_error(guesses, expected_mtp_logits(tiny, TOKENS)) < 5e-4
 
 
 @pytest.mark.skipif(not PEER, reason="LLAMA_CPP_PYTHON is not set")

@@ -7,6 +7,7 @@ import numpy as np
 
 from headrace.checkpoint.quant_types import QuantType
 from support import tiny_vocabulary
+from support.families import deepseek
 from support.random_tensors import FLOAT_ENCODINGS, encode_floats, random_bytes
 from support.tiny_weights import expert_count, head_dim, is_gemma, is_hybrid, norms_add_one
 
@@ -34,6 +35,8 @@ def converted_tensors(architecture, config, weights):
     ]
     names = gguf.get_tensor_name_map(family, depth + 1)
     tensors = {}
+    if deepseek.is_deepseek(config):
+        tensors, weights = deepseek.converted_weights(config, weights)
     for name, values in weights.items():
         values = _converted_values(config, name, values)
         source = name.replace("mtp.layers.0", f"model.layers.{depth}")
@@ -148,6 +151,8 @@ def add_settings(writer, config):
     }.items():
         if name in config:
             add(config[name])
+    if deepseek.is_deepseek(config):
+        deepseek.add_settings(writer, config)
 
 
 def write_gguf(path, architecture, config, tensors, quant_type=QuantType.F32, shards=1, edit=None):

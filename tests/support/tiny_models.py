@@ -23,7 +23,7 @@ from support.tiny_safetensors import encoded_entries, separate_experts, write_fo
 from support.tiny_weights import CONFIGS, tiny_config, tiny_weights
 
 ARCHITECTURES = tuple(CONFIGS)
-MOE_ARCHITECTURES = ("qwen35moe", "qwen3moe", "granitemoe", "mixtral")
+MOE_ARCHITECTURES = ("qwen35moe", "qwen3moe", "granitemoe", "mixtral", "deepseek2")
 MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 CONTAINERS = ("gguf", "safetensors")
 
@@ -76,7 +76,7 @@ class TinyModel:
 
     @cached_property
     def safetensors(self):
-        published_apart = self.architecture in ("qwen3moe", "mixtral")
+        published_apart = self.architecture in ("qwen3moe", "mixtral", "deepseek2")
         weights = self.separate_weights if published_apart else self.weights
         return self.write_safetensors(self.name, weights)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import decode
+from support.families import deepseek
 from support.random_tensors import encode_floats
 
 COMMON = {
@@ -71,6 +72,7 @@ CONFIGS = {
         "logits_scaling": 2.0,
         "tie_word_embeddings": True,
     },
+    "deepseek2": deepseek.V3,
     "qwen2": {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]},
     "mixtral": {
         "model_type": "mixtral",
@@ -238,9 +240,12 @@ def tiny_weights(config, seed=0):
     shape = config["vocab_size"], config["hidden_size"]
     multiplier = shape[1] ** 0.5 if is_gemma(config) else config.get("embedding_multiplier", 1)
     maker.add("model.embed_tokens.weight", shape, 1 / multiplier)
-    for index in range(config["num_hidden_layers"]):
-        recurrent = (index + 1) % config.get("full_attention_interval", 1) != 0
-        maker.layer(f"model.layers.{index}", recurrent)
+    if deepseek.is_deepseek(config):
+        deepseek.add_layers(maker)
+    else:
+        for index in range(config["num_hidden_layers"]):
+            recurrent = (index + 1) % config.get("full_attention_interval", 1) != 0
+            maker.layer(f"model.layers.{index}", recurrent)
     maker.norm("model.norm")
     if config["tie_word_embeddings"]:
         # With gains of one sign, a tied head would only ever repeat its input.

@@ -1,6 +1,7 @@
 // The inner loops of attention and of the gated delta rule.
 #pragma once
 
+#include "latent_scores.h"
 #include "simd.h"
 
 namespace headrace {
@@ -55,7 +56,9 @@ class PageAttention {
 
     UNROLLED for (int r = 0; r < ROWS; ++r) rows[r] = tile_.queries[first + r].values;
     const T* keys = reinterpret_cast<const T*>(head);
-    for (int token = 0; token < padded; token += WIDTH) {
+    const int latent_width = layout_.latent_width;
+    if (latent_width) score_latents<T>(layout_, head, rows, padded, scores);
+    for (int token = 0; token < padded && !latent_width; token += WIDTH) {
       Floats sums[ROWS][VECTORS] = {};
       add_outer_products(sums, rows, keys + token, PAGE_TOKENS, layout_.head_dim);
       UNROLLED for (int r = 0; r < ROWS; ++r) {
@@ -82,7 +85,7 @@ class PageAttention {
           sums[r][v] = load(results + r * stride + v * LANES) * kept[r];
         }
       }
-      add_outer_products(sums, rows, values + column, stride, tokens);
+      add_outer_products(sums, rows, values + column, latent_width ? latent_width : stride, tokens);
       UNROLLED for (int r = 0; r < ROWS; ++r) {
         UNROLLED for (int v = 0; v < VECTORS; ++v) {
           store(results + r * stride + v * LANES, sums[r][v]);
@@ -98,7 +101,7 @@ class PageAttention {
     Floats peaks = splat(peaks_[q]);
     for (int i = 0; i < count; i += LANES) {
       Floats x = load(scores + i);
-      if (SCALED) x *= load(scales + i);
+      if (SCALED && !layout_.latent_width) x *= load(scales + i);
       if (i + LANES > visible) x = lane_numbers() < visible - i ? x : splat(NEGATIVE_INFINITY);
       if (i < passed) x = lane_numbers() < passed - i ? splat(NEGATIVE_INFINITY) : x;
       store(scores + i, x);

@@ -4,6 +4,9 @@ A page is [keys or values, head, token, head_dim] in float16. With 8-bit keys an
 in int8, and then [keys or values, head, token] scales in float32. A window's slot is its ring's
 pages, where position p lies in page `p // PAGE_TOKENS % ring_pages`. A recurrent slot is its
 float32 arrays, one after another.
+
+A latent page is [token, the latent and then the rotary key]. Its 8-bit form has [key or latent,
+token] scales: only the latent is normalised, so the two can differ widely in size.
 """
 
 from collections.abc import Iterator
@@ -18,15 +21,15 @@ from numpy.typing import NDArray
 from headrace.arrays import Bytes, Floats
 from headrace.backends.placement import PAGE_TOKENS, Capacity, KvType, Use
 from headrace.backends.protocol import Span
-from headrace.layers.caches import CacheSpec, Full, Recurrent, Window
+from headrace.layers.caches import CacheSpec, Full, Latent, Recurrent, Window
 
 # A ring takes this many new tokens at once without losing any that the first of them still sees.
 RING_SPARE_TOKENS = 2 * PAGE_TOKENS
 
 
-def ring_pages(cache: Full | Window, capacity: Capacity) -> int:
+def ring_pages(cache: Full | Window | Latent, capacity: Capacity) -> int:
     """0 for a cache that is no ring."""
-    if isinstance(cache, Full):
+    if not isinstance(cache, Window):
         return 0
     return -(-(cache.tokens + max(RING_SPARE_TOKENS, capacity.step_rows)) // PAGE_TOKENS)
 
@@ -39,11 +42,17 @@ def use_of(cache: CacheSpec) -> Use:
     return "kv" if cache.paged else "state"
 
 
-def page_dtype(cache: Full | Window, kv_type: KvType) -> np.dtype[np.void]:
-    entries = 2, cache.kv_heads, PAGE_TOKENS
+def page_dtype(cache: Full | Window | Latent, kv_type: KvType) -> np.dtype[np.void]:
+    scales: tuple[int, ...]
+    codes: tuple[int, ...]
+    if isinstance(cache, Latent):
+        scales, codes = (2, PAGE_TOKENS), (PAGE_TOKENS, cache.width)
+    else:
+        scales = 2, cache.kv_heads, PAGE_TOKENS
+        codes = *scales, cache.head_dim
     if kv_type == "q8":
-        return np.dtype([("codes", "i1", (*entries, cache.head_dim)), ("scales", "<f4", entries)])
-    return np.dtype([("codes", "<f2", (*entries, cache.head_dim))])
+        return np.dtype([("codes", "i1", codes), ("scales", "<f4", scales)])
+    return np.dtype([("codes", "<f2", codes)])
 
 
 def exported_bytes(cache: CacheSpec, capacity: Capacity) -> int:

@@ -28,6 +28,19 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
+class Latent:
+    """Every token's latent, from which all heads' keys and values follow, and its rotary key."""
+
+    paged: ClassVar = True
+    rank: int
+    rope_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.rank + self.rope_dim
+
+
+@dataclass(frozen=True, eq=False)
 class Recurrent:
     """Float32 arrays that every token overwrites, so going back takes a copy."""
 
@@ -35,4 +48,4 @@ class Recurrent:
     shapes: tuple[tuple[int, ...], ...]
 
 
-CacheSpec = Full | Window | Recurrent
+CacheSpec = Full | Window | Latent | Recurrent

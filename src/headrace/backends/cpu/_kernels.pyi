@@ -143,6 +143,35 @@ class Attention:
     ) -> None: ...
     def run(self, runner: Runner, spans: Spans, projected: Floats, out: Floats, /) -> None: ...
 
+class HeadMatrices:
+    def __init__(
+        self, stored: Matrix, heads: int, first_row: int, rows: int, transposed: bool, /
+    ) -> None: ...
+
+class LatentAttention:
+    def __init__(
+        self,
+        absorb: HeadMatrices,
+        expand: HeadMatrices,
+        norm: RMSNorm,
+        frequencies: Sequence[float],
+        interleaved: bool,
+        rope_gain: float,
+        score_scale: float,
+        eight_bit: bool,
+        pages: Bytes,
+    ) -> None: ...
+    def run(
+        self,
+        runner: Runner,
+        spans: Spans,
+        queries: Floats,
+        compressed: Floats,
+        absorbed: Floats,
+        out: Floats,
+        /,
+    ) -> None: ...
+
 class GatedDeltaNet:
     def __init__(
         self,

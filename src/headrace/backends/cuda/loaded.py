@@ -11,6 +11,7 @@ from headrace.backends.cuda.ops.attention.op import DeviceAttention
 from headrace.backends.cuda.ops.gated_delta.op import DELTA_CHUNK, DeviceGatedDelta
 from headrace.backends.cuda.ops.gemm import launch as gemm
 from headrace.backends.cuda.ops.gemm.op import DeviceLinear, DeviceMLP
+from headrace.backends.cuda.ops.latent.op import DeviceLatentAttention
 from headrace.backends.cuda.ops.moe.op import DeviceMoE
 from headrace.backends.cuda.ops.norm import elementwise
 from headrace.backends.cuda.ops.norm.launch import F32
@@ -28,6 +29,7 @@ from headrace.backends.expert_tables import expert_bias_bytes
 from headrace.backends.lowering import Program, aligned
 from headrace.backends.placement import PAGE_TOKENS, Footprint, Placement
 from headrace.layers import ops
+from headrace.layers.latent import LatentAttention
 from headrace.layers.trace import Trace
 from headrace.layers.values import Add, Op
 
@@ -38,6 +40,7 @@ OPS: dict[type[Op], type[DeviceOp[Any]]] = {
     ops.Concat: DeviceConcat,
     ops.Embedding: DeviceEmbedding,
     ops.GatedDeltaNet: DeviceGatedDelta,
+    LatentAttention: DeviceLatentAttention,
     ops.Linear: DeviceLinear,
     ops.MergedLinear: DeviceLinear,
     ops.MLP: DeviceMLP,

@@ -10,10 +10,12 @@ from headrace.backends.caches import RING_SPARE_TOKENS, between_snapshots, recur
 from headrace.backends.placement import Placement
 from headrace.backends.protocol import Span
 from headrace.backends.reference import elementwise, maths
+from headrace.backends.reference.latent import latent_attention
 from headrace.backends.reference.stores import KeysAndValues, ReferenceStore
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_floats
 from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Scale, Slice, Unary
+from headrace.layers.latent import LatentAttention
 from headrace.layers.ops import (
     MLP,
     Attention,
@@ -56,6 +58,10 @@ class ReferenceOps:
                 return self.moe(op, *inputs)
             case Attention():
                 return self._by_span(op, partial(self.attention, op), spans, inputs)
+            case LatentAttention():
+                cache = self.stores[op.cache], self._capacity.kv_type
+                run = partial(latent_attention, op, self.read, *cache)
+                return self._by_span(op, run, spans, inputs)
             case GatedDeltaNet():
                 return self._by_span(op, partial(self.gated_delta, op), spans, inputs)
         raise NotImplementedError(type(op).__name__)

@@ -11,7 +11,7 @@ from headrace.backends.caches import as_bytes, page_dtype, ring_pages, units, us
 from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.placement import Capacity
-from headrace.layers.caches import Full, Window
+from headrace.layers.caches import Full, Latent, Window
 
 
 class Ring(NamedTuple):
@@ -25,7 +25,7 @@ class Ring(NamedTuple):
 class DevicePages:
     """The codes and the scales of each page are as exported, but lie in two arrays."""
 
-    def __init__(self, cache: Full | Window, capacity: Capacity, arena: Ledger) -> None:
+    def __init__(self, cache: Full | Window | Latent, capacity: Capacity, arena: Ledger) -> None:
         self._arena = arena
         self._dtype = page_dtype(cache, capacity.kv_type)
         self.ring = ring_pages(cache, capacity)

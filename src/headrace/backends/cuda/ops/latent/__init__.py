@@ -1,0 +1,1 @@
+"""Latent attention, and its products with one matrix for each head."""
