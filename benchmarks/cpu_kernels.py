@@ -18,8 +18,8 @@ from headrace.backends.cpu import kernel_variant
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.placement import Capacity, Placement
 from headrace.backends.protocol import Span
-from headrace.checkpoint.quant_types import QuantType
-from headrace.checkpoint.tensor import Extent, Scales, Tensor
+from headrace.checkpoint.quant_types import GROUPED_TYPES, TRANSPOSED_TYPES, WEIGHT_TYPES, QuantType
+from headrace.checkpoint.tensor import Extent, Scales, Tensor, ZeroPoints
 from headrace.layers.ops import Embedding, Linear
 from headrace.layers.trace import Stage, Trace
 from headrace.platform.processors import processor_name
@@ -30,14 +30,21 @@ PREFILL_OUTPUTS_PER_THREAD = 2048
 
 
 def matrix(path: Path, quant_type: QuantType, outputs: int) -> Tensor:
-    scales = None
+    scales = zeros = None
     if quant_type is QuantType.NVFP4:
         scales = Scales(Extent(path, 0, outputs * COLUMNS // 16), QuantType.FP8, 1, 16)
     elif quant_type is QuantType.FP8:
         tiles = outputs // 128 * COLUMNS // 128
         scales = Scales(Extent(path, 0, 2 * tiles), QuantType.BF16, 128, 128)
+    elif quant_type is QuantType.FP4:
+        scales = Scales(Extent(path, 0, outputs * COLUMNS // 32), QuantType.E8M0, 1, 32)
+    elif quant_type in GROUPED_TYPES:
+        groups = outputs * COLUMNS // 128
+        scales = Scales(Extent(path, 0, 2 * groups), QuantType.F16, 1, 128)
+        if quant_type in TRANSPOSED_TYPES:
+            zeros = ZeroPoints(Extent(path, 0, quant_type.nbytes(groups)))
     data = Extent(path, 0, quant_type.nbytes(outputs * COLUMNS))
-    return Tensor(quant_type.name, (outputs, COLUMNS), quant_type, data, scales)
+    return Tensor(quant_type.name, (outputs, COLUMNS), quant_type, data, scales, zeros=zeros)
 
 
 def seconds(tensor: Tensor, tokens: int, threads: int, repeats: int) -> float:
@@ -70,7 +77,7 @@ def main() -> None:
         for _ in range(args.megabytes):
             file.write(noise.data)
         file.flush()
-        for quant_type in args.encodings or QuantType:
+        for quant_type in args.encodings or WEIGHT_TYPES:
             outputs = (args.megabytes << 20) // quant_type.nbytes(COLUMNS) // 128 * 128
             large = matrix(Path(file.name), quant_type, outputs)
             outputs = min(outputs, PREFILL_OUTPUTS_PER_THREAD * args.threads)

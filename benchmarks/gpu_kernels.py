@@ -17,7 +17,7 @@ from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, form_of, multip
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.driver import Device
 from headrace.backends.cuda.runtime.launcher import Launcher
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import WEIGHT_TYPES, QuantType
 from headrace.cli.options import tell
 from headrace.measure.tables import table
 
@@ -41,7 +41,7 @@ def main() -> None:
         outputs = arena.take(4 * PREFILL_TOKENS * PREFILL_ROWS)
 
         def launch(form, tokens: int) -> None:
-            product = Gemm(Matrix(form, codes, scales), inputs, outputs, 4 * form.rows)
+            product = Gemm(Matrix(form, codes, scales, zeros=codes), inputs, outputs, 4 * form.rows)
             multiply(launcher, "", [product], tokens, is_step=tokens == 1)
 
         def seconds(form, tokens: int) -> float:
@@ -59,11 +59,13 @@ def main() -> None:
             return [form_of(matrix(Path(), quant_type, rows)) for rows in (fitting, PREFILL_ROWS)]
 
         work = [
-            job for each in QuantType for job in zip(forms(each), (1, PREFILL_TOKENS), strict=True)
+            job
+            for each in WEIGHT_TYPES
+            for job in zip(forms(each), (1, PREFILL_TOKENS), strict=True)
         ]
         device.load([launcher.rehearse(partial(launch, *job))[0].kernel for job in work], tell)
         rows = []
-        for quant_type in QuantType:
+        for quant_type in WEIGHT_TYPES:
             large, small = forms(quant_type)
             decode, prefill = seconds(large, 1) * 1e9, seconds(small, PREFILL_TOKENS) * 1e12
             rates = large.nbytes / decode, large.rows * COLUMNS / decode

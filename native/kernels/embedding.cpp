@@ -23,7 +23,8 @@ Matrix one_row(Matrix matrix, int id, const uint8_t* data) {
   matrix.data = data;
   if (matrix.scales) {
     const QuantType stored = matrix.scale_type;
-    const size_t scale_bytes = stored == QuantType::F32 ? 4 : stored == QuantType::FP8 ? 1 : 2;
+    const bool is_byte = stored == QuantType::FP8 || stored == QuantType::E8M0;
+    const size_t scale_bytes = stored == QuantType::F32 ? 4 : is_byte ? 1 : 2;
     const size_t across = divide_up(matrix.columns, matrix.tile_columns);
     matrix.scales += id / matrix.tile_rows * across * scale_bytes;
   }
@@ -37,6 +38,7 @@ int read_rows(Runner& runner, const Matrix& matrix, int file, int64_t offset,
   const auto exists = [&](int id) { return id >= 0 && id < matrix.outputs; };
   require(std::all_of(ids.begin(), ids.end(), exists), "a token id is outside the vocabulary");
   require(out.rows == int(ids.size()) && out.width == matrix.columns, "rows have the wrong shape");
+  require(!matrix.zeros, "rows with zero points cannot be read alone");
   const auto expand = runner.kernels.find(matrix.quant_type)->expand;
   const int threads = std::min(runner.pool.threads(), out.rows);
   std::vector<uint8_t> stored(threads * matrix.row_bytes);

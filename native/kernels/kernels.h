@@ -18,7 +18,6 @@ constexpr int PAGE_TOKENS = 64;
 constexpr int RUN_WEIGHTS = 32;
 constexpr int STRIP_RUNS = STRIP_WEIGHTS / RUN_WEIGHTS;
 constexpr int OUTPUT_TILE = 32;  // products are divided at multiples of this many outputs
-constexpr int SCALE_TILE = 128;  // FP8 scales change at multiples of this many columns
 constexpr int QUERY_ROWS = 32;
 constexpr int MOST_HEAD_DIM = 512;
 constexpr int MOST_TAPS = 16;
@@ -48,9 +47,19 @@ enum class QuantType : int {
   IQ1_M = 29,
   BF16 = 30,
   MXFP4 = 39,
+  GGML_NVFP4 = 40,
+  Q2_0 = 42,
+  FP8 = 43,
   IQ1_XXXS = 66,
-  FP8 = 1000,
   NVFP4 = 1001,
+  FP4 = 1002,
+  INT4 = 1003,
+  INT8 = 1004,
+  UINT8 = 1005,
+  GPTQ4 = 1006,
+  GPTQ8 = 1007,
+  AWQ4 = 1008,
+  E8M0 = 1009,
 };
 
 // Stored weights, at any alignment.
@@ -65,6 +74,8 @@ struct Matrix {
   QuantType scale_type;
   int tile_rows;
   int tile_columns;
+  const uint8_t* zeros;  // the packed zero points of grouped integers; null for none
+  bool zeros_less_one;
   float factor;
   const float* bias;  // added to each output by the runner; null for none
 };
@@ -97,7 +108,7 @@ struct Product {
 
 struct QuantKernels {
   void (*multiply)(const Product& product, int first_output, int end_output);
-  void (*expand)(const Matrix& matrix, int row, float* weights);
+  void (*expand)(const Matrix& matrix, int row, float* weights);  // null if transposed
   bool takes_rounded_inputs;
 };
 

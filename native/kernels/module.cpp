@@ -13,6 +13,7 @@
 #include "embedding.h"
 #include "gated_delta.h"
 #include "latent_attention.h"
+#include "matrix.h"
 #include "moe.h"
 #include "sampler.h"
 #include "variants.h"
@@ -55,21 +56,8 @@ nb::object to_numpy(const std::vector<T>& items) {
 
 void make_matrix(Matrix* self, int quant_type, int outputs, int columns, size_t row_bytes,
                  uintptr_t data, uintptr_t grid, uintptr_t scales, int scale_type, int tile_rows,
-                 int tile_columns, float factor, uintptr_t bias) {
-  require(supported_variants().back()->find(QuantType(quant_type)), "there is no kernel for it");
-  require(outputs > 0 && columns > 0 && tile_rows > 0 && tile_columns > 0, "it is empty");
-  if (QuantType(quant_type) == QuantType::NVFP4) {
-    require(
-        scales && QuantType(scale_type) == QuantType::FP8 && tile_rows == 1 && tile_columns == 16,
-        "it needs one FP8 scale for every 16 weights");
-  } else if (scales) {
-    const QuantType stored = QuantType(scale_type);
-    require(
-        QuantType(quant_type) == QuantType::FP8 &&
-            (stored == QuantType::F32 || stored == QuantType::F16 || stored == QuantType::BF16) &&
-            (tile_columns >= columns || tile_columns % SCALE_TILE == 0),
-        "its scales must be floats that cover whole rows or multiples of 128 columns");
-  }
+                 int tile_columns, uintptr_t zeros, bool zeros_less_one, float factor,
+                 uintptr_t bias) {
   *self = {QuantType(quant_type),
            outputs,
            columns,
@@ -80,15 +68,18 @@ void make_matrix(Matrix* self, int quant_type, int outputs, int columns, size_t 
            QuantType(scale_type),
            tile_rows,
            std::min(tile_columns, columns),
+           reinterpret_cast<const uint8_t*>(zeros),
+           zeros_less_one,
            factor,
            reinterpret_cast<const float*>(bias)};
+  check_matrix(*self);
 }
 
 void bind_weights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "quant_type"_a, "outputs"_a, "columns"_a, "row_bytes"_a,
            "data"_a, "grid"_a, "scales"_a, "scale_type"_a, "tile_rows"_a, "tile_columns"_a,
-           "factor"_a, "bias"_a);
+           "zeros"_a, "zeros_less_one"_a, "factor"_a, "bias"_a);
   nb::class_<RMSNorm>(module, "RMSNorm")
       .def("__init__", [](RMSNorm* self, Vector weights, float epsilon) {
         new (self) RMSNorm{copied(weights), epsilon};

@@ -6,7 +6,8 @@
 namespace headrace {
 
 int Experts::parts() const {
-  return 3 + bool(shape.gate.scales) + bool(shape.up.scales) + bool(shape.down.scales);
+  const auto of = [](const Matrix& matrix) { return 1 + bool(matrix.scales) + bool(matrix.zeros); };
+  return of(shape.gate) + of(shape.up) + of(shape.down);
 }
 
 void Router::take_best(const float* merits, int* best) const {

@@ -11,7 +11,7 @@ namespace headrace {
 
 // One layer's experts, wherever their bytes happen to be.
 struct Experts {
-  Unit shape;                  // its `scales` pointers only say whether there are any
+  Unit shape;                  // its `scales` and `zeros` only say whether there are any
   std::vector<float> factors;  // gate, up and down of each expert
   std::shared_ptr<const std::vector<float>> biases;  // likewise; empty for none
 
@@ -26,6 +26,7 @@ struct Experts {
     for (Matrix* matrix : {&unit.gate, &unit.up, &unit.down}) {
       matrix->data = reinterpret_cast<const uint8_t*>(*addresses++);
       if (matrix->scales) matrix->scales = reinterpret_cast<const uint8_t*>(*addresses++);
+      if (matrix->zeros) matrix->zeros = reinterpret_cast<const uint8_t*>(*addresses++);
       matrix->factor = *factor++;
       if (!biases->empty()) matrix->bias = std::exchange(bias, bias + matrix->outputs);
     }

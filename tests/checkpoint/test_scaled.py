@@ -1,8 +1,11 @@
-"""FP8 and NVFP4 modules, from bytes whose values are worked out by hand."""
+"""FP8 and FP4 modules, from bytes whose values are worked out by hand."""
+
+import json
 
 import numpy as np
 import pytest
-from support.tiny_safetensors import float_entry, write_entries
+from support.random_tensors import float_entry
+from support.tiny_safetensors import write_entries
 
 from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.slices import Stack
@@ -16,8 +19,8 @@ def filled(dtype, byte, *shape):
     return dtype, shape, np.full(shape, byte, np.uint8)
 
 
-def open_module(folder, entries):
-    (folder / "config.json").write_text("{}")
+def open_module(folder, entries, **recipe):
+    (folder / "config.json").write_text(json.dumps({"quantization_config": recipe}))
     write_entries(folder / "model.safetensors", {f"m.{name}": e for name, e in entries.items()})
     return open_checkpoint(folder)
 
@@ -63,6 +66,35 @@ def test_fp8(tmp_path, name, scale, corners):
     assert values[np.ix_([0, -1], [127, 128])].tolist() == corners
 
 
+@pytest.mark.parametrize(
+    ("scale", "block", "corners"),
+    [
+        (("U8", (64, 2), np.uint8([127, 129] * 64)), None, [[2, 8], [2, 8]]),
+        (("F8_E8M0", (2, 2), np.uint8([126, 127, 128, 129])), [32, 32], [[1, 2], [4, 8]]),
+        (("F8_E8M0", (1, 1), np.uint8([130])), [128, 128], [[16, 16], [16, 16]]),
+        (float_entry([[1, 3]] * 64), [1, 32], [[2, 6], [2, 6]]),
+    ],
+)
+def test_fp8_with_small_tiles_or_powers_of_two(tmp_path, scale, block, corners):
+    entries = {"weight": filled("F8_E4M3", FP8_TWO, 64, 64), "weight_scale_inv": scale}
+    tensor = open_module(tmp_path, entries, weight_block_size=block).tensors["m.weight"]
+    assert read_floats(tensor)[np.ix_([31, 32], [31, 32])].tolist() == corners
+
+
+def test_mxfp4_stacks_are_what_transformers_makes_of_them(tmp_path):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(0, 256, (3, 10, 2, 16), np.uint8)
+    scales = rng.integers(115, 130, (3, 10, 2), np.uint8)
+    entries = {"up_blocks": ("U8", blocks.shape, blocks), "up_scales": ("U8", scales.shape, scales)}
+    (tensor,) = open_module(tmp_path, entries, quant_method="mxfp4").tensors.values()
+    expected = convert_moe_packed_tensors(*map(torch.from_numpy, (blocks, scales)))
+    assert tensor.name == "m.up"
+    np.testing.assert_array_equal([*map(read_floats, Stack(tensor))], expected.float().mT)
+
+
 def test_stacked_fp8_experts(tmp_path):
     entries = {
         "gate_up_proj": filled("F8_E4M3", FP8_TWO, 3, 256, 128),
@@ -77,13 +109,15 @@ def test_stacked_fp8_experts(tmp_path):
     [
         ({"weight": filled("F8_E4M3", 0, 2, 32)}, "no scale"),
         ({"weight": filled("F8_E5M2", 0, 2, 32), "weight_scale": float_entry(1)}, "F8_E5M2"),
-        ({"weight": filled("I8", 0, 2, 32), "weight_scale": float_entry(1)}, "I8"),
         ({"weight": float_entry([[1, 2]]), "weight_scale": float_entry(1)}, "weight_scale"),
         (
-            {"weight": filled("F8_E4M3", 0, 2, 64), "weight_scale": float_entry(np.ones((2, 2)))},
-            "[2, 2]",
+            {"weight": filled("F8_E4M3", 0, 2, 64), "weight_scale": float_entry(np.ones((2, 4)))},
+            "[2, 4]",
         ),
-        ({"weight": filled("F8_E4M3", 0, 2, 32), "weight_scale": filled("U8", 0, 2, 1)}, "U8"),
+        ({"weight": filled("F8_E4M3", 0, 2, 32), "weight_scale": filled("I8", 0, 2, 1)}, "I8"),
+        ({"weight": filled("U8", 0, 2, 32), "weight_scale": filled("U8", 0, 2, 1)}, "per 32"),
+        ({"weight_blocks": filled("U8", 0, 2, 1, 16)}, "_scales"),
+        ({"weight_blocks": filled("U8", 0, 2, 2, 8), "weight_scales": filled("U8", 0, 2, 1)}, "16"),
         (nvfp4("weight"), "weight_scale"),
         (nvfp4("weight", weight_scale_2=float_entry([1, 2])), "not one number"),
         (

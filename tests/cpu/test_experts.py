@@ -9,6 +9,7 @@ import pytest
 from support.cpu import cpu_backend, expert_sets, forward, place
 
 from headrace.backends.cpu.assist import ExpertAssistant
+from headrace.backends.cuda.offload.slot_layout import MOST_PARTS
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import read_bytes
@@ -165,7 +166,7 @@ def test_the_assistant_writes_each_assists_row(variant, tensors, quant_type, tol
     # expert, input row, output row
     assists = np.array([[4, 0, 5], [1, 2, 0], [4, 1, 3], [8, 1, 1], [4, 2, 2]], np.int32)
     stored = [[read_bytes(part) for part in block.experts.parts(e)] for e in assists[:, 0]]
-    parts = np.zeros((len(assists), 6), np.uint64)
+    parts = np.zeros((len(assists), MOST_PARTS), np.uint64)
     parts[:, : len(stored[0])] = [[part.ctypes.data for part in expert] for expert in stored]
     inputs = np.random.default_rng(0).standard_normal((3, HIDDEN)).astype(np.float16)
     outputs = np.full((6, HIDDEN), 7, np.float32)

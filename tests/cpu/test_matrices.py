@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.cpu import cpu_backend, forward, place
-from support.random_tensors import GGUF_ENCODINGS, SCALINGS
+from support.random_tensors import GGUF_ENCODINGS, SCALINGS, odd_shape
 
 from headrace.backends.cpu import VARIANT_SETTING, kernel_variant
 from headrace.checkpoint.quant_types import QuantType
@@ -18,18 +18,26 @@ CASES = {quant_type.name: (quant_type, {}) for quant_type in GGUF_ENCODINGS} | {
     for quant_type, scalings in SCALINGS.items()
     for scaling in scalings
 }
-CASES["FP8-F32-scales"] = QuantType.FP8, {"scale_type": QuantType.F32}
-CASES["FP8-F16-scales"] = QuantType.FP8, {"scale_type": QuantType.F16}
+CASES |= {
+    f"{quant_type.name}-{scale_type.name}-scales": (
+        quant_type,
+        {"scaling": SCALINGS[quant_type][-1], "scale_type": scale_type},
+    )
+    for quant_type in (QuantType.FP8, QuantType.INT4, QuantType.AWQ4)
+    for scale_type in (QuantType.F32, QuantType.F16)
+}
+CASES["GPTQ4-row"] = QuantType.GPTQ4, {"scaling": "row"}
 
 
 @pytest.fixture(params=CASES)
 def matrix(request, tensors):
     """Its sides are multiples of no tile, and it is wider than any panel."""
     quant_type, options = CASES[request.param]
-    columns = 2304 if quant_type.block_weights == 256 else 2304 + 3 * quant_type.block_weights
-    return tensors.matrix(
-        133 if quant_type is QuantType.FP8 else 37, columns, quant_type, **options
-    )
+    scaling, rows = options.get("scaling"), 133 if quant_type is QuantType.FP8 else 37
+    rows, columns = odd_shape(quant_type, scaling, rows, 9)
+    if quant_type.block_weights < 32 and scaling != "mx":
+        columns = 2304 + 3 * quant_type.block_weights
+    return tensors.matrix(rows, columns, quant_type, **options)
 
 
 def exact_inputs(rows, columns):
@@ -60,6 +68,10 @@ def test_products_are_exact_on_inputs_that_need_no_rounding(variant, matrix):
 def test_embedding_rows_are_the_stored_values(variant, matrix):
     ids = [matrix.shape[0] - 1, 0, 5, 5]
     with cpu_backend(place(lambda x: x, 1)) as backend:
+        if matrix.zeros:
+            with pytest.raises(ValueError, match="zero points"):
+                backend.lookup(Embedding(matrix), ids)
+            return
         rows = backend.lookup(Embedding(matrix, scale=3.0), ids)
     np.testing.assert_allclose(rows, 3 * read_floats(matrix)[ids], rtol=1e-6, atol=1e-7)
 

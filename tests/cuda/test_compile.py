@@ -16,7 +16,7 @@ from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, form_of, multip
 from headrace.backends.cuda.runtime import compiler, kernel_cache
 from headrace.backends.cuda.runtime.kernel import CudaKernel, Target
 from headrace.backends.cuda.runtime.launcher import Launcher
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import WEIGHT_TYPES, QuantType
 from headrace.errors import DeviceError
 
 # The most shared memory per block is from NVIDIA's CUDA programming guide.
@@ -57,7 +57,7 @@ def kernels_of(model, target, **options):
 
 def matrix_kernels(folder, target, work):
     file, launcher = TensorFile(folder / "weights"), Launcher(ListingDevice(target), print)
-    for quant_type in QuantType:
+    for quant_type in WEIGHT_TYPES:
         for scaling in SCALINGS.get(quant_type, [None]):
             form = form_of(file.matrix(32, 2048, quant_type, scaling=scaling))._replace(rows=5120)
             product = Gemm(Matrix(form._replace(nbytes=form.nbytes * 160), 0), 0, 0, 0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.cuda import put
 from support.emulation import EmulatedDevice
-from support.random_tensors import SCALINGS, TensorFile
+from support.random_tensors import SCALINGS, TensorFile, odd_shape
 
 from headrace.backends.cuda.loaded import unsupported
 from headrace.backends.cuda.ops.gemm.launch import Gemm, multiply
@@ -14,13 +14,13 @@ from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.weights import Weights
 from headrace.backends.reference.maths import activate
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import WEIGHT_TYPES, QuantType
 from headrace.checkpoint.values import read_floats
 from headrace.layers.ops import GEGLU, SWIGLU, Linear
 
 FORMATS = [
     (quant_type, scaling)
-    for quant_type in QuantType
+    for quant_type in WEIGHT_TYPES
     for scaling in SCALINGS.get(quant_type, [None])
 ]
 
@@ -65,8 +65,8 @@ def check(device, matrix, token_counts, epilogue="STORE", up=None, activation=SW
 @pytest.mark.parametrize(("quant_type", "scaling"), FORMATS, ids=lambda x: getattr(x, "name", x))
 def test_encoding(new_device, tmp_path, quant_type, scaling):
     file = TensorFile(tmp_path / "weights", gap=3)
-    columns = 768 if quant_type.block_weights == 256 else 672  # the last panel is partial
-    matrix = file.matrix(141 if scaling == "block" else 21, columns, quant_type, scaling=scaling)
+    shape = odd_shape(quant_type, scaling, 141 if scaling == "block" else 21, 2)
+    matrix = file.matrix(*shape, quant_type, scaling=scaling)
     with closing(new_device()) as device:
         check(device, matrix, [(3, True), (11, False)])
 

@@ -7,10 +7,11 @@ import time
 
 import pytest
 
+from headrace.backends.cuda.offload.slot_layout import MOST_PARTS
 from headrace.errors import InferenceError
 from headrace.experts.server import MAILBOX_BYTES, MailboxServer, Pinned
 
-Row = ctypes.c_ulonglong * 6
+Row = ctypes.c_ulonglong * MOST_PARTS
 Assist = ctypes.c_int * 3
 Line = ctypes.c_uint * 16
 Apply = ctypes.CFUNCTYPE(

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from support.forward import reference_logits
+from support.random_tensors import float_entry
 from support.refusals import assert_refused
 from support.tiny_gguf import write_gguf
 from support.tiny_models import TinyModel, load_model
-from support.tiny_safetensors import encoded_entries, float_entry, separate_experts, write_folder
+from support.tiny_safetensors import encoded_entries, separate_experts, write_folder
 
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs, make_plan, probe_machine
@@ -45,8 +46,8 @@ def tiny(tmp_path_factory):
         ({"output_gate_type": "sigmoid"}, ["output_gate_type"]),
         ({"attention_bias": True}, ["lacks", "q_proj.bias"]),
         ({"rms_norm_eps": float("nan")}, ["rms_norm_eps"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["awq", "GGUF"]),
-        ({"quantization_config": {"weight_block_size": [64, 64]}}, ["[64, 64]"]),
+        ({"quantization_config": {"quant_method": "hqq"}}, ["hqq", "GGUF"]),
+        ({"quantization_config": {"weight_block_size": [16, 16]}}, ["[16, 16]"]),
     ],
 )
 def test_config(tiny, tmp_path, change, phrases):

@@ -13,7 +13,7 @@ from headrace.checkpoint.quant_types import QuantType
 from headrace.engine.model_runner import ModelRunner
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
-from support.tiny_models import TinyModel, load_model
+from support.tiny_models import TinyModel, load_model, quick_model
 
 
 @contextmanager
@@ -87,4 +87,4 @@ def wide_model(directory, quant_type, experts=32):
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     }
-    return load_model(TinyModel(directory, "qwen35moe", quant_type, **sizes).gguf)
+    return load_model(quick_model(directory, "qwen35moe", quant_type, **sizes))

@@ -1,21 +1,38 @@
 """Valid random tensors and expert sets on disk, in any encoding."""
 
 import math
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from headrace.checkpoint.codebooks import fp8_values
 from headrace.checkpoint.expert_set import ExpertSet
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import GROUPED_TYPES, TRANSPOSED_TYPES, WEIGHT_TYPES, QuantType
+from headrace.checkpoint.recipe import read_recipe
+from headrace.checkpoint.safetensors_header import Entry
+from headrace.checkpoint.scaled import join_entries
 from headrace.checkpoint.tensor import Extent, Factor, Scales, Tensor
 from headrace.checkpoint.values import decode
+from support.random_modules import quantization_config, random_module
 
 FLOAT_ENCODINGS = (QuantType.F32, QuantType.F16, QuantType.BF16)
-SCALED_TYPES = (QuantType.FP8, QuantType.NVFP4)
-GGUF_ENCODINGS = tuple(quant_type for quant_type in QuantType if quant_type not in SCALED_TYPES)
-# The ways to scale each: FP8 by tile, NVFP4 by what its global factor does.
-SCALINGS = {QuantType.FP8: ("tensor", "row", "block"), QuantType.NVFP4: ("multiply", "divide")}
+# The ways to scale each: FP8 by tile, NVFP4 by what its global factor does, and the others as
+# random_modules.py says.
+SCALINGS = {
+    QuantType.FP8: ("tensor", "row", "mx", "block"),
+    QuantType.NVFP4: ("multiply", "divide"),
+    QuantType.FP4: ("mx",),
+    QuantType.INT4: ("g32", "g128-zeros"),
+    QuantType.INT8: ("row",),
+    QuantType.UINT8: ("g128-zeros",),
+    QuantType.GPTQ4: ("g128", "g32-v2"),
+    QuantType.GPTQ8: ("g32",),
+    QuantType.AWQ4: ("g128",),
+}
+SCALED_TYPES = tuple(SCALINGS)
+GGUF_ENCODINGS = tuple(quant_type for quant_type in WEIGHT_TYPES if quant_type not in SCALED_TYPES)
 
 # Where a block's F16 scale is, if not at its start, and which types have a minimum after it.
 SCALE_OFFSETS = {QuantType.Q2_K: 80, QuantType.Q3_K: 108, QuantType.Q6_K: 208}
@@ -30,6 +47,18 @@ def encode_floats(values, quant_type):
     elif quant_type is QuantType.F16:
         values = values.astype(np.float16)
     return values.reshape(-1).view(np.uint8)
+
+
+def float_entry(values, quant_type=QuantType.F32):
+    return quant_type.name, np.shape(values), encode_floats(values, quant_type)
+
+
+def odd_shape(quant_type, scaling, rows, panels):
+    """At least so many rows and panels of 256 columns, and part of another where that can be."""
+    unit = 128 if "128" in (scaling or "") else max(32, quant_type.block_weights)
+    if quant_type in TRANSPOSED_TYPES:
+        rows += -rows % 8
+    return rows, 256 * panels + (256 if unit == 256 else 3 * unit % 256)
 
 
 def random_bytes(shape, quant_type, std, rng):
@@ -47,6 +76,9 @@ def _with_scales(blocks, quant_type, scales, minimums):
     halves = np.asarray(scales, np.float16)
     if quant_type is QuantType.MXFP4:
         blocks[:, 0] = 128 + np.rint(np.log2(np.abs(scales)))
+    elif quant_type is QuantType.GGML_NVFP4:  # E4M3, with a random last bit
+        nearest = np.searchsorted(fp8_values()[:126], np.abs(scales))[:, None]
+        blocks[:, :4] = nearest - (blocks[:, :4] & 1 & (nearest > 1))
     elif quant_type is QuantType.IQ1_M:  # the scale's nibbles top the last four 16-bit words
         nibbles = halves.view(np.uint16)[:, None] >> np.array([0, 4, 8, 12]) & 15
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
@@ -130,6 +162,8 @@ class TensorFile:
         scales = factor = None
         if quant_type in SCALED_TYPES:
             scaling = scaling or SCALINGS[quant_type][-1]
+            if scaling == "mx" or quant_type in GROUPED_TYPES:
+                return self._module(rows, columns, quant_type, scaling, std, scale_type)
             codes, grid, number = random_scaled(rows, columns, quant_type, scaling, std, self.rng)
             if quant_type is QuantType.NVFP4:
                 scales = Scales(self.append(grid), QuantType.FP8, 1, 16)
@@ -142,6 +176,17 @@ class TensorFile:
             codes = random_bytes((rows, columns), quant_type, std, self.rng)
         data = self.append(codes)
         return Tensor(f"matrix@{data.offset}", (rows, columns), quant_type, data, scales, factor)
+
+    def _module(self, rows, columns, quant_type, scaling, std, scale_type):
+        floats = partial(float_entry, quant_type=scale_type)
+        module = random_module(rows, columns, quant_type, scaling, std, self.rng, floats)
+        entries = {
+            f"m.{name}": Entry(dtype, shape, self.append(data))
+            for name, (dtype, shape, data) in module.items()
+        }
+        recipe = read_recipe(self.path, quantization_config(quant_type, scaling))
+        tensor = join_entries(entries, recipe)[0]["m.weight"]
+        return replace(tensor, name=f"matrix@{tensor.data.offset}")
 
     def experts(
         self, count, hidden, width, quant_type=QuantType.F32, down_encoding=None, **options

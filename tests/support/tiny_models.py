@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import GROUPED_TYPES, QuantType
 from headrace.models import build_model
-from support.random_tensors import SCALED_TYPES
+from support.random_modules import quantization_config
+from support.random_tensors import SCALED_TYPES, SCALINGS
 from support.tiny_gguf import converted_tensors, write_gguf
 from support.tiny_safetensors import encoded_entries, separate_experts, write_folder
 from support.tiny_weights import CONFIGS, tiny_config, tiny_weights
@@ -49,6 +50,9 @@ class TinyModel:
         self.name = "-".join(filter(None, [architecture, quant_type.name.lower(), scaling]))
         self.config = tiny_config(architecture, quant_type, **overrides)
         self.weights = tiny_weights(self.config, seed)
+        if quant_type in GROUPED_TYPES:
+            scaling = scaling or SCALINGS[quant_type][0]
+            self.config["quantization_config"] = quantization_config(quant_type, scaling)
 
     @property
     def separate_weights(self):
@@ -92,7 +96,7 @@ class TinyModel:
 
 
 def quick_model(directory, architecture="qwen35moe", quant_type=QuantType.F32, **options):
-    """The path of a GGUF file, or of a safetensors folder for FP8 and NVFP4."""
+    """The path of a GGUF file, or of a safetensors folder for the scaled types."""
     tiny = TinyModel(directory, architecture, quant_type, **options)
     return tiny.safetensors if quant_type in SCALED_TYPES else tiny.gguf
 

@@ -2,12 +2,14 @@
 
 import json
 import re
+from functools import partial
 
 import numpy as np
 
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import GROUPED_TYPES, QuantType
 from support import tiny_vocabulary
-from support.random_tensors import SCALED_TYPES, SCALINGS, encode_floats, random_scaled
+from support.random_modules import random_module
+from support.random_tensors import SCALED_TYPES, SCALINGS, float_entry, random_scaled
 
 QUANTISED = re.compile(r"(_proj|_qkv|_z|lm_head)\.weight$")
 
@@ -28,12 +30,12 @@ def separate_experts(weights):
     return separate
 
 
-def float_entry(values, quant_type=QuantType.F32):
-    return quant_type.name, np.shape(values), encode_floats(values, quant_type)
-
-
 def scaled_entries(name, values, quant_type, scaling, rng):
-    """Named as ModelOpt, compressed-tensors or block FP8 would, whichever uses this scaling."""
+    """Named as the quantiser that uses this scaling would."""
+    if scaling == "mx" or quant_type in GROUPED_TYPES:
+        halves = partial(float_entry, quant_type=QuantType.F16)
+        entries = random_module(*values.shape, quant_type, scaling, values.std(), rng, halves)
+        return {name.removesuffix("weight") + end: entry for end, entry in entries.items()}
     codes, scales, factor = random_scaled(*values.shape, quant_type, scaling, values.std(), rng)
     if quant_type is QuantType.FP8:
         suffix = "_scale_inv" if scaling == "block" else "_scale"
@@ -49,7 +51,7 @@ def scaled_entries(name, values, quant_type, scaling, rng):
 
 
 def encoded_entries(weights, quant_type=QuantType.F32, scaling=None):
-    """Name to (dtype, shape, bytes). FP8 and NVFP4 redraw the projections, at the same size."""
+    """Name to (dtype, shape, bytes). Scaled types redraw the projections, at the same size."""
     if quant_type not in SCALED_TYPES:
         return {name: float_entry(values, quant_type) for name, values in weights.items()}
     entries, rng = {}, np.random.default_rng(len(weights))

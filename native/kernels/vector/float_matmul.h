@@ -9,7 +9,7 @@ namespace {
 constexpr int FLOAT_PANEL_TOKENS = 10;  // from here on, unpacking a panel pays
 constexpr int FLOAT_PANEL_COLUMNS = 4096 / PANEL_ROWS;
 constexpr int FLOAT_TILE_TOKENS = 6;
-static_assert(FLOAT_PANEL_COLUMNS % SCALE_TILE == 0);
+static_assert(FLOAT_PANEL_COLUMNS % RUN_WEIGHTS == 0);
 
 // Weights may be unaligned, so they are addressed as bytes.
 template <class T>
@@ -30,7 +30,9 @@ ALWAYS_INLINE float tile_scale(const Matrix& matrix, int row, int column) {
   const size_t tile = row / matrix.tile_rows * across + column / matrix.tile_columns;
   if (matrix.scale_type == QuantType::F32) return UNIT * read<float>(matrix.scales + 4 * tile);
   if (matrix.scale_type == QuantType::F16) return UNIT * half_at(matrix.scales + 2 * tile);
-  const uint32_t bits = uint32_t{read<uint16_t>(matrix.scales + 2 * tile)} << 16;
+  const uint32_t bits = matrix.scale_type == QuantType::E8M0
+                            ? uint32_t{matrix.scales[tile]} << 23
+                            : uint32_t{read<uint16_t>(matrix.scales + 2 * tile)} << 16;
   return UNIT * read<float>(&bits);
 }
 
@@ -79,10 +81,12 @@ template <class T>
 ALWAYS_INLINE void expand_columns(const Matrix& matrix, int row, int first_column, int columns,
                                   float factor, float* weights) {
   const uint8_t* data = row_data(matrix, row);
-  for (int done = 0; done < columns; done += SCALE_TILE) {
+  for (int done = 0, count; done < columns; done += count) {
     const int column = first_column + done;
+    count = columns - done;
+    if (matrix.scales) count = lesser(count, matrix.tile_columns - column % matrix.tile_columns);
     const float scale = factor * tile_scale<T>(matrix, row, column);
-    for_vectors(lesser(SCALE_TILE, columns - done), [&](int i, int lanes) {
+    for_vectors(count, [&](int i, int lanes) {
       store(weights + done + i, load_weights<T>(data, column + i, lanes) * scale, lanes);
     });
   }

@@ -59,10 +59,10 @@ class StripReader {
     const uint8_t* scales = nullptr;
     if (E::SCALE_BYTES) scales = matrix_.scales + row * scale_row_bytes_ + skipped;
     if (strip < whole_strips_) [[likely]]
-      return {data, scales, matrix_.grid};
+      return {data, scales, matrix_.grid, &matrix_, row, strip * STRIP_WEIGHTS};
     uint8_t* padded = padded_[stream];
     pad(padded, data, scales, strip);
-    return {padded, padded + E::BYTES, matrix_.grid};
+    return {padded, padded + E::BYTES, matrix_.grid, &matrix_, row, strip * STRIP_WEIGHTS};
   }
 
  private:

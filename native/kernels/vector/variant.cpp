@@ -6,6 +6,7 @@
 #include "float_matmul.h"
 #include "integer_matmul.h"
 #include "mixers.h"
+#include "transposed_matmul.h"
 
 #define QUOTED_TOKEN(token) #token
 #define QUOTED(macro) QUOTED_TOKEN(macro)
@@ -27,6 +28,12 @@ const QuantKernels* find(QuantType quant_type) {
     case QuantType::IQ4_NL: return &INTEGER_KERNELS<IQ4_NL>;
     case QuantType::MXFP4: return &INTEGER_KERNELS<MXFP4>;
     case QuantType::NVFP4: return &INTEGER_KERNELS<NVFP4>;
+    case QuantType::GGML_NVFP4: return &INTEGER_KERNELS<GGML_NVFP4>;
+    case QuantType::FP4: return &INTEGER_KERNELS<FP4>;
+    case QuantType::INT4: return &INTEGER_KERNELS<INT4>;
+    case QuantType::INT8: return &INTEGER_KERNELS<INT8>;
+    case QuantType::UINT8: return &INTEGER_KERNELS<UINT8>;
+    case QuantType::Q2_0: return &INTEGER_KERNELS<Q2_0>;
     case QuantType::Q2_K: return &INTEGER_KERNELS<Q2_K>;
     case QuantType::Q3_K: return &INTEGER_KERNELS<Q3_K>;
     case QuantType::Q4_K: return &INTEGER_KERNELS<Q4_K>;
@@ -41,6 +48,10 @@ const QuantKernels* find(QuantType quant_type) {
     case QuantType::IQ1_S: return &INTEGER_KERNELS<IQ1_S>;
     case QuantType::IQ1_M: return &INTEGER_KERNELS<IQ1_M>;
     case QuantType::IQ1_XXXS: return &INTEGER_KERNELS<IQ1_XXXS>;
+    case QuantType::GPTQ4: return &TRANSPOSED_KERNELS<GPTQ<4>>;
+    case QuantType::GPTQ8: return &TRANSPOSED_KERNELS<GPTQ<8>>;
+    case QuantType::AWQ4: return &TRANSPOSED_KERNELS<AWQ4>;
+    case QuantType::E8M0: break;
   }
   return nullptr;
 }

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from headrace.checkpoint.damage import damaged, shown
 from headrace.checkpoint.gguf_header import read_gguf_header
+from headrace.checkpoint.recipe import Recipe
 from headrace.checkpoint.safetensors_header import read_safetensors_header
 from headrace.checkpoint.scaled import join_entries
 from headrace.checkpoint.tensor import Tensor
@@ -91,7 +92,7 @@ def _open_peft(folder: Path) -> Adapter:
         alpha = _setting(source, config, "lora_alpha", "alpha_pattern", module)
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
-    updates = _updates(weights, *join_entries(read_safetensors_header(weights)), scale)
+    updates = _updates(weights, *join_entries(read_safetensors_header(weights), Recipe()), scale)
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
     base = f"{base}@{revision}" if base and revision else base
     return Adapter(folder, files, updates, base=str(base) if base else None)

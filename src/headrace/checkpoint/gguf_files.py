@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from headrace.checkpoint.container import Checkpoint, stamps_of
 from headrace.checkpoint.damage import damaged, shown
 from headrace.checkpoint.gguf_header import MAX_ENTRIES, GgufHeader, read_gguf_header
+from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.tensor import Factor, Tensor
 from headrace.errors import ModelError
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -58,6 +61,7 @@ def open_gguf(path: Path) -> Checkpoint:
         raise _mismatched(
             first_path, f"it expects {shown(expected)} tensors, and they hold {listed}"
         )
+    _join_factors(tensors)
     return Checkpoint(
         name=model_stem(path.name),
         files=tuple(headers),
@@ -68,6 +72,17 @@ def open_gguf(path: Path) -> Checkpoint:
         folder=None,
         stamps=stamps,
     )
+
+
+def _join_factors(tensors: dict[str, Tensor]) -> None:
+    """Beside any other encoding, `.scale` is a parameter of the model, as in Gemma 4."""
+    for name, weight in list(tensors.items()):
+        if weight.quant_type in (QuantType.FP8, QuantType.GGML_NVFP4) and name.endswith(".weight"):
+            scale = tensors.get(name.removesuffix("weight") + "scale")
+            shapes = (1,), weight.shape[:-2]
+            if scale and scale.quant_type is QuantType.F32 and scale.shape in shapes:
+                tensors[name] = replace(weight, factor=Factor(scale.data, scale.quant_type))
+                del tensors[scale.name]
 
 
 def _read_shards(path: Path, given: GgufHeader, count: object) -> dict[Path, GgufHeader]:

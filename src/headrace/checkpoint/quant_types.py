@@ -32,9 +32,21 @@ class QuantType(Enum):
     IQ4_XS = (23, 256, 136)
     IQ1_M = (29, 256, 56)
     MXFP4 = (39, 32, 17)
+    GGML_NVFP4 = (40, 64, 36)
+    Q2_0 = (42, 64, 18)
+    FP8 = (43, 1, 1)
     IQ1_XXXS = (66, 256, 38)
-    FP8 = (1000, 1, 1)
+    # The others have their scales apart, and fill each byte or 32-bit word from its low end.
     NVFP4 = (1001, 16, 8)
+    FP4 = (1002, 32, 16)  # MXFP4 in safetensors
+    INT4 = (1003, 32, 16)  # unsigned; without zero points, less 8
+    INT8 = (1004, 32, 32)
+    UINT8 = (1005, 32, 32)  # without zero points, less 128
+    # Transposed, as are their scales and zero points.
+    GPTQ4 = (1006, 32, 16)  # words of [columns / 8, rows]
+    GPTQ8 = (1007, 32, 32)  # words of [columns / 4, rows]
+    AWQ4 = (1008, 32, 16)  # words of [columns, rows / 8], with rows 0, 2, 4, 6, 1, 3, 5, 7 in each
+    E8M0 = (1009, 1, 1)  # a power of two; only for scales
 
     def __init__(self, code: int, block_weights: int, block_bytes: int) -> None:
         self.code = code
@@ -43,3 +55,13 @@ class QuantType(Enum):
 
     def nbytes(self, weights: int) -> int:
         return weights // self.block_weights * self.block_bytes
+
+    @property
+    def bits(self) -> int:
+        """Of a weight, in an encoding whose scales are apart."""
+        return 8 * self.block_bytes // self.block_weights
+
+
+WEIGHT_TYPES = tuple(quant_type for quant_type in QuantType if quant_type is not QuantType.E8M0)
+TRANSPOSED_TYPES = QuantType.GPTQ4, QuantType.GPTQ8, QuantType.AWQ4
+GROUPED_TYPES = QuantType.INT4, QuantType.INT8, QuantType.UINT8, *TRANSPOSED_TYPES

@@ -2,19 +2,19 @@
 
 import sys
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import msgspec
 
 from headrace.checkpoint.adapter import ADAPTER_WEIGHTS
 from headrace.checkpoint.container import Checkpoint, stamps_of
 from headrace.checkpoint.damage import damaged, shown
+from headrace.checkpoint.recipe import read_recipe
 from headrace.checkpoint.safetensors_header import (
     Entry,
     header_bytes,
     read_safetensors_header,
 )
-from headrace.checkpoint.scaled import FP8_TILE, join_entries
+from headrace.checkpoint.scaled import join_entries
 from headrace.checkpoint.textfiles import read_json_object, read_json_text
 from headrace.errors import ModelError
 
@@ -38,7 +38,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
     if not (folder / CONFIG).exists():
         raise ModelError(f"{folder} has no {CONFIG}. Download the model's whole folder.")
     config = read_json_object(folder / CONFIG)
-    _check_quantisation(folder / CONFIG, config.get("quantization_config"))
+    recipe = read_recipe(folder / CONFIG, config.get("quantization_config"))
 
     homes = read_index(folder, (folder / WEIGHTS).exists())
     files = [folder / name for name in sorted(set(homes.values()))]
@@ -60,7 +60,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
     for name in homes.keys() - entries.keys():
         raise damaged(folder / homes[name], f"it lacks {shown(name)}, which {INDEX} puts there")
     del homes
-    tensors, unreadable = join_entries(entries)
+    tensors, unreadable = join_entries(entries, recipe)
     return Checkpoint(
         name=folder.name,
         files=tuple(files),
@@ -134,22 +134,3 @@ def _unindexed_files(folder: Path) -> list[Path]:
             "form; PyTorch .bin files can run code, so they are never opened."
         )
     return files
-
-
-def _check_quantisation(path: Path, recipe: Any) -> None:
-    """Refuse the few things that change a weight's meaning and that its tensors do not show."""
-    if not isinstance(recipe, dict):
-        return
-    method = recipe.get("quant_method")
-    if method in ("awq", "gptq", "bitsandbytes", "auto-round", "hqq", "exl2", "exl3"):
-        what = f"{method} quantisation"
-    elif recipe.get("weight_block_size") not in (None, [FP8_TILE, FP8_TILE]):
-        what = f"FP8 blocks of {shown(recipe['weight_block_size'])}"
-    elif recipe.get("transform_config"):
-        what = "rotated weights (transform_config)"
-    else:
-        return
-    raise ModelError(
-        f"{path} declares {what}, which is not supported. "
-        "Use a GGUF, BF16, FP8 or NVFP4 release of the model."
-    )

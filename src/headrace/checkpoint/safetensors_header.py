@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from headrace.checkpoint.damage import check_ranges, damaged, open_weights, shown, truncated
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent
 from headrace.checkpoint.textfiles import parsed_bytes
 from headrace.errors import ModelError
@@ -24,6 +25,11 @@ DTYPE_BYTES = {
     "F64": 8, "I64": 8, "U64": 8, "F32": 4, "I32": 4, "U32": 4, "F16": 2, "BF16": 2, "I16": 2,
     "U16": 2, "I8": 1, "U8": 1, "BOOL": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1,
 }  # fmt: skip
+FLOAT_TYPES = {"F32": QuantType.F32, "F16": QuantType.F16, "BF16": QuantType.BF16}
+
+
+class UnknownFormat(Exception):
+    """Of a weight's entries. Its message completes the sentence "The tensor X ..."."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,10 +23,10 @@ class Extent:
 
 @dataclass(frozen=True, slots=True)
 class Scales:
-    """A row-major grid of multipliers stored apart from the codes, one per tile of weights.
+    """A grid of multipliers stored apart from the codes, one per tile of weights.
 
-    NVFP4 has FP8 scales over 1 x 16 tiles. FP8 has F32, F16 or BF16 scales over whole rows or
-    over 128 x 128 tiles. Tiles at the edges may be partial.
+    It is row-major unless the codes are transposed. Only FP8 has tiles of several rows, or partial
+    ones at the edges.
     """
 
     data: Extent
@@ -36,8 +36,21 @@ class Scales:
 
 
 @dataclass(frozen=True, slots=True)
+class ZeroPoints:
+    """What integer codes lose before scaling: one for each scale, and as wide as a code.
+
+    Neighbouring rows share a 32-bit word, and the words are laid out as the scales are. With
+    `less_one`, a word with 1 in every field was subtracted from each.
+    """
+
+    data: Extent
+    less_one: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Factor:
-    """One stored number that multiplies a whole matrix, or divides it."""
+    """One stored number that multiplies a whole matrix, or divides it. A stack may have one for
+    each matrix."""
 
     data: Extent
     quant_type: QuantType
@@ -54,11 +67,12 @@ class Tensor:
     data: Extent
     scales: Scales | None = None
     factor: Factor | None = None
+    zeros: ZeroPoints | None = None
 
     @property
     def extents(self) -> tuple[Extent, ...]:
-        """The ranges a kernel reads: the codes, then the scales if they are stored apart."""
-        return (self.data, self.scales.data) if self.scales else (self.data,)
+        """The ranges a kernel reads: the codes, then any separate scales and zero points."""
+        return self.data, *(part.data for part in (self.scales, self.zeros) if part)
 
     @property
     def nbytes(self) -> int:

@@ -5,7 +5,7 @@
 namespace headrace {
 
 constexpr int MAX_EXPERTS = 1024;  // in one layer
-constexpr int MAX_PARTS = 6;       // gate, up and down, each with codes and scales
+constexpr int MAX_PARTS = 9;       // gate, up and down, each with codes, scales and zero points
 constexpr int MAX_ASSISTS = 64;
 
 // One expert applied to one token on the CPU.

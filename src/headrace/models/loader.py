@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
+from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.slices import row_range
 from headrace.checkpoint.tensor import Tensor
 from headrace.errors import ModelError
@@ -80,7 +81,7 @@ class WeightLoader:
     def plain(self, name: Name, *shape: int | None) -> Tensor:
         """A tensor that is not read by a matrix kernel, and so cannot have separate scales."""
         tensor = self.take(name, *shape)
-        if tensor.scales or tensor.factor:
+        if tensor.scales:
             raise self.unreadable(tensor.name, f"is {tensor.quant_type.name} but not a projection")
         return tensor
 
@@ -115,7 +116,11 @@ class WeightLoader:
 
     def refuse_leftovers(self) -> None:
         """A tensor that nothing took, such as a bias, would have changed the results."""
-        left = [name for name in self._unused if not UNUSED_BY_THE_TEXT_MODEL.fullmatch(name)]
+        left = [
+            name
+            for name in self._unused
+            if not UNUSED_BY_THE_TEXT_MODEL.fullmatch(name) and not self._is_gptq_bias(name)
+        ]
         if left:
             raise ModelError(
                 f"{self._checkpoint.name} has tensors that are not supported in this architecture "
@@ -128,6 +133,11 @@ class WeightLoader:
             f"The tensor {name} of {self._checkpoint.name} {reason}. "
             "Use another quantisation of the model."
         )
+
+    def _is_gptq_bias(self, name: str) -> bool:
+        """AutoGPTQ saves a bias of zeros for each layer that has none."""
+        weight = self._checkpoint.tensors.get(name.removesuffix(".bias") + ".weight")
+        return weight is not None and weight.quant_type in (QuantType.GPTQ4, QuantType.GPTQ8)
 
     def _language_model_prefixes(self) -> list[str]:
         """Any wrapper used in training adds its own name, and the head may lie outside each."""

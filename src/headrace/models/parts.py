@@ -138,4 +138,4 @@ def _one_by_one(
 def _format_of(tensor: Tensor) -> tuple[object, ...]:
     scales = tensor.scales
     layout = scales and (scales.quant_type, scales.tile_rows, scales.tile_columns)
-    return tensor.shape, tensor.quant_type, layout, tensor.factor is None
+    return tensor.shape, tensor.quant_type, layout, tensor.factor is None, tensor.zeros is None

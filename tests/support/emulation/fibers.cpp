@@ -21,6 +21,7 @@ namespace {
 struct Copy {
   void* target;
   const void* source;
+  int bytes;
   int group;
 };
 
@@ -132,10 +133,10 @@ const LaneWords* exchange_in_warp(const void* own, int bytes) {
   return lanes;
 }
 
-void copy_async(void* target, const void* source) {
-  if (((std::uintptr_t)target | (std::uintptr_t)source) % 16) fault = "a misaligned copy";
-  std::memset(target, 0xff, 16);
-  fibers[threadIdx.x].copies.push_back({target, source, fibers[threadIdx.x].committed});
+void copy_async(void* target, const void* source, int bytes) {
+  if (((std::uintptr_t)target | (std::uintptr_t)source) % bytes) fault = "a misaligned copy";
+  std::memset(target, 0xff, bytes);
+  fibers[threadIdx.x].copies.push_back({target, source, bytes, fibers[threadIdx.x].committed});
 }
 
 void commit_copies() { ++fibers[threadIdx.x].committed; }
@@ -144,7 +145,7 @@ void land_copies(int still_pending) {
   Fiber& fiber = fibers[threadIdx.x];
   std::erase_if(fiber.copies, [&](const Copy& copy) {
     return copy.group < fiber.committed - still_pending &&
-           std::memcpy(copy.target, copy.source, 16);
+           std::memcpy(copy.target, copy.source, copy.bytes);
   });
 }
 

@@ -15,7 +15,8 @@ int count_in_block(int vote);
 const LaneWords* exchange_in_warp(const void* own, int bytes);
 
 // A copy lands only when it is awaited, and poisons its target until then.
-void copy_async(void* target, const void* source);
+void copy_async(void* target, const void* source, int bytes = 16);
+inline void copy_word_async(void* target, const void* source) { copy_async(target, source, 4); }
 void commit_copies();
 void land_copies(int still_pending);
 

@@ -1,4 +1,4 @@
-// Encodings whose blocks hold 32 weights or fewer.
+// Encodings whose blocks hold 64 weights or fewer.
 #pragma once
 
 #include "strip.h"
@@ -70,20 +70,31 @@ struct IQ4_NL : ScaledBlocks<18, -127, 113> {
   }
 };
 
+// Half of each of eight E8M0 scales. The two smallest, below 1e-38, count as 0.
+ALWAYS_INLINE Eight halved_powers(const uint8_t* at, int stride) {
+  uint32_t halved[STRIP_RUNS];
+  UNROLLED for (int run = 0; run < STRIP_RUNS; ++run) {
+    const uint32_t exponent = at[run * stride];
+    halved[run] = (exponent ? exponent - 1 : 0) << 23;
+  }
+  return read<Eight>(halved);
+}
+
 // Each 17-byte block starts with the biased exponent of its scale.
 struct MXFP4 : Codes<STRIP_RUNS * 17, 32, -12, 12> {
   static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
     return look_up(DOUBLED_E2M1, split_nibbles(strip.data + run * 17 + 1));
   }
-  static ALWAYS_INLINE Eight scales(Stored strip, int) {
-    uint32_t halved[STRIP_RUNS];
-    UNROLLED for (int run = 0; run < STRIP_RUNS; ++run) {
-      const uint32_t exponent = strip.data[run * 17];
-      // The two smallest scales, below 1e-38, count as 0.
-      halved[run] = (exponent ? exponent - 1 : 0) << 23;
-    }
-    return read<Eight>(halved);
+  static ALWAYS_INLINE Eight scales(Stored strip, int) { return halved_powers(strip.data, 17); }
+};
+
+struct FP4 : Codes<128, 32, -12, 12> {
+  static constexpr int SCALE_BYTES = 8;
+
+  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
+    return look_up(DOUBLED_E2M1, paired_nibbles(strip.data + 16 * run));
   }
+  static ALWAYS_INLINE Eight scales(Stored strip, int) { return halved_powers(strip.scales, 1); }
 };
 
 struct NVFP4 : Codes<128, 16, -12, 12> {
@@ -94,6 +105,33 @@ struct NVFP4 : Codes<128, 16, -12, 12> {
   }
   static ALWAYS_INLINE Eight scales(Stored strip, int part) {
     return eight_quarters(strip.scales + 8 * part) * (QUARTER_SCALE / 2);
+  }
+};
+
+// Each 36-byte block has four FP8 scales, then four groups of 16 in split nibbles.
+struct GGML_NVFP4 : Codes<4 * 36, 16, -12, 12> {
+  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
+    const uint8_t* at = strip.data + run / 2 * 36 + 4 + run % 2 * 16;
+    return look_up(DOUBLED_E2M1, swap_middle_octets(split_nibbles(at)));
+  }
+  static ALWAYS_INLINE Eight scales(Stored strip, int part) {
+    const uint8_t* at = strip.data + part * 2 * 36;
+    const uint64_t both = read<uint32_t>(at) | uint64_t{read<uint32_t>(at + 36)} << 32;
+    return eight_quarters(reinterpret_cast<const uint8_t*>(&both)) * (QUARTER_SCALE / 2);
+  }
+};
+
+// Each 18-byte block has a scale, then 64 codes in order.
+struct Q2_0 : Codes<4 * 18, 32, 0, 3, 1> {
+  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
+    return bit_pairs(strip.data + run / 2 * 18 + 2 + run % 2 * 8);
+  }
+  static ALWAYS_INLINE Eight scales(Stored strip, int) {
+    uint8_t halves[2 * STRIP_RUNS];
+    UNROLLED for (int run = 0; run < STRIP_RUNS; ++run) {
+      write(halves + 2 * run, read<uint16_t>(strip.data + run / 2 * 18));
+    }
+    return eight_halves(halves, 2);
   }
 };
 

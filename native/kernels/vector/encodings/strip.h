@@ -20,6 +20,9 @@ struct Stored {
   const uint8_t* data;
   const uint8_t* scales;
   const int8_t* grid;
+  const Matrix* matrix;
+  int row;
+  int column;
 };
 
 template <int STRIP_BYTES, int GROUP_WEIGHTS, int LOWEST_CODE, int HIGHEST_CODE, int ZERO_CODE = 0>

@@ -106,6 +106,10 @@ ALWAYS_INLINE Eight eight_halves(const uint8_t* at, int stride) {
           from_halves(FourShorts{half(4), half(5), half(6), half(7)})};
 }
 
+ALWAYS_INLINE Eight eight_brains(const uint8_t* at) {
+  return {widen(Brain{}, at), widen(Brain{}, at + 8)};
+}
+
 ALWAYS_INLINE Eight eight_quarters(const uint8_t* at) {
   return {widen(Quarter{}, at), widen(Quarter{}, at + 4)};
 }
@@ -145,6 +149,21 @@ ALWAYS_INLINE Bytes paired_nibbles(const uint8_t* at) {
                               31)};
 }
 
+// The four two-bit fields of each of 8 bytes, lowest first.
+ALWAYS_INLINE Bytes bit_pairs(const uint8_t* at) {
+  const auto of_four = [](const uint8_t* four) {
+    const Words wide = Words(signed_bytes(four)) & 0xFF, twice = wide | wide << 12;
+    return Sixteen(twice | twice << 6) & 3;
+  };
+  return {of_four(at), of_four(at + 4)};
+}
+
+// Bytes 8 to 15 change places with bytes 16 to 23.
+ALWAYS_INLINE Bytes swap_middle_octets(Bytes bytes) {
+  const Octets low = Octets(bytes.low), high = Octets(bytes.high);
+  return {Sixteen(Octets{low[0], high[0]}), Sixteen(Octets{low[1], high[1]})};
+}
+
 // Entries of a 16-entry table.
 ALWAYS_INLINE Bytes look_up(const int8_t* table, Bytes indices) {
 #ifdef HEADRACE_NEON
@@ -156,6 +175,13 @@ ALWAYS_INLINE Bytes look_up(const int8_t* table, Bytes indices) {
   for (uint8_t& entry : entries) entry = table[entry];
   return read<Bytes>(entries);
 #endif
+}
+
+// The same, of the table that four words `stride` bytes apart make.
+ALWAYS_INLINE Bytes shuffle_words(const uint8_t* at, size_t stride, Bytes indices) {
+  const auto word = [&](int i) { return read<uint32_t>(at + i * stride); };
+  const Words words{word(0), word(1), word(2), word(3)};
+  return look_up(reinterpret_cast<const int8_t*>(&words), indices);
 }
 
 ALWAYS_INLINE Bytes from_octets(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {

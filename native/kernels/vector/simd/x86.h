@@ -65,6 +65,13 @@ ALWAYS_INLINE Eight eight_halves(const uint8_t* at, int stride) {
       _mm_setr_epi16(half(0), half(1), half(2), half(3), half(4), half(5), half(6), half(7)));
 }
 
+ALWAYS_INLINE Eight eight_brains(const uint8_t* at) {
+  const auto half = [&](int i) { return read<int16_t>(at + 2 * i); };
+  const __m128i halves =
+      _mm_setr_epi16(half(0), half(1), half(2), half(3), half(4), half(5), half(6), half(7));
+  return Eight(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
+
 ALWAYS_INLINE Eight eight_quarters(const uint8_t* at) {
   return _mm256_cvtph_ps(quarters_to_halves(load_eight_bytes(at)));
 }
@@ -98,6 +105,23 @@ ALWAYS_INLINE Bytes split_nibbles(const uint8_t* at) {
 ALWAYS_INLINE Bytes paired_nibbles(const uint8_t* at) {
   const __m256i wide = _mm256_cvtepu8_epi16(read<__m128i>(at));
   return Bytes(wide | _mm256_slli_epi16(wide, 4)) & uint8_t{15};
+}
+
+ALWAYS_INLINE Bytes bit_pairs(const uint8_t* at) {
+  const __m256i wide = _mm256_cvtepu8_epi32(load_eight_bytes(at));
+  const __m256i twice = wide | _mm256_slli_epi32(wide, 12);
+  return Bytes(twice | _mm256_slli_epi32(twice, 6)) & uint8_t{3};
+}
+
+ALWAYS_INLINE Bytes swap_middle_octets(Bytes bytes) {
+  return Bytes(_mm256_permute4x64_epi64(__m256i(bytes), 0xD8));
+}
+
+ALWAYS_INLINE Bytes shuffle_words(const uint8_t* at, size_t stride, Bytes indices) {
+  const auto word = [&](int i) { return _mm256_set1_epi32(read<int32_t>(at + i * stride)); };
+  const __m256i words = _mm256_blend_epi32(_mm256_blend_epi32(word(0), word(1), 0x22),
+                                           _mm256_blend_epi32(word(2), word(3), 0x88), 0xCC);
+  return Bytes(_mm256_shuffle_epi8(words, __m256i(indices)));
 }
 
 ALWAYS_INLINE Bytes look_up(const int8_t* table, Bytes indices) {

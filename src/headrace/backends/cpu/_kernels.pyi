@@ -25,6 +25,8 @@ class Matrix:
         scale_type: int,
         tile_rows: int,
         tile_columns: int,
+        zeros: int,
+        zeros_less_one: bool,
         factor: float,
         bias: int,
     ) -> None: ...

@@ -118,6 +118,8 @@ class Weights:
                 scale_type=scales.quant_type.code if scales else 0,
                 tile_rows=scales.tile_rows if scales else 1,
                 tile_columns=scales.tile_columns if scales else columns,
+                zeros=self._address(tensor.zeros.data) if tensor.zeros else 0,
+                zeros_less_one=bool(tensor.zeros and tensor.zeros.less_one),
                 factor=scale * read_factor(tensor),
                 bias=bias,
             )

@@ -28,6 +28,7 @@ class Weights:
                 self._arena.want(tensor.data),
                 self._arena.want(tensor.scales.data) if tensor.scales else 0,
                 self.factors([tensor]),
+                zeros=self._arena.want(tensor.zeros.data) if tensor.zeros else 0,
             )
         return self._matrices[tensor]._replace(bias=self.bias(op.bias))
 

@@ -9,7 +9,7 @@ from headrace.backends.lowering import aligned
 from headrace.layers.ops import MoE
 
 SEGMENT_BYTES = 4096  # as in segments.cuh
-MOST_PARTS = 6  # MAX_PARTS in experts/mailbox.h
+MOST_PARTS = 9  # MAX_PARTS in experts/mailbox.h
 CUT_BYTES = 8 * (3 + 3 * MOST_PARTS)
 
 

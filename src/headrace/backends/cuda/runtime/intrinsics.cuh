@@ -60,6 +60,14 @@ DEVICE void copy_async(void* target, const void* source) {
                : "memory");
 }
 
+// The same for 4 bytes, by way of the first-level cache.
+DEVICE void copy_word_async(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(
+                   (u32)__cvta_generic_to_shared(target)),
+               "l"(source)
+               : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int STILL_PENDING>

@@ -37,6 +37,11 @@ struct BF16 : PlainFloats<2> {
   }
 };
 
+// Only for scales.
+struct E8M0 : Blocks<1, 1> {
+  static DEVICE float value(const u8* from) { return __uint_as_float((u32)*from << 23); }
+};
+
 // Two E4M3 codes, in bytes 1 and 3, as float16 values 256 times too small.
 DEVICE half2 e4m3_pair(u32 codes) { return (codes & 0x80008000u) | (codes >> 1 & 0x3f803f80u); }
 
@@ -84,17 +89,50 @@ struct NVFP4 : Blocks<16, 8> {
   }
 };
 
-// A power-of-two scale byte, then 32 E2M1 codes. The table holds twice their values, plus 12.
+// Four FP8 scales, then four groups of 16, each with weights j and j + 8 in one byte. The codes
+// and scales become float16 as NVFP4's do.
+struct GGML_NVFP4 : Blocks<64, 36> {
+  static constexpr float GAIN = NVFP4::GAIN;
+  static DEVICE void dequantize(At at, Dequantized& out) {
+    const u8* from = block(at);
+    const auto codes = load_words<4, 4>(from + 4 + at.group % 2 * 16);
+    const u32 stored = __byte_perm(load_u16(from + at.group % 2 * 2), 0, 0x1404);
+    const half2 scales = multiply2(e4m3_pair(stored), both(32768.0f));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const u32 bytes = __byte_perm(codes[i / 2], 0, i % 2 ? 0x3424 : 0x1404);
+      const half2 scale = __byte_perm(scales, 0, i < 4 ? 0x1010 : 0x3232);
+      const int first = i / 4 * 8 + i % 4;
+      out[first] = multiply2((bytes << 1 & 0x0e000e00u) | (bytes << 4 & 0x80008000u), scale);
+      out[first + 4] = multiply2((bytes >> 3 & 0x0e000e00u) | (bytes & 0x80008000u), scale);
+    }
+  }
+};
+
+// Twice the value of each E2M1 code, plus 12.
+#define E2M1_WORDS 0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608
+
+// A power-of-two scale byte, then 32 E2M1 codes.
 struct MXFP4 : Blocks<32, 17> {
   static DEVICE void dequantize(At at, Dequantized& out) {
     const u8* from = block(at);
-    const half2 scale = both(0.5f * __uint_as_float((u32)from[0] << 23));
+    const half2 scale = both(0.5f * E8M0::value(from));
     const auto codes = load_words<4, 1>(from + 1);
 #pragma unroll
-    for (int q = 0; q < 8; ++q) {
-      const u32 values =
-          look_up(split_nibbles(codes, q), 0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608);
-      put<12>(out, q, values, scale);
-    }
+    for (int q = 0; q < 8; ++q)
+      put<12>(out, q, look_up(split_nibbles(codes, q), E2M1_WORDS), scale);
+  }
+};
+
+// The same with the codes in order, and the scales apart.
+struct FP4 : Blocks<32, 16> {
+  static constexpr int STAGED_SCALE_BYTES = 8;
+  static DEVICE i64 scale_offset(int row, int columns) { return (i64)row * (columns / 32); }
+  static DEVICE void dequantize(At at, Dequantized& out) {
+    const half2 scale = both(0.5f * E8M0::value(at.scales + at.group));
+    const auto codes = load_words<4, 16>(block(at));
+#pragma unroll
+    for (int q = 0; q < 8; ++q)
+      put<12>(out, q, look_up_nibbles(codes[q / 2] >> q % 2 * 16, E2M1_WORDS), scale);
   }
 };

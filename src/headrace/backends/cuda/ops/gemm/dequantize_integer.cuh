@@ -1,4 +1,4 @@
-// ggml's integer encodings: blocks of 32, and the K family's blocks of 256.
+// ggml's integer encodings: blocks of 32 or 64, and the K family's blocks of 256.
 #pragma once
 #include "dequantize.cuh"
 
@@ -33,6 +33,22 @@ using Q4_0 = SmallBlocks<4, false>;
 using Q4_1 = SmallBlocks<4, true>;
 using Q5_0 = SmallBlocks<5, false>;
 using Q5_1 = SmallBlocks<5, true>;
+
+// A scale, then 64 codes of two bits in order. A code left at bit 2 of a float16 under the exponent
+// of 256 counts in ones, as one at bit 0 does under that of 1024.
+struct Q2_0 : Blocks<64, 18> {
+  static DEVICE void dequantize(At at, Dequantized& out) {
+    constexpr half2 BASE = 0x5c006400, ZERO = BASE + 0x00040001;
+    const u8* from = block(at);
+    const half2 scale = load_u16(from) * 0x00010001u;
+    const auto codes = load_words<2, 2>(from + 2 + at.group % 2 * 8);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const u32 twice = __byte_perm(codes[i / 8], 0, i / 4 % 2 ? 0x3232 : 0x1010);
+      out[i] = multiply2(subtract2((twice >> i % 4 * 4 & 0x000c0003u) | BASE, ZERO), scale);
+    }
+  }
+};
 
 // Two float16 factors, eight 6-bit scales and minimums in 12 bytes, fifth bits if any, nibbles.
 template <int BITS>

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from headrace.backends.cuda.ops.gemm.tiling import Epilogue, Form, Routing, Shape, tile
 from headrace.backends.cuda.runtime.kernel import Arguments, template
 from headrace.backends.cuda.runtime.launcher import Launcher
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import GROUPED_TYPES, QuantType
 from headrace.checkpoint.tensor import Tensor
 from headrace.layers.ops import SWIGLU, Activation
 
@@ -16,19 +16,21 @@ ACTIVATIONS = {"silu": "SwiGLU", "gelu_tanh": "GeGLU", "swiglu_oai": "SwiGLUOAI"
 
 
 class Matrix(NamedTuple):
-    """On the device. An expert's `codes` and `scales` are offsets into its slot."""
+    """On the device. An expert's `codes`, `scales` and `zeros` are offsets into its slot."""
 
     form: Form
     codes: int
     scales: int = 0
     factors: int = 0
     bias: int = 0
+    zeros: int = 0
 
     @property
     def arguments(self) -> Arguments:
         return {
             "codes": self.codes,
             "scales": self.scales,
+            "zeros": self.zeros,
             "factors": self.factors,
             "bias": self.bias,
         }
@@ -98,6 +100,11 @@ def form_of(tensor: Tensor) -> Form:
             "ScaledFP8", scales.quant_type.name, scales.tile_rows, scales.tile_columns
         )
     rows, columns = tensor.shape
+    if scales and tensor.quant_type in GROUPED_TYPES:
+        zeros = tensor.zeros
+        points = "NO_ZEROS" if not zeros else "ZEROS_LESS_ONE" if zeros.less_one else "ZEROS"
+        groups = scales.quant_type.name, scales.tile_columns, points
+        decoder = template("Grouped", decoder, *groups, rows)
     return Form(decoder, rows, columns, tensor.nbytes)
 
 

@@ -1,6 +1,7 @@
 // Matrix products from stored weights. One launch runs several products side by side, each with its
 // own encodings and shape.
 #pragma once
+#include "dequantize_grouped.cuh"
 #include "gemm.cuh"
 #include "gemv.cuh"
 #include "gemv_float.cuh"

@@ -28,6 +28,7 @@ enum Routing {
 struct Matrix {
   i64 codes;  // an address; for experts, an offset into the slot
   i64 scales;
+  i64 zeros;
   const float* factors;  // one for each expert; null for none
   const float* bias;     // [expert, row]; null for none
 };

@@ -167,7 +167,8 @@ def _is_bulk(shape: Shape, split: int, target: Target) -> bool:
         target.copies_in_bulk
         and 2 < shape.panels <= 16
         and all(form.staged_panel_bytes >= max(128, 256 / split) for form in forms)
-        and not any(form.decoder == "NVFP4" for form in forms)  # its scales are short copies
+        # Their scales are short copies, or their codes are.
+        and not any(form.decoder.startswith(("NVFP4", "FP4", "Grouped")) for form in forms)
     )
 
 

@@ -50,6 +50,7 @@ class DeviceMoE(DeviceOp[MoE]):
                 next(offsets) if tensors[0].scales else 0,
                 weights.factors(tensors),
                 weights.expert_bias(op, index),
+                zeros=next(offsets) if tensors[0].zeros else 0,
             )
             for index, tensors in enumerate((op.experts.gate, op.experts.up, op.experts.down))
         )
