@@ -1,6 +1,7 @@
 """`headrace serve`: the HTTP APIs, and a page to chat and watch the engine."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -37,6 +38,12 @@ def command(
     idle_seconds: Annotated[
         float | None,
         typer.Option(help=f"Unload a model after this. Default: {IDLE_SECONDS} if several.", min=0),
+    ] = None,
+    replicas: Annotated[
+        int | None, typer.Option(help="Run so many copies of the model, on Ray Serve.", min=1)
+    ] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(help="Put the replicas on this cluster.", metavar="HOST:PORT")
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.", min=0, max=65535)] = 8000,
@@ -99,11 +106,21 @@ def command(
     if not served:
         raise typer.BadParameter("give a model, or --config", param_hint="MODEL")
 
+    alone = len(served) == 1 and served[0].idle_seconds is None
+    if replicas and not alone:
+        raise RequestError("--replicas takes one model, which stays loaded.")
+    if ray_address is not None and not (replicas and re.fullmatch(r"[^/]+:\d+", ray_address)):
+        raise RequestError("--ray-address takes the HOST:PORT of Ray's head, and needs --replicas.")
+
     def ready(names: str) -> None:
         tell(f"Serving {names} at {url_of(listener)}")
 
     with logging_to_stderr(log_level), bind(host, port) as listener:
-        if len(served) == 1 and served[0].idle_seconds is None:
+        if replicas:
+            from headrace.server.replicas.launch import serve_replicas
+
+            serve_replicas(served[0], replicas, ray_address, log_level, listener, ready, tell)
+        elif alone:
             serve_model(served[0], listener, ready, tell)
         else:
             from headrace.server.supervisor.launch import supervise

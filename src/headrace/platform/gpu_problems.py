@@ -2,9 +2,9 @@
 
 import importlib.util
 import os
-import shlex
-import sys
 from importlib import metadata
+
+from headrace.platform.extras import install
 
 LEAST_CAPABILITY = (8, 0)
 NO_DRIVER = (
@@ -74,8 +74,3 @@ def of_versions(capability: tuple[int, int], driver_version: int) -> str | None:
 def toolkit_major() -> int:
     """Of the installed extra. A driver runs what any toolkit up to its own major has compiled."""
     return int(metadata.version("cuda-bindings").partition(".")[0])
-
-
-def install(extra: str) -> str:
-    python = shlex.quote(sys.executable)
-    return f"install the {extra} extra: {python} -m pip install 'headrace[{extra}]'"

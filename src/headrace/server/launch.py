@@ -2,8 +2,8 @@
 
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -54,6 +54,12 @@ def serve_model(
     args: ModelArgs, listener: socket.socket, ready: Report, report: Report = lambda line: None
 ) -> None:
     """Until SIGTERM or Ctrl-C. `ready` gets the model's name, and `report` lines for the user."""
+    with loaded_service(args, report) as service:
+        run_server(http_server(service), listener, lambda: ready(service.name))
+
+
+@contextmanager
+def loaded_service(args: ModelArgs, report: Report) -> Iterator[Service]:
     checkpoint, text, engine_args = open_model(args)
     name, weights = args.name or checkpoint.name, Weights.of(checkpoint)
     settings = replace(args.settings, request_ram=engine_args.other_ram)
@@ -64,7 +70,7 @@ def serve_model(
         closing(Service(engine, text, name, settings, weights)) as service,
     ):
         warn_of_short_context(engine.context, engine.model.trained_context, report)
-        run_server(http_server(service), listener, lambda: ready(name))
+        yield service
 
 
 def warn_of_short_context(context: int, trained_context: int, report: Report) -> None:

@@ -1,6 +1,6 @@
 """The supervisor's Prometheus metrics, and its workers' with a label for the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -23,6 +23,20 @@ class _Families(Collector):
         return iter(self._by_name.values())
 
 
+def merged(own: Iterable[Metric], scraped: Mapping[str, str], label: str) -> bytes:
+    """`scraped` is the text of other processes' metrics, by the value that `label` gets."""
+    families = _Families()
+    for family in own:
+        families.add(family)
+    for name, text in scraped.items():
+        for family in text_string_to_metric_families(text):
+            if not family.name.startswith(RESPONSES):  # this process has counted those
+                for sample in family.samples:
+                    sample.labels[label] = name
+                families.add(family)
+    return generate_latest(families)
+
+
 class Metrics:
     def __init__(self, names: Sequence[str], pool: Pool) -> None:
         self._names, self._pool = names, pool
@@ -32,16 +46,7 @@ class Metrics:
 
     def merged(self, scraped: Mapping[str, str]) -> bytes:
         """`scraped` is the text of each loaded model's own metrics."""
-        families = _Families()
-        for family in (*self._registry.collect(), *self._of_models()):
-            families.add(family)
-        for name, text in scraped.items():
-            for family in text_string_to_metric_families(text):
-                if not family.name.startswith(RESPONSES):  # the supervisor has counted those
-                    for sample in family.samples:
-                        sample.labels["model"] = name
-                    families.add(family)
-        return generate_latest(families)
+        return merged([*self._registry.collect(), *self._of_models()], scraped, "model")
 
     def _of_models(self) -> list[Metric]:
         pool, labels = self._pool, ["model"]

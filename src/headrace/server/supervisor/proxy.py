@@ -1,14 +1,14 @@
 """Passing a request to the worker of the model that it names, and the reply back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import dataclass
 
 import httpx
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from headrace.server.allowance import Allowance, Lease
+from headrace.server.allowance import Allowance, Lease, Workroom
 from headrace.server.catalog import Catalog
 from headrace.server.endpoints import Json
 from headrace.server.http.bodies import parse_object, read_body, weigh
@@ -21,7 +21,7 @@ from headrace.server.supervisor.pool import Pool, ServedModel
 from headrace.sizes import KIB
 
 _PIECE_BYTES = 16 * KIB
-_REQUEST_BYTES = 32 * KIB  # its two connections and its tasks
+REQUEST_BYTES = 32 * KIB  # its two connections and its tasks
 _KEY_HEADERS = (b"authorization", b"x-api-key")  # a worker keeps each key's prompts apart
 _CONNECTION_HEADERS = (b"connection", b"date", b"transfer-encoding")
 
@@ -34,6 +34,26 @@ def forwarding_bytes(settings: Settings) -> int:
 
 def key_headers(scope: Scope) -> list[tuple[bytes, bytes]]:
     return [(name, value) for name, value in scope["headers"] if name in _KEY_HEADERS]
+
+
+def parsed(body: bytearray, room: Workroom) -> Json:
+    weight = weigh(body, room.nbytes)
+    with room.taken(weight.document + weight.text + weight.structure):
+        return parse_object(body)
+
+
+async def while_connected(work: Awaitable[None], receive: Receive) -> None:
+    """The work is cancelled if the client leaves."""
+    working = asyncio.ensure_future(work)
+    watching = asyncio.create_task(_until_disconnect(receive))
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+    await asyncio.wait([working])
+    if not working.cancelled():
+        working.result()
 
 
 @dataclass(frozen=True)
@@ -55,30 +75,18 @@ class Proxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with Lease(self._allowance.requests) as lease:
-            lease.resize(_REQUEST_BYTES)
+            lease.resize(REQUEST_BYTES)
             body = await read_body(Request(scope, receive), lease, self._upload_seconds)
-            wish = self._wish(self._parsed(body), for_ollama=scope["path"].startswith("/api/"))
+            wish = self._wish(
+                parsed(body, self._allowance.preparing),
+                for_ollama=scope["path"].startswith("/api/"),
+            )
             if wish.only_unloads:
                 self._pool.unload(wish.model)
                 await json_response(unloaded(wish.model.card.name))(scope, receive, send)
                 return
             # Closing the connection to the worker is what cancels a request there.
-            forwarding = asyncio.create_task(self._forward(wish, scope, body, lease, send))
-            watching = asyncio.create_task(_until_disconnect(receive))
-            try:
-                await asyncio.wait([forwarding, watching], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                watching.cancel()
-                forwarding.cancel()
-            await asyncio.wait([forwarding])
-            if not forwarding.cancelled():
-                forwarding.result()
-
-    def _parsed(self, body: bytearray) -> Json:
-        room = self._allowance.preparing
-        weight = weigh(body, room.nbytes)
-        with room.taken(weight.document + weight.text + weight.structure):
-            return parse_object(body)
+            await while_connected(self._forward(wish, scope, body, lease, send), receive)
 
     def _wish(self, body: Json, for_ollama: bool) -> _Wish:
         if not isinstance(name := body.get("model") or "", str):
@@ -96,7 +104,7 @@ class Proxy:
             for start in range(0, len(body), _PIECE_BYTES):
                 yield bytes(body[start : start + _PIECE_BYTES])
             body.clear()
-            lease.resize(_REQUEST_BYTES)
+            lease.resize(REQUEST_BYTES)
 
         begun = False
         try:

@@ -19,7 +19,8 @@ from headrace.checkpoint import codebooks
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import DeviceError
 from headrace.experts.heat import HALF_LIFE
-from headrace.platform.gpu_problems import install, toolkit_major
+from headrace.platform.extras import install
+from headrace.platform.gpu_problems import toolkit_major
 
 BACKEND = Path(__file__).parents[1]
 # Headers are included by name alone, so no two may share one.

@@ -1,0 +1,1 @@
+"""One model in several replicas on Ray Serve, behind one address. Needs the ray extra."""

@@ -1,0 +1,110 @@
+"""The routes in front of the replicas. Ray's handle chooses a replica and carries the request."""
+
+import asyncio
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
+from ray.exceptions import RayActorError, RayError
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headrace.server.allowance import Allowance, Lease
+from headrace.server.app import MODEL_PATHS
+from headrace.server.card import ModelCard
+from headrace.server.catalog import Catalog
+from headrace.server.http.bodies import read_body
+from headrace.server.http.errors import ApiError
+from headrace.server.http.guard import caller_of
+from headrace.server.http.replies import json_response
+from headrace.server.metrics import response_counter
+from headrace.server.replicas.affinity import Sessions
+from headrace.server.replicas.replica import Call
+from headrace.server.routing import routed
+from headrace.server.settings import Settings
+from headrace.server.supervisor.metrics import merged
+from headrace.server.supervisor.proxy import REQUEST_BYTES, key_headers, parsed, while_connected
+
+_PEEK_SECONDS = 5
+
+
+def create_app(replicas: DeploymentHandle, card: ModelCard, settings: Settings) -> ASGIApp:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+
+    async def ask_all(method: str) -> list[Any]:
+        """The answers of the replicas that give one."""
+        with suppress(TimeoutError, RayError):
+            async with asyncio.timeout(2 * _PEEK_SECONDS):  # while there is none, Ray waits
+                asked = replicas.broadcast(method)
+                answers = await asked.results_async(timeout_s=_PEEK_SECONDS, return_exceptions=True)
+                return [answer for answer in answers if not isinstance(answer, BaseException)]
+        return []
+
+    async def health(request: Request) -> Response:
+        if not await ask_all("card"):
+            raise ApiError(503, "no replica is running")
+        return json_response({"status": "ok"})
+
+    async def metrics(request: Request) -> Response:
+        text = merged(registry.collect(), dict(await ask_all("metrics")), "replica")
+        return Response(text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def page_state(request: Request) -> Response:
+        parts: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            parts.append(message)
+
+        call = Call("GET", request.scope["path"], key_headers(request.scope))
+        await _relay(replicas, "the page", call, keep)
+        body = b"".join(part["body"] for part in parts[1:])
+        return Response(body, parts[0]["status"], media_type="application/json")
+
+    posts = dict.fromkeys(MODEL_PATHS, _Forwarding(replicas, settings))
+    gets = {"/health": health, "/ui/state": page_state, "/metrics": metrics}
+    return routed(posts, gets, Catalog([card], lambda _: inf), settings, response_counter(registry))
+
+
+class _Forwarding:
+    def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
+        self._replicas = replicas
+        self._allowance = Allowance(settings.request_ram)
+        self._sessions = Sessions(self._allowance.stored_bytes)
+        self._upload_seconds = settings.upload_seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        caller, path = caller_of(scope) or "", scope["path"]
+        lacks_id = path.endswith("/responses")
+
+        async def pass_on(message: Message) -> None:
+            nonlocal lacks_id
+            if lacks_id and self._sessions.note_response(caller, session, message.get("body", b"")):
+                lacks_id = False
+            await send(message)
+
+        with Lease(self._allowance.requests) as lease:
+            lease.resize(REQUEST_BYTES)
+            body = await read_body(Request(scope, receive), lease, self._upload_seconds)
+            session = self._sessions.of(caller, parsed(body, self._allowance.preparing))
+            call = Call("POST", path, key_headers(scope), bytes(body))
+            body.clear()
+            await while_connected(_relay(self._replicas, session, call, pass_on), receive)
+
+
+async def _relay(replicas: DeploymentHandle, session: str, call: Call, send: Send) -> None:
+    reply, begun = replicas.options(stream=True, session_id=session).respond.remote(call), False
+    try:
+        async for messages in reply:
+            for message in messages:
+                begun = True
+                await send(message)
+    except asyncio.CancelledError:
+        reply.cancel()
+        raise
+    except RayActorError:
+        if not begun:  # otherwise an unfinished body tells the client that the reply was cut
+            raise ApiError(502, "the replica that ran this request ended; send it again") from None
