@@ -47,6 +47,7 @@ def probability(tiny, tokens, yes=YES, no=NO):
 def test_both_containers_embed_as_sentence_transformers_does(tmp_path, architecture, mode, kind):
     tiny = TinyModel(tmp_path, architecture, tie_word_embeddings=False)
     folder = embedding_folder(tiny, mode=mode)
+    assert load_model(folder).notes == ()
     theirs = sentence_transformer(folder)
     expected = theirs.encode(TEXTS, batch_size=1)
     with LLM(folder, **SMALL) as llm:

@@ -16,6 +16,7 @@ from headrace.models.model import MTP, Model
 
 LAYERS = Key("num_hidden_layers", "block_count")
 MTP_LAYERS = Key("mtp_num_hidden_layers", "nextn_predict_layers")
+TIED = Key("tie_word_embeddings")
 LM_HEAD = Name("output", "lm_head")
 
 
@@ -59,7 +60,7 @@ class Decoder(ABC):
         return self.norm(self.weights, Name("output_norm", "norm"))(h)
 
     def lm_head(self) -> Linear:
-        may_tie = self.config.get(Key("tie_word_embeddings")) or self.is_gguf
+        may_tie = self.config.get(TIED) or self.is_gguf
         if may_tie and not self.weights.has(LM_HEAD.dot("weight")):
             self.weights.modules[self.table] = LM_HEAD
             return Linear(self.table)
@@ -98,6 +99,7 @@ class Decoder(ABC):
             return replace(model, mtp_problem=f"The MTP block cannot be used. {error}")
 
     def _without_head(self, model: Model) -> Model:
+        self.config.get(TIED)  # so that it is not reported as unknown
         if self.weights.has(LM_HEAD.dot("weight")):
             self.weights.take(LM_HEAD.dot("weight"), None, self.hidden)
         if not (self.pooling and self.pooling.task == "rerank"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from headrace.checkpoint import Checkpoint
 from headrace.engine import load
-from headrace.models import build_model
+from headrace.models import Model, build_model
 from headrace.planner import EngineArgs, probe_machine
 from headrace.planner.preflight import open_to_run
 from headrace.platform.memory import stop_hoarding_freed_memory
@@ -69,14 +69,14 @@ def loaded_service(args: ModelArgs, report: Report) -> Iterator[Service]:
         load(checkpoint, engine_args, report) as engine,
         closing(Service(engine, text, name, settings, weights)) as service,
     ):
-        warn_of_short_context(engine.context, engine.model.trained_context, report)
+        warn_of_short_context(engine.context, engine.model, report)
         yield service
 
 
-def warn_of_short_context(context: int, trained_context: int, report: Report) -> None:
-    if context < AGENT_CONTEXT:
+def warn_of_short_context(context: int, model: Model, report: Report) -> None:
+    if model.generates and context < AGENT_CONTEXT:
         remedy = "Raise --context, and the budgets if needed."
-        if context == trained_context:
+        if context == model.trained_context:
             remedy = "The model was trained on no more."
         report(
             f"Warning: the context is {context:,} tokens, and coding agents need "

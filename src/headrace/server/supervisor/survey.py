@@ -55,7 +55,7 @@ def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: A
     name, context = args.name or checkpoint.name, min(plan.capacity.context, model.trained_context)
     processor = processor_for(text, context, args.settings)
     notes = list(plan.notes)
-    warn_of_short_context(context, model.trained_context, notes.append)
+    warn_of_short_context(context, model, notes.append)
     settings = replace(args.settings, request_ram=engine_args.other_ram, least_request_ram=None)
     answer(
         Survey(
