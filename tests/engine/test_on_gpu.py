@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.engines import ask, ask_all, in_pairs
+from support.families.deepseek import GLM
 from support.forward import logit_error
 from support.predictor import reference_predictor_logits
 from support.tiny_models import quick_model, random_tokens
@@ -44,8 +45,10 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
+def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
+    if getattr(request, "param", None) == "glm":
+        return open_checkpoint(quick_model(folder, "deepseek2", **GLM))
     return open_checkpoint(quick_model(folder, num_hidden_layers=2, mtp_num_hidden_layers=1))
 
 
@@ -125,6 +128,7 @@ def test_a_mixed_batch_draws_what_the_plain_sampler_would(checkpoint, speculate)
             sampler.advance(token.id)
 
 
+@pytest.mark.parametrize("checkpoint", ["qwen35moe", "glm"], indirect=True)
 def test_rejected_drafts_leave_no_trace(checkpoint, expected):
     with load(checkpoint, replace(ON_GPU, speculate="mtp")) as engine:
         drafter, drafted = engine.speculator.mtp.draft, {}

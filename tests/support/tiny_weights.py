@@ -113,6 +113,7 @@ def tiny_config(architecture, quant_type=QuantType.F32, **overrides):
     if quant_type.block_weights == 256:
         config |= {name: 256 for name in config if name.endswith("intermediate_size")}
         config["hidden_size"] = 256
+        config |= deepseek.WHOLE_BLOCKS if deepseek.is_deepseek(config) else {}
         if is_hybrid(config):
             config["linear_num_value_heads"] = 8
     return config | overrides

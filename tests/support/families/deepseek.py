@@ -37,6 +37,7 @@ V3 = {
     "max_position_embeddings": 5120,
     "rope_scaling": YARN,
 }
+WHOLE_BLOCKS = dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"), 256)
 # These two override V3's settings.
 GLM = {
     "model_type": "glm4_moe_lite",
