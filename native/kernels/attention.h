@@ -35,6 +35,11 @@ class Attention {
   // Appends the spans' keys and values, and writes the gated heads. Overwrites `projected`.
   void attend(Runner& runner, const Spans& spans, Table projected, Table out);
 
+  // The same, where each token sees only the blocks of `block` tokens that its row of `chosen`
+  // lists, as an Indexer does.
+  void attend_blocks(Runner& runner, const Spans& spans, Table projected, Table chosen, int block,
+                     Table out);
+
  private:
   // Some of a span's queries that share a key/value head, counted token by token, against one
   // segment of its pages.

@@ -139,7 +139,8 @@ void GatedDeltaNet::advance_head(const Runner& runner, const Span& span, int hea
   for (int row = span.first_row; row < end_row; ++row) {
     float* result = out[row] + first;
     runner.normalise(shape_.output_norm, result, result);
-    kernels.silu_gate(projected[row] + gate_at, result, dim, result);
+    const auto gate = shape_.sigmoid_gate ? kernels.sigmoid_gate : kernels.silu_gate;
+    gate(projected[row] + gate_at, result, dim, result);
   }
 }
 

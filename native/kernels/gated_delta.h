@@ -18,6 +18,7 @@ struct DeltaShape {
   std::vector<float> time_bias;
   RMSNorm output_norm;
   bool tiled;
+  bool sigmoid_gate;
 };
 
 class GatedDeltaNet {

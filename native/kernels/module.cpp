@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "embedding.h"
 #include "gated_delta.h"
+#include "indexer.h"
 #include "latent_attention.h"
 #include "matrix.h"
 #include "moe.h"
@@ -179,19 +180,25 @@ void bind_mixers(nb::module_& module) {
                          const Outputs& projected, const Outputs& out) {
     self.attend(runner, spans, table(projected), table(out));
   };
+  const auto attend_blocks = [](Attention& self, Runner& runner, const Spans& spans,
+                                const Outputs& projected, const Inputs& chosen, int block,
+                                const Outputs& out) {
+    self.attend_blocks(runner, spans, table(projected), table(chosen), block, table(out));
+  };
   nb::class_<Attention>(module, "Attention")
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "score_scale"_a,
            "frequencies"_a, "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none(), "gated"_a,
            "window"_a, "ring_pages"_a, "rope_gain"_a, "normalises_values"_a, "sinks"_a, "appends"_a,
            "eight_bit"_a, "pages"_a, "page_count"_a)
-      .def("run", attend, WithoutGil());
+      .def("run", attend, WithoutGil())
+      .def("run_sparse", attend_blocks, WithoutGil());
 
   const auto make_delta_rule = [](GatedDeltaNet* self, int key_heads, int value_heads, int key_dim,
                                   int value_dim, Vector convolution, Vector rates, Vector time_bias,
-                                  const RMSNorm& output_norm, bool tiled, Memory states,
-                                  int slots) {
+                                  const RMSNorm& output_norm, bool tiled, bool sigmoid_gate,
+                                  Memory states, int slots) {
     new (self) GatedDeltaNet({key_heads, value_heads, key_dim, value_dim, copied(convolution),
-                              copied(rates), copied(time_bias), output_norm, tiled},
+                              copied(rates), copied(time_bias), output_norm, tiled, sigmoid_gate},
                              buffer(states), slots);
   };
   const auto advance = [](const GatedDeltaNet& self, Runner& runner, const Spans& spans,
@@ -200,8 +207,8 @@ void bind_mixers(nb::module_& module) {
   };
   nb::class_<GatedDeltaNet>(module, "GatedDeltaNet")
       .def("__init__", make_delta_rule, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a,
-           "convolution"_a, "rates"_a, "time_bias"_a, "output_norm"_a, "tiled"_a, "states"_a,
-           "slots"_a)
+           "convolution"_a, "rates"_a, "time_bias"_a, "output_norm"_a, "tiled"_a, "sigmoid_gate"_a,
+           "states"_a, "slots"_a)
       .def("run", advance, WithoutGil());
 }
 
@@ -224,6 +231,23 @@ void bind_latent_attention(nb::module_& module) {
       .def("__init__", make, "absorb"_a, "expand"_a, "norm"_a, "frequencies"_a, "interleaved"_a,
            "rope_gain"_a, "score_scale"_a, "eight_bit"_a, "pages"_a)
       .def("run", attend, WithoutGil());
+}
+
+void bind_indexer(nb::module_& module) {
+  const auto make = [](Indexer* self, int heads, int block, int top_blocks,
+                       std::vector<double> frequencies, float rope_gain, const RMSNorm& query_norm,
+                       const RMSNorm& key_norm, Memory pages) {
+    new (self) Indexer({heads, block, top_blocks, frequencies, rope_gain, query_norm, key_norm},
+                       buffer(pages));
+  };
+  const auto choose = [](const Indexer& self, Runner& runner, const Spans& spans,
+                         const Outputs& projected, const Outputs& chosen) {
+    self.choose(runner, spans, table(projected), table(chosen));
+  };
+  nb::class_<Indexer>(module, "Indexer")
+      .def("__init__", make, "heads"_a, "block"_a, "top_blocks"_a, "frequencies"_a, "rope_gain"_a,
+           "query_norm"_a, "key_norm"_a, "pages"_a)
+      .def("run", choose, WithoutGil());
 }
 
 void bind_experts(nb::module_& module) {
@@ -283,5 +307,6 @@ NB_MODULE(_kernels, module) {
   bind_runner(module);
   bind_mixers(module);
   bind_latent_attention(module);
+  bind_indexer(module);
   bind_experts(module);
 }

@@ -32,7 +32,8 @@ def quantised(tmp_path_factory):
 
 
 def step(backend, model, spans, tokens):
-    return runner_on(backend, model).start_step(spans, tokens, [GREEDY] * len(tokens))
+    draws, texts = [GREEDY] * len(tokens), [TOKENS] * len(spans)
+    return runner_on(backend, model).start_step(spans, tokens, draws, texts)
 
 
 def test_a_prompt_and_then_a_step_of_two_sequences(variant, model_and_logits):

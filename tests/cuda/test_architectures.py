@@ -50,7 +50,7 @@ def errors(tiny, model, device, host_layers=0, error=logit_error):
             rows = [
                 (i, p) for i, span in enumerate(spans) for p in range(at[i], at[i] + span.length)
             ]
-            got.extend(step(runner, spans, [texts[i][p] for i, p in rows]))
+            got.extend(step(runner, spans, [texts[i][p] for i, p in rows], texts))
             wanted.extend(expected[i][p] for i, p in rows)
             at = [span.start + span.length for span in spans]
     return {

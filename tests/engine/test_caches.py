@@ -36,6 +36,7 @@ MODELS = {
     "window": ("gemma3", {**NARROW, "sliding_window_pattern": 2}),
     "recurrent": ("qwen35", NARROW),
     "latent": ("deepseek2", {**NARROW, "num_key_value_heads": 2, **DENSE}),
+    "index keys": ("qwen4exp", NARROW),
 }
 
 
@@ -75,12 +76,12 @@ def exported(runner, span, slot):
     return saved
 
 
-def resumed(runner, saved, position, token):
+def resumed(runner, saved, position, tokens):
     span = span_of(runner, 1, position, 1)
     for page, data in zip(span.pages, saved, strict=False):
         runner.pages.import_(page, data)
     runner.states.import_(span.state, saved[-1])
-    return step(runner, [span], [token])
+    return step(runner, [span], [tokens[position]], [tokens])
 
 
 @pytest.mark.parametrize(
@@ -103,9 +104,9 @@ def test_a_snapshot_goes_to_another_backend_and_back(tiny, backend, kv_type):
     ):
         assert logit_error(prefill(own, tokens, snapshots=[(at, 3)]), expected) < 0.01
         saved = exported(own, span_of(own, 0, 0, at), 3)
-        assert logit_error(resumed(other, saved, at, tokens[at]), expected[at : at + 1]) < 0.01
+        assert logit_error(resumed(other, saved, at, tokens), expected[at : at + 1]) < 0.01
         saved = exported(other, span_of(other, 1, 0, at + 1), 1)
-        logits = resumed(own, saved, at + 1, tokens[at + 1])
+        logits = resumed(own, saved, at + 1, tokens)
         assert logit_error(logits, expected[at + 1 : at + 2]) < 0.01
 
 

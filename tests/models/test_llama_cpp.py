@@ -24,6 +24,7 @@ from headrace.checkpoint import open_checkpoint
 CONVERTER = os.environ.get("LLAMA_CPP_CONVERTER")
 PEER = os.environ.get("LLAMA_CPP_PYTHON")
 DONOR = "ibm-granite/granite-3.1-1b-a400m-instruct"
+WITH_MTP = "qwen35", "qwen3next", "qwen4"
 TOKENS = random_tokens(80)
 pytestmark = [
     pytest.mark.slow,
@@ -36,7 +37,7 @@ def tiny(request, tmp_path_factory):
     # The converter only takes tokenizers that it knows.
     donor = open_checkpoint(DONOR)
     options = {"vocab_size": donor.config["vocab_size"]}
-    if request.param.startswith("qwen35"):
+    if request.param.startswith(WITH_MTP):
         options |= {"mtp_num_hidden_layers": 1, "rope_parameters": {"mrope_section": [3, 3, 2]}}
     tiny = TinyModel(tmp_path_factory.mktemp(request.param), request.param, **options)
     for name in "tokenizer.json", "tokenizer_config.json":
@@ -60,7 +61,7 @@ def test_converted_model_matches_transformers(tiny, converted):
     model, expected = load_model(converted), tiny.expected_logits(TOKENS)
     assert logit_error(reference_logits(model, TOKENS), expected) < 5e-4
     assert logit_error(cpu_logits(model, TOKENS), expected) < 5e-3
-    if tiny.architecture.startswith("qwen35"):
+    if tiny.architecture.startswith(WITH_MTP):
         guesses = reference_predictor_logits(model, TOKENS)
         assert logit_error(guesses, expected_predictor_logits(tiny, TOKENS)) < 5e-4
 

@@ -46,6 +46,7 @@ def span_of(runner, sequence, start, length, **fields):
 
 def prefill(runner, tokens, sequence=0, start=0, between=lambda: None, snapshots=(), chunk=None):
     """The logits of `tokens`, which follow `start` others. `between` runs after each chunk."""
+    texts = [] if start else [tokens]
     chunks = [
         span_of(runner, sequence, a, b - a, snapshots=[s for s in snapshots if a < s[0] <= b])
         for a, b in cut(start, start + len(tokens), chunk or runner.capacity.chunk)
@@ -57,7 +58,8 @@ def prefill(runner, tokens, sequence=0, start=0, between=lambda: None, snapshots
             own = passes.enter_context(closing(backend.begin_prefill(whole, chunks[0].length)))
             for layer in stage.layers:
                 for span in chunks:
-                    inputs = runner.lookups(layer, tokens[span.start - start : span.end - start])
+                    own_tokens = tokens[span.start - start : span.end - start]
+                    inputs = runner.lookups(layer, own_tokens, [span], texts)
                     if before and layer is stage.layers[0]:
                         inputs[layer.input] = before.read(span)
                     own.run(layer, span, inputs)
@@ -66,9 +68,9 @@ def prefill(runner, tokens, sequence=0, start=0, between=lambda: None, snapshots
         return np.concatenate([own.logits(stage.head, span.start, span.end) for span in chunks])
 
 
-def step(runner, spans, tokens):
+def step(runner, spans, tokens, texts=()):
     """Every row's logits. The drawn tokens must be their maxima."""
-    started = runner.start_step(spans, tokens, [GREEDY] * len(tokens))
+    started = runner.start_step(spans, tokens, [GREEDY] * len(tokens), texts)
     drawn = started.tokens()
     logits = np.array([started.logits(row) for row in range(len(tokens))])
     assert drawn == logits.argmax(axis=1).tolist()
@@ -80,7 +82,7 @@ def prefill_then_decode(runner, tokens, steps):
     prompt = len(tokens) - steps
     logits = [prefill(runner, tokens[:prompt])]
     for at in range(prompt, len(tokens)):
-        logits.append(step(runner, [span_of(runner, 0, at, 1)], [tokens[at]]))
+        logits.append(step(runner, [span_of(runner, 0, at, 1)], [tokens[at]], [tokens]))
     return np.concatenate(logits)
 
 
@@ -139,7 +141,7 @@ def rotate_experts(model):
 def zero_mixer(model, index, directory):
     """Breaks the model: one layer's attention or delta rule adds nothing."""
     values = model.layers[index].values
-    mixed = next(place for place, value in enumerate(values) if value.op.caches)
+    mixed = max(place for place, value in enumerate(values) if value.op.caches)
     output = next(value.op for value in values[mixed + 1 :] if value.op.linears)
     zeros = TensorFile(directory / f"zeros-{index}.bin").floats(np.zeros(output.weight.shape))
     object.__setattr__(output, "weight", zeros)

@@ -3,6 +3,7 @@
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.backends.protocol import Span
 from headrace.backends.reference.backend import ReferenceBackend
+from support.families import qwen
 from support.forward import runner_on, whole_placement
 
 
@@ -11,7 +12,7 @@ def reference_predictor_logits(model, tokens):
     backend = ReferenceBackend(whole_placement(model, len(tokens), mtp=True))
     stage, lookups = backend.placement.stage, runner_on(backend, model).lookups
     spans = [Span(0, len(tokens) - 1, range(-(-len(tokens) // PAGE_TOKENS)), 0)]
-    _, hidden = backend.run(stage.step, spans, lookups(stage.step, tokens[:-1]))
+    _, hidden = backend.run(stage.step, spans, lookups(stage.step, tokens[:-1], spans, [tokens]))
     inputs = {stage.mtp_step.input: hidden, **lookups(stage.mtp_step, tokens[1:])}
     return backend.run(stage.mtp_step, spans, inputs)[0]
 
@@ -23,6 +24,8 @@ def expected_predictor_logits(tiny, tokens):
     from support.tiny_models import load_transformers
     from support.tiny_safetensors import encoded_entries, write_folder
 
+    if qwen.is_qwen4(tiny.config):
+        return qwen.expected_predictor_logits(tiny, tokens)
     weights = {name: tiny.weights[name] for name in ("model.embed_tokens.weight", "lm_head.weight")}
     for name, values in tiny.weights.items():
         if name.startswith(("mtp.layers.", "mtp.norm.")):

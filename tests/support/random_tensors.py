@@ -50,6 +50,8 @@ def encode_floats(values, quant_type):
 
 
 def float_entry(values, quant_type=QuantType.F32):
+    if getattr(values, "dtype", None) == np.int64:
+        return "I64", values.shape, values
     return quant_type.name, np.shape(values), encode_floats(values, quant_type)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.checkpoint.quant_types import QuantType
 from support import tiny_vocabulary
-from support.families import deepseek
+from support.families import deepseek, qwen
 from support.random_tensors import FLOAT_ENCODINGS, encode_floats, random_bytes
 from support.tiny_weights import expert_count, head_dim, is_gemma, is_hybrid, norms_add_one
 
@@ -18,10 +18,12 @@ MTP_NAMES = {
     "mtp.norm.weight": "shared_head_norm",
 }
 GGUF_NAMES = {"mixtral": "llama"}
-KEPT_IN_F32 = ("ffn_gate_inp", "ssm_conv1d", "ssm_alpha", "ssm_beta")
+KEPT_IN_F32 = ("ffn_gate_inp", "conv1d", "ssm_alpha", "ssm_beta")
 FUSIONS = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
@@ -29,6 +31,9 @@ FUSIONS = {
 
 def converted_tensors(architecture, config, weights):
     """Names come from the gguf package's tables, so they do not repeat ours."""
+    if architecture in ("qwen3next", "qwen4exp"):
+        own, rest = qwen.converted_apart(config, weights)
+        return own | converted_tensors("qwen35moe", config, rest)
     depth = config["num_hidden_layers"]
     family = {name: family for family, name in gguf.MODEL_ARCH_NAMES.items()}[
         GGUF_NAMES.get(architecture, architecture)
@@ -122,6 +127,8 @@ def add_settings(writer, config):
         writer.add_ssm_inner_size(
             config["linear_num_value_heads"] * config["linear_value_head_dim"]
         )
+    if qwen.is_qwen4(config):
+        qwen.add_settings(writer, config)
     if is_gemma(config):
         writer.add_sliding_window(config["sliding_window"])
         writer.add_sliding_window_pattern(config["sliding_window_pattern"])

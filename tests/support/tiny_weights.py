@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.values import decode
-from support.families import deepseek
+from support.families import deepseek, qwen
 from support.random_tensors import encode_floats
 
 COMMON = {
@@ -46,6 +46,8 @@ CONFIGS = {
         **MOE,
         "shared_expert_intermediate_size": 96,
     },
+    "qwen3next": {**HYBRID, **MOE, "shared_expert_intermediate_size": 96, **qwen.NEXT},
+    "qwen4exp": {**HYBRID, **MOE, "shared_expert_intermediate_size": 96, **qwen.FLASH_NEXT},
     "qwen35": {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], **HYBRID},
     "qwen3moe": {
         "model_type": "qwen3_moe",
@@ -257,4 +259,5 @@ def tiny_weights(config, seed=0):
         maker.linear("lm_head.weight", *shape, gain=2.0)
     if config.get("mtp_num_hidden_layers"):
         maker.predictor()
+    qwen.adapt(maker)
     return maker.weights

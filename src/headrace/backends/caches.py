@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from headrace.arrays import Bytes, Floats
 from headrace.backends.placement import PAGE_TOKENS, Capacity, KvType, Use
 from headrace.backends.protocol import Span
-from headrace.layers.caches import CacheSpec, Full, Latent, Recurrent, Window
+from headrace.layers.caches import CacheSpec, Full, IndexKeys, Latent, Recurrent, Window
 
 # A ring takes this many new tokens at once without losing any that the first of them still sees.
 RING_SPARE_TOKENS = 2 * PAGE_TOKENS
@@ -55,7 +55,15 @@ def page_dtype(cache: Full | Window | Latent, kv_type: KvType) -> np.dtype[np.vo
     return np.dtype([("codes", "<f2", codes)])
 
 
+def index_page_dtype(cache: IndexKeys) -> np.dtype[np.void]:
+    """Float16 whatever the keys and values are, since rounding changes which blocks are chosen."""
+    rows = {"tokens": PAGE_TOKENS, "blocks": PAGE_TOKENS // cache.block}
+    return np.dtype([(name, "<f2", (count, cache.head_dim)) for name, count in rows.items()])
+
+
 def exported_bytes(cache: CacheSpec, capacity: Capacity) -> int:
+    if isinstance(cache, IndexKeys):
+        return index_page_dtype(cache).itemsize
     if isinstance(cache, Recurrent):
         return 4 * sum(map(prod, cache.shapes))
     return page_dtype(cache, capacity.kv_type).itemsize * (ring_pages(cache, capacity) or 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
-from headrace.layers.ops import MLP, Concat, Linear, MergedLinear, RMSNorm
+from headrace.layers.ops import Concat, RMSNorm
 from headrace.layers.trace import Trace
 from headrace.layers.values import Add, Op, Value
 
@@ -59,7 +59,7 @@ class Lowering(Generic[Kernel]):
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.kernels: list[Kernel] = []
-        self.fused: set[Value] = set()  # sums that an earlier kernel has made
+        self.fused: set[Value] = set()  # what an earlier kernel has made
         self._buffers: list[Buffer] = []
         self._touched: list[Buffer] = []
         self._places = {value: place for place, value in enumerate(trace.values)}
@@ -109,9 +109,8 @@ class Lowering(Generic[Kernel]):
     def dies_at(self, value: Value, reader: Value) -> bool:
         return self._last_read[value] <= self._places[reader]
 
-    def feeds_only_products(self, value: Value) -> bool:
-        products = (isinstance(r.op, Linear | MergedLinear | MLP) for r in self._readers[value])
-        return value not in self.trace.outputs and all(products)
+    def readers(self, value: Value) -> list[Value]:
+        return self._readers[value]
 
     def sum_of(self, value: Value) -> tuple[Value, Value, float] | None:
         """If the value only gets added to a residual that may be overwritten: that residual, the

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.checkpoint.adapter import Adapter
-from headrace.checkpoint.tensor import Tensor
+from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.errors import InferenceError, ModelError
 
 
@@ -43,6 +43,7 @@ class Checkpoint:
     folder: Path | None  # of config.json and the tokenizer's files; None for GGUF
     stamps: Mapping[Path, Stamp] = field(repr=False)  # from before the headers were read
     adapter: Adapter | None = None  # its files come last in `files`
+    integers: Mapping[str, Extent] = field(default_factory=dict, repr=False)  # the I64 tensors
 
     @property
     def is_gguf(self) -> bool:

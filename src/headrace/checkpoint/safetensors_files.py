@@ -70,6 +70,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
         config=config,
         folder=folder,
         stamps=stamps,
+        integers={name: entry.data for name, entry in entries.items() if entry.dtype == "I64"},
     )
 
 

@@ -5,6 +5,7 @@ checkpoint mixes formats and exporters describe them in different ways.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from headrace.checkpoint.recipe import Recipe
 from headrace.checkpoint.safetensors_header import FLOAT_TYPES, Entry, UnknownFormat
 from headrace.checkpoint.tensor import Factor, Scales, Tensor
 
+SHARD = re.compile(r"(.*)\.shard_\d+\.weight")  # of a table, with one scale for them all
 POWER_TYPES = "F8_E8M0", "U8"  # how E8M0 scales are declared
 FP8_GROUPS = 32, 64, 128
 # What goes with a weight's codes either adds to its name, or ends differently from theirs.
@@ -59,6 +61,8 @@ def join_entries(
                 tensors[name] = _mxfp4_blocks(name, entry, entries.get(f"{name}_scales"))
             else:
                 scales = {end: entries[name + end] for end in SUFFIXES if name + end in entries}
+                if (shard := SHARD.fullmatch(name)) and f"{shard[1]}.weight_scale" in entries:
+                    scales.setdefault("_scale", entries[f"{shard[1]}.weight_scale"])
                 tensors[name] = _join(name, entry, scales, recipe)
         except UnknownFormat as reason:
             unreadable[name] = str(reason)
@@ -69,6 +73,8 @@ def _describes_codes(name: str, entries: Mapping[str, Entry]) -> bool:
     """Anywhere but beside a weight or its codes, such a name is a parameter of the model."""
     if not name.endswith(COMPANIONS):
         return False
+    if name.endswith(".weight_scale") and name.replace("weight_scale", "shard_0.weight") in entries:
+        return True
     for end, codes_end in SIBLINGS.items():
         if name.endswith(end):
             return name.removesuffix(end) + codes_end in entries

@@ -104,7 +104,8 @@ class EngineCore:
             self.queues.deliver()  # a CPU computes inside `start_step`, so listeners go first
         began = perf_counter()
         plan = StepPlan.of(generations, spans, self._draft(generations, spans))
-        step = self._runner.start_step(plan.spans, plan.inputs, plan.draws)
+        start_step, texts = self._runner.start_step, [each.tokens for each in generations]
+        step = start_step(plan.spans, plan.inputs, plan.draws, texts)
         for steps_left in reversed(range(_MOST_STEPS_A_TURN)):
             self._feed_sampler(plan, step)
             self.queues.deliver()
@@ -113,7 +114,7 @@ class EngineCore:
             following = ahead.complete(drawn) if ahead and not self.queues.news else None
             if following is None:
                 break
-            started = self._runner.start_step(following.spans, following.inputs, following.draws)
+            started = start_step(following.spans, following.inputs, following.draws, texts)
             self._outputs.record(plan, step, drawn, now)
             plan, step, began = following, started, now
         self._outputs.record(plan, step, drawn, now)

@@ -1,7 +1,10 @@
 """A model laid over its backends: the host runs the first layers, and a GPU the rest."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Protocol
+
+import numpy as np
 
 from headrace.arrays import Bytes, Floats
 from headrace.backends.placement import Capacity
@@ -9,10 +12,13 @@ from headrace.backends.protocol import Backend, HostBackend, Span, Step
 from headrace.backends.sampling import SamplingMetadata
 from headrace.engine.cache.groups import CacheGroup, StateSlots
 from headrace.experts.counters import TierCounters
+from headrace.layers.ngrams import NgramEmbedding
 from headrace.layers.ops import Embedding
 from headrace.layers.trace import Trace
 from headrace.layers.values import Value
 from headrace.models import Model
+
+Texts = Sequence[Sequence[int]]  # for each span, its sequence's tokens at least up to its start
 
 
 class Tiers(Protocol):
@@ -45,26 +51,43 @@ class ModelRunner:
         placed = zip((host, gpu), model.stages(host_layers if gpu else None, mtp=mtp), strict=True)
         self.stages = [(backend, stage) for backend, stage in placed if backend and stage.layers]
         self._tiers = tuple(tiers)
+        for value in (value for layer in model.layers for value in layer.lookups):
+            if isinstance(
+                value.op, NgramEmbedding
+            ):  # open its files now, in case they are replaced
+                value.op.constants()
+                for shard in value.op.shards:
+                    host.lookup(shard, [0])
         stores = {c: backend.stores[c] for backend, stage in self.stages for c in stage.caches}
         self.caches = tuple(stores)
         self.pages = CacheGroup({c: stores[c] for c in stores if c.paged}, capacity)
         self.states = StateSlots({c: stores[c] for c in stores if not c.paged}, capacity)
 
-    def lookups(self, trace: Trace, tokens: Sequence[int]) -> dict[Value, Floats]:
-        return {
-            value: self.host.lookup(value.op, tokens)
-            for value in trace.lookups
-            if isinstance(value.op, Embedding)
-        }
+    def lookups(
+        self, trace: Trace, tokens: Sequence[int], spans: Sequence[Span] = (), texts: Texts = ()
+    ) -> dict[Value, Floats]:
+        """Only n-grams need the `spans` that the tokens fill, and their `texts`."""
+        rows = {}
+        for value in trace.lookups:
+            if isinstance(value.op, Embedding):
+                rows[value] = self.host.lookup(value.op, tokens)
+            elif isinstance(value.op, NgramEmbedding):
+                rows[value] = self._ngrams(value.op, tokens, spans, texts)
+        return rows
 
     def start_step(
-        self, spans: Sequence[Span], tokens: Sequence[int], draws: Sequence[SamplingMetadata]
+        self,
+        spans: Sequence[Span],
+        tokens: Sequence[int],
+        draws: Sequence[SamplingMetadata],
+        texts: Texts = (),
     ) -> Step:
         backend, last = self.stages[-1]
         assert last.step
-        inputs = self.lookups(last.step, tokens)
+        inputs = self.lookups(last.step, tokens, spans, texts)
         if last.step.input and (first := self.stages[0][1].step):
-            inputs[last.step.input] = self.host.forward(first, spans, self.lookups(first, tokens))
+            lookups = self.lookups(first, tokens, spans, texts)
+            inputs[last.step.input] = self.host.forward(first, spans, lookups)
         return backend.start_step(last.step, spans, inputs, draws)
 
     def counters(self) -> TierCounters:
@@ -72,3 +95,22 @@ class ModelRunner:
 
     def residency(self) -> dict[int, Bytes]:
         return {layer: row for tiers in self._tiers for layer, row in tiers.residency().items()}
+
+    def _ngrams(
+        self, op: NgramEmbedding, tokens: Sequence[int], spans: Sequence[Span], texts: Texts
+    ) -> Floats:
+        ends = accumulate(span.length for span in spans)
+        ids = np.concatenate(
+            [
+                op.rows(text, span.start, tokens[end - span.length : end]).ravel()
+                for span, text, end in zip(spans, texts, ends, strict=True)
+            ]
+        )
+        homes = np.searchsorted(op.first_rows, ids, side="right") - 1
+        rows = np.empty((len(ids), op.shards[0].width()), np.float32)
+        for shard in np.unique(homes):
+            own = homes == shard
+            rows[own] = self.host.lookup(
+                op.shards[shard], (ids[own] - op.first_rows[shard]).tolist()
+            )
+        return rows.reshape(len(tokens), -1)

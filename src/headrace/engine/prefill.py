@@ -89,7 +89,8 @@ class PrefillJob:
         for layer in layers:
             for chunk in chunks:
                 # Read only now, so that it overlaps the GPU's work on the chunk before.
-                inputs = runner.lookups(layer, self.generation.tokens[chunk.start : chunk.end])
+                text = self.generation.tokens
+                inputs = runner.lookups(layer, text[chunk.start : chunk.end], [chunk], [text])
                 if before and layer.input and layer is layers[0]:
                     inputs[layer.input] = before.read(chunk)
                 prefill.run(layer, chunk, inputs)

@@ -41,6 +41,16 @@ class Latent:
 
 
 @dataclass(frozen=True, eq=False)
+class IndexKeys:
+    """An indexer's key for each finished `block` of tokens. Each token's own is kept too, so that
+    a sequence can resume inside any block."""
+
+    paged: ClassVar = True
+    head_dim: int
+    block: int
+
+
+@dataclass(frozen=True, eq=False)
 class Recurrent:
     """Float32 arrays that every token overwrites, so going back takes a copy."""
 
@@ -48,4 +58,4 @@ class Recurrent:
     shapes: tuple[tuple[int, ...], ...]
 
 
-CacheSpec = Full | Window | Latent | Recurrent
+CacheSpec = Full | Window | Latent | IndexKeys | Recurrent

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from headrace.checkpoint.tensor import Tensor
 from headrace.layers.values import Op
 
@@ -17,6 +20,16 @@ class Slice(Op):
     def width(self, *inputs: int) -> int:
         assert 0 <= self.first <= inputs[0] - self.count, "the slice lies outside its row"
         return self.count
+
+
+@dataclass(frozen=True, eq=False)
+class Reorder(Op):
+    """Column i is the input's column `columns[i]`."""
+
+    columns: NDArray[np.intp]
+
+    def width(self, *inputs: int) -> int:
+        return len(self.columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,3 +82,8 @@ class GroupedRMSNorm(Op):
         assert inputs[0] % self.group == 0, "the row is not whole groups"
         assert not self.weight or self.weight.shape in ((self.group,), inputs)
         return inputs[0]
+
+    @property
+    def spans_groups(self) -> bool:
+        """Whether each group has weights of its own."""
+        return self.weight is not None and self.weight.shape != (self.group,)

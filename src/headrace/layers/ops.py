@@ -242,6 +242,7 @@ class GatedDeltaNet(Op):
     time_bias: Tensor
     output_norm: RMSNorm
     tiled: bool
+    sigmoid_gate: bool = False  # rather than SiLU
 
     def width(self, *inputs: int) -> int:
         return self.value_heads * self.value_dim

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from headrace.layers.caches import CacheSpec
+from headrace.layers.ngrams import NgramEmbedding
 from headrace.layers.ops import Embedding, MoE
 from headrace.layers.values import Op, Value
 
@@ -26,7 +27,7 @@ class Trace:
 
     @cached_property
     def lookups(self) -> tuple[Value, ...]:
-        return tuple(value for value in self.values if isinstance(value.op, Embedding))
+        return tuple(v for v in self.values if isinstance(v.op, Embedding | NgramEmbedding))
 
     @cached_property
     def caches(self) -> tuple[CacheSpec, ...]:

@@ -103,6 +103,15 @@ class ModelConfig:
             raise self.invalid(key, f"a whole number from 1 up in layer {layer}")
         return int(values[layer])
 
+    def whole_numbers(self, key: Key) -> list[int]:
+        """For a key that holds a list of them, or just one."""
+        value = self.get(key)
+        is_list = hasattr(value, "__len__") and not isinstance(value, str | dict)
+        spelt = [*map(str, value if is_list else [value])]
+        if not spelt or not all(each.isdecimal() and int(each) < 1 << 63 for each in spelt):
+            raise self.invalid(key, "whole numbers")
+        return [*map(int, spelt)]
+
     def number(self, key: Key, default: float | None = None) -> float:
         """The default is for an absent key. A null is refused, as transformers fails on one."""
         value = self.get(key, None if self.has(key) else default)

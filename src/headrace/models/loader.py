@@ -2,16 +2,20 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.slices import row_range
 from headrace.checkpoint.tensor import Tensor
+from headrace.checkpoint.values import read_bytes
 from headrace.errors import ModelError
 from headrace.layers.ops import Linear
 
@@ -84,6 +88,18 @@ class WeightLoader:
         if tensor.scales:
             raise self.unreadable(tensor.name, f"is {tensor.quant_type.name} but not a projection")
         return tensor
+
+    def integers(self, name: Name, count: int) -> Callable[[], NDArray[np.int64]]:
+        """What reads a vector of 64-bit integers."""
+        stored = self._checkpoint.integers
+        found = next((whole for whole in self._names(name) if whole in stored), None)
+        if found is None or stored[found].nbytes != 8 * count:
+            raise ModelError(
+                f"{self._checkpoint.name} needs {count} 64-bit integers in {self._names(name)[0]}. "
+                "Download or convert the model again."
+            )
+        self._unused.discard(found)
+        return lambda: read_bytes(stored[found]).view(np.int64)
 
     def linear(
         self, name: Name, rows: int | None, columns: int | None, bias: bool = False

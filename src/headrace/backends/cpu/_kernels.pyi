@@ -144,6 +144,30 @@ class Attention:
         page_count: int,
     ) -> None: ...
     def run(self, runner: Runner, spans: Spans, projected: Floats, out: Floats, /) -> None: ...
+    def run_sparse(
+        self,
+        runner: Runner,
+        spans: Spans,
+        projected: Floats,
+        chosen: Floats,
+        block: int,
+        out: Floats,
+        /,
+    ) -> None: ...
+
+class Indexer:
+    def __init__(
+        self,
+        heads: int,
+        block: int,
+        top_blocks: int,
+        frequencies: Sequence[float],
+        rope_gain: float,
+        query_norm: RMSNorm,
+        key_norm: RMSNorm,
+        pages: Bytes,
+    ) -> None: ...
+    def run(self, runner: Runner, spans: Spans, projected: Floats, chosen: Floats, /) -> None: ...
 
 class HeadMatrices:
     def __init__(
@@ -186,6 +210,7 @@ class GatedDeltaNet:
         time_bias: Floats,
         output_norm: RMSNorm,
         tiled: bool,
+        sigmoid_gate: bool,
         states: Bytes,
         slots: int,
     ) -> None: ...

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -84,6 +86,7 @@ class CpuBackend:
         self.on_lap: Callable[[Lap], None] | None = None
         self._prefetch = prefetch
         self._embeddings: dict[Embedding, EmbeddingFile] = {}
+        self._files: dict[Path, FileIO] = {}
         self.loaded = Loaded(placement, threads)
         self.stores = self.loaded.context.stores
         if store:
@@ -96,7 +99,7 @@ class CpuBackend:
 
     def lookup(self, embedding: Embedding, tokens: Sequence[int]) -> Floats:
         if embedding not in self._embeddings:
-            self._embeddings[embedding] = EmbeddingFile(embedding)
+            self._embeddings[embedding] = EmbeddingFile(embedding, self._files)
         return self._embeddings[embedding].rows(self.loaded.memory.runner(), tokens)
 
     def forward(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> Floats:
@@ -148,8 +151,9 @@ class CpuBackend:
 
     def close(self) -> None:
         """End the threads and give back the memory."""
-        while self._embeddings:
-            self._embeddings.popitem()[1].close()
+        self._embeddings.clear()
+        while self._files:
+            self._files.popitem()[1].close()
         self.loaded.memory.close()
 
     def _time(self, call: Call, batch: Batch, report: Callable[[Lap], None]) -> None:

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from io import FileIO
+from pathlib import Path
 
 import numpy as np
 
@@ -14,14 +16,17 @@ from headrace.layers.ops import Embedding
 
 
 class EmbeddingFile:
-    def __init__(self, embedding: Embedding) -> None:
+    """A table can be hundreds of shards, so they share open `files`, which the caller closes."""
+
+    def __init__(self, embedding: Embedding, files: dict[Path, FileIO]) -> None:
         self._table = table = embedding.table
         self._weights = Weights(Memory(threads=1))
         if table.scales:
             self._weights.keep(table.scales.data)
         self._matrix = self._weights.matrix(table, embedding.scale)
         try:
-            self._file = table.data.path.open("rb", buffering=0)
+            path = table.data.path
+            self._file = files[path] = files.get(path) or FileIO(path)
         except OSError as error:
             raise ModelError(self._complaint(error.strerror)) from error
 
@@ -33,9 +38,6 @@ class EmbeddingFile:
             cause = os.strerror(failure) if failure > 0 else "the file has become shorter"
             raise InferenceError(self._complaint(cause))
         return rows
-
-    def close(self) -> None:
-        self._file.close()
 
     def _complaint(self, cause: str | None) -> str:
         path = self._table.data.path

@@ -8,6 +8,7 @@ from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp, Lau
 from headrace.backends.cuda.offload import prefetch, slot_layout
 from headrace.backends.cuda.offload.expert_slots import SlotTables
 from headrace.backends.cuda.ops.attention.op import DeviceAttention
+from headrace.backends.cuda.ops.convolution.op import DeviceConvolution
 from headrace.backends.cuda.ops.gated_delta.op import DELTA_CHUNK, DeviceGatedDelta
 from headrace.backends.cuda.ops.gemm import launch as gemm
 from headrace.backends.cuda.ops.gemm.op import DeviceLinear, DeviceMLP
@@ -22,6 +23,9 @@ from headrace.backends.cuda.ops.norm.op import (
     DeviceRMSNorm,
 )
 from headrace.backends.cuda.ops.sampling.launch import SamplerBuffers
+from headrace.backends.cuda.ops.sparse.attention import DeviceSparseAttention
+from headrace.backends.cuda.ops.sparse.indexer import DeviceIndexer
+from headrace.backends.cuda.ops.streams import op as streams
 from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.runtime.kernel import ceil_div, round_up
 from headrace.backends.cuda.weights import Weights
@@ -30,12 +34,19 @@ from headrace.backends.lowering import Program, aligned
 from headrace.backends.placement import PAGE_TOKENS, Footprint, Placement
 from headrace.layers import ops
 from headrace.layers.latent import LatentAttention
+from headrace.layers.ngrams import Convolution, NgramEmbedding
+from headrace.layers.sparse import Indexer, SparseAttention
 from headrace.layers.trace import Trace
 from headrace.layers.values import Add, Op
 
 OPS: dict[type[Op], type[DeviceOp[Any]]] = {
     **elementwise.OPS,
+    **streams.OPS,
     Add: DeviceAdd,
+    Convolution: DeviceConvolution,
+    Indexer: DeviceIndexer,
+    NgramEmbedding: DeviceEmbedding,
+    SparseAttention: DeviceSparseAttention,
     ops.Attention: DeviceAttention,
     ops.Concat: DeviceConcat,
     ops.Embedding: DeviceEmbedding,

@@ -18,12 +18,14 @@ from headrace.backends.lowering import Buffer, Lowering
 from headrace.backends.placement import Capacity
 from headrace.backends.protocol import CacheStore
 from headrace.layers.caches import CacheSpec
-from headrace.layers.ops import MoE, RMSNorm
+from headrace.layers.ops import MLP, Linear, MergedLinear, MoE, RMSNorm
+from headrace.layers.streams import MixStreams
 from headrace.layers.trace import Trace
 from headrace.layers.values import Op, Value
 
 OpT = TypeVar("OpT", bound=Op)
 Launch = Callable[[DeviceBatch], None]
+READ_HALVES = Linear, MergedLinear, MLP, MoE, MixStreams
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,13 @@ class CudaLowering(Lowering[Launch]):
         self._forms[value, dtype] = buffer or self.buffer(dtype.size * value.width)
         return self._forms[value, dtype]
 
+    def is_read_as_halves(self, value: Value) -> bool:
+        readers = (isinstance(reader.op, READ_HALVES) for reader in self.readers(value))
+        return value not in self.trace.outputs and all(readers)
+
     def result(self, value: Value, source: Value | None = None) -> tuple[Buffer, DType]:
         """For a kernel that writes either precision, and may write over `source` as it reads it."""
-        if self.feeds_only_products(value):
+        if self.is_read_as_halves(value):
             return self.write(value, F16), F16
         in_place = self.read(source, F32) if source and self.dies_at(source, value) else None
         return self.write(value, F32, in_place), F32

@@ -10,6 +10,7 @@ from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.expert_tables import expert_biases, weight_scales
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_factor, read_floats
+from headrace.layers.elementwise import GroupedRMSNorm
 from headrace.layers.ops import Linear, MoE, RMSNorm, Router
 
 
@@ -18,7 +19,7 @@ class Weights:
         self._arena = arena
         self._matrices: dict[Tensor, Matrix] = {}
         self._biases: dict[Tensor, int] = {}
-        self._norms: dict[RMSNorm | None, int] = {None: 0}
+        self._norms: dict[RMSNorm | GroupedRMSNorm | None, int] = {None: 0}
 
     def matrix(self, op: Linear) -> Matrix:
         tensor = op.weight
@@ -47,9 +48,9 @@ class Weights:
             return 0
         return self._arena.floats(router.gate.width(), lambda: weight_scales(router))
 
-    def norm(self, op: RMSNorm | None) -> int:
+    def norm(self, op: RMSNorm | GroupedRMSNorm | None) -> int:
         if op and op not in self._norms:
-            self._norms[op] = self.floats(op.weight, op.offset)
+            self._norms[op] = self.floats(op.weight, op.offset) if op.weight else 0
         return self._norms[op]
 
     def floats(self, tensor: Tensor, offset: float = 0.0) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from headrace.arrays import Floats
 from headrace.backends.reference import maths
 from headrace.checkpoint.tensor import Tensor
-from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Scale, Slice, Unary
+from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Reorder, Scale, Slice, Unary
 from headrace.layers.ops import GEGLU
 
 Read = Callable[[Tensor], Floats]
@@ -21,11 +21,16 @@ FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {
 
 
 def apply(
-    op: Slice | Multiply | Scale | Unary | GroupedRMSNorm, read: Read, x: Floats, *others: Floats
+    op: Slice | Reorder | Multiply | Scale | Unary | GroupedRMSNorm,
+    read: Read,
+    x: Floats,
+    *others: Floats,
 ) -> Floats:
     match op:
         case Slice():
             return x[:, op.first : op.first + op.count]
+        case Reorder():
+            return x[:, op.columns]
         case Multiply():
             return x * others[0]
         case Scale():

@@ -1,9 +1,12 @@
 """The arithmetic of each operation, written for reading. Nothing here keeps state."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.arrays import Floats, Ints
 from headrace.layers.ops import Activation, RoPE, Router
+
+Mask = NDArray[np.bool_] | bool
 
 L2_EPSILON = 1e-6
 
@@ -75,11 +78,12 @@ def causal_attention(
     scale: float,
     window: int = 0,
     sinks: Floats | None = None,
+    allowed: Mask = True,
 ) -> Floats:
     """All are [tokens, heads, head_dim]. The queries belong to the last of the keys' tokens."""
     group = queries.shape[1] // keys.shape[1]
     ages = np.arange(len(keys) - len(queries), len(keys))[:, None] - np.arange(len(keys))
-    visible = (ages >= 0) & (ages < (window or len(keys)))
+    visible = (ages >= 0) & (ages < (window or len(keys))) & allowed
     result = np.empty_like(queries)
     for head in range(queries.shape[1]):
         scores = queries[:, head] @ keys[:, head // group].T * np.float32(scale)

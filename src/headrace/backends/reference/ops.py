@@ -9,13 +9,16 @@ from headrace.arrays import Floats, Ints
 from headrace.backends.caches import RING_SPARE_TOKENS, between_snapshots, recurrent_arrays
 from headrace.backends.placement import Placement
 from headrace.backends.protocol import Span
-from headrace.backends.reference import elementwise, maths
+from headrace.backends.reference import elementwise, maths, sparse, streams
+from headrace.backends.reference.convolution import convolve
 from headrace.backends.reference.latent import latent_attention
+from headrace.backends.reference.maths import Mask
 from headrace.backends.reference.stores import KeysAndValues, ReferenceStore
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_floats
-from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Scale, Slice, Unary
+from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Reorder, Scale, Slice, Unary
 from headrace.layers.latent import LatentAttention
+from headrace.layers.ngrams import Convolution
 from headrace.layers.ops import (
     MLP,
     Attention,
@@ -27,6 +30,8 @@ from headrace.layers.ops import (
     RMSNorm,
     Router,
 )
+from headrace.layers.sparse import Indexer, SparseAttention
+from headrace.layers.streams import GateStreams, InjectStreams, MixStreams
 from headrace.layers.values import Add, Op
 
 # A small model's weights are decoded once, and a large one's on every use.
@@ -48,7 +53,7 @@ class ReferenceOps:
                 return np.hstack(inputs)
             case RMSNorm():
                 return self.rms_norm(op, *inputs)
-            case Slice() | Multiply() | Scale() | Unary() | GroupedRMSNorm():
+            case Slice() | Reorder() | Multiply() | Scale() | Unary() | GroupedRMSNorm():
                 return elementwise.apply(op, self.read, *inputs)
             case Linear() | MergedLinear():
                 return np.hstack([self.linear(part, *inputs) for part in op.linears])
@@ -62,6 +67,16 @@ class ReferenceOps:
                 cache = self.stores[op.cache], self._capacity.kv_type
                 run = partial(latent_attention, op, self.read, *cache)
                 return self._by_span(op, run, spans, inputs)
+            case MixStreams() | InjectStreams() | GateStreams():
+                return streams.apply(op, *inputs)
+            case Convolution():
+                convolution = partial(convolve, op, self.read, self.stores[op.cache])
+                return self._by_span(op, convolution, spans, inputs)
+            case Indexer():
+                index = partial(sparse.index, op, self.rms_norm, self.stores[op.cache])
+                return self._by_span(op, index, spans, inputs)
+            case SparseAttention():
+                return self._by_span(op, partial(self.sparse_attention, op), spans, inputs)
             case GatedDeltaNet():
                 return self._by_span(op, partial(self.gated_delta, op), spans, inputs)
         raise NotImplementedError(type(op).__name__)
@@ -111,7 +126,9 @@ class ReferenceOps:
             result += shared
         return result
 
-    def attention(self, op: Attention, span: Span, projected: Floats) -> Floats:
+    def attention(
+        self, op: Attention, span: Span, projected: Floats, allowed: Mask = True
+    ) -> Floats:
         heads = projected.reshape(span.length, -1, op.head_dim)
         first_key = op.heads * (2 if op.gated else 1)
         queries, keys, values = np.split(heads, [first_key, first_key + op.kv_heads], axis=1)
@@ -132,10 +149,17 @@ class ReferenceOps:
 
         queries = maths.rotate(queries, new, op.rope)
         sinks = self.read(op.sinks) if op.sinks else None
-        result = maths.causal_attention(queries, keys, values, op.score_scale, op.window, sinks)
+        result = maths.causal_attention(
+            queries, keys, values, op.score_scale, op.window, sinks, allowed
+        )
         if gates is not None:
             result *= maths.sigmoid(gates)
         return result.reshape(span.length, -1)
+
+    def sparse_attention(
+        self, op: SparseAttention, span: Span, projected: Floats, chosen: Floats
+    ) -> Floats:
+        return self.attention(op.dense, span, projected, sparse.visible_tokens(op, span, chosen))
 
     def gated_delta(self, op: GatedDeltaNet, span: Span, projected: Floats) -> Floats:
         heads, key_width = op.value_heads, op.key_heads * op.key_dim
@@ -167,7 +191,9 @@ class ReferenceOps:
             )
             after[0][:], after[1][:] = recent, memory
         normalised = self.rms_norm(op.output_norm, outputs)
-        return normalised.reshape(span.length, -1) * maths.silu(gates)
+        return normalised.reshape(span.length, -1) * (
+            maths.sigmoid if op.sigmoid_gate else maths.silu
+        )(gates)
 
     def _by_span(
         self, op: Op, run: Callable[..., Floats], spans: Sequence[Span], inputs: Sequence[Floats]

@@ -1,10 +1,11 @@
 """Qwen3.5, 3.6 and 3.8, dense and MoE: gated delta nets, with gated attention every few layers."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from headrace.layers.ops import Concat, Embedding, GatedDeltaNet, MergedLinear, MoE
 from headrace.layers.values import Value
-from headrace.models.config import Key
+from headrace.models.config import Allowed, Key
 from headrace.models.decoder import Decoder
 from headrace.models.families.qwen3 import ROUTER
 from headrace.models.loader import Name, WeightLoader
@@ -12,32 +13,47 @@ from headrace.models.model import MTP
 from headrace.models.parts import ATTENTION_NORM, attention, experts, mlp, router
 
 MLP_NORM = Name("post_attention_norm|ffn_norm", "post_attention_layernorm")
+QKV, Z = Name("attn_qkv", "in_proj_qkv"), Name("attn_gate", "in_proj_z")
+QKV_GATE = Name("attn_qkv_gate")
 VALUE_HEADS = Key("linear_num_value_heads", "ssm.time_step_rank")
 
 
 class Qwen35(Decoder):
-    gguf_names = ("qwen35", "qwen35moe")
-    model_types = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+    gguf_names: ClassVar[tuple[str, ...]] = ("qwen35", "qwen35moe")
+    model_types: ClassVar[tuple[str, ...]] = (
+        "qwen3_5",
+        "qwen3_5_text",
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+    )
     defaults = {"partial_rotary_factor": 0.25}
-    fixed = {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
-    # The tensors show the first four, and the rest concern images and training.
-    ignored = (
+    fixed: ClassVar[Allowed] = {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
+    # The tensors show the first five, and the rest concern images and training.
+    ignored: ClassVar[tuple[str, ...]] = (
         "layer_types", "full_attention_interval", "mlp_only_layers", "ssm.inner_size",
-        "rope.dimension_sections", "rope.mrope_interleaved", "mamba_ssm_dtype",
+        "attention.recurrent_layers", "rope.dimension_sections", "rope.mrope_interleaved",
+        "mamba_ssm_dtype",
     )  # fmt: skip
     norms_add_one = True
+    tiles_heads: ClassVar = True  # whether llama.cpp's converter reorders the value heads
 
     def layer(self, w: WeightLoader, h: Value) -> Value:
-        x = self.norm(w, ATTENTION_NORM)(h)
+        h += self.mixer(w, self.norm(w, ATTENTION_NORM)(h))
+        return h + self.feed_forward(w, self.norm(w, MLP_NORM)(h))
+
+    def mixer(self, w: WeightLoader, x: Value) -> Value:
         if w.has(Name("ssm_a", "linear_attn.A_log")):
-            h += self.linear_attention(w.within(Name(safetensors="linear_attn")), x)
-        else:
-            h += attention(self, w, x, head_norms=True, gated=True)
-        x = self.norm(w, MLP_NORM)(h)
-        return h + (self.moe(w) if w.has(ROUTER.dot("weight")) else mlp(self, w))(x)
+            return self.linear_attention(w.within(Name(safetensors="linear_attn")), x)
+        return self.attention(w, x)
+
+    def attention(self, w: WeightLoader, x: Value) -> Value:
+        return attention(self, w, x, head_norms=True, gated=True)
+
+    def feed_forward(self, w: WeightLoader, x: Value) -> Value:
+        return (self.moe(w) if w.has(ROUTER.dot("weight")) else mlp(self, w))(x)
 
     def moe(self, w: WeightLoader) -> MoE:
-        gate = router(self, w, ROUTER)
+        gate = router(self, w, ROUTER, renormalise=self.renormalises())
         shared_gate = Name("ffn_gate_inp_shexp", "mlp.shared_expert_gate")
         return MoE(
             w.index,
@@ -46,6 +62,12 @@ class Qwen35(Decoder):
             shared=mlp(self, w, name=Name("_shexp", "mlp.shared_expert")),
             shared_gate=w.linear(shared_gate, 1, self.hidden),
         )
+
+    def renormalises(self) -> bool:
+        return True
+
+    def sigmoid_gate(self) -> bool:
+        return False
 
     def linear_attention(self, w: WeightLoader, x: Value) -> Value:
         config = self.config
@@ -58,10 +80,6 @@ class Qwen35(Decoder):
             raise config.invalid(VALUE_HEADS, "a multiple of the key heads")
         values = heads * value_dim
         channels = 2 * key_heads * key_dim + values
-        rows = {Name("attn_qkv", "in_proj_qkv"): channels, Name("attn_gate", "in_proj_z"): values}
-        qkv, gate = w.linears(rows, x.width, fused=Name("attn_qkv_gate"))
-        rows = {Name("ssm_beta", "in_proj_b"): heads, Name("ssm_alpha", "in_proj_a"): heads}
-        beta, alpha = w.linears(rows, x.width, fused=Name("ssm_beta_alpha"))
         net = GatedDeltaNet(
             key_heads=key_heads,
             value_heads=heads,
@@ -72,15 +90,29 @@ class Qwen35(Decoder):
             decay_is_log=not self.is_gguf,
             time_bias=w.plain(Name("ssm_dt.bias|ssm_dt", "dt_bias"), heads),
             output_norm=replace(self.norm(w, Name("ssm_norm", "norm"), value_dim), offset=0.0),
-            # llama.cpp's converter reorders the value heads, and Ollama's says whether it has.
-            tiled=bool(config.get(Key(gguf="ssm.v_head_reordered"), self.is_gguf)),
+            # Ollama's converter says whether it has reordered them.
+            tiled=bool(
+                config.get(Key(gguf="ssm.v_head_reordered"), self.is_gguf and self.tiles_heads)
+            ),
+            sigmoid_gate=self.sigmoid_gate(),
         )
         output = w.linear(Name("ssm_out", "out_proj"), self.hidden, values)
-        return output(net(MergedLinear((qkv, gate, alpha, beta))(x)))
+        return output(net(self.delta_inputs(w, net, x)))
+
+    def delta_inputs(self, w: WeightLoader, net: GatedDeltaNet, x: Value) -> Value:
+        qkv, gate = w.linears({QKV: net.channels, Z: net.width()}, x.width, fused=QKV_GATE)
+        names = Name("ssm_beta", "in_proj_b"), Name("ssm_alpha", "in_proj_a")
+        rows = dict.fromkeys(names, net.value_heads)
+        beta, alpha = w.linears(rows, x.width, fused=Name("ssm_beta_alpha"))
+        return MergedLinear((qkv, gate, alpha, beta))(x)
+
+    def mtp_weights(self) -> tuple[WeightLoader, WeightLoader]:
+        """Those of the block's layer, and those around it."""
+        w = self.weights.layer(self.depth, safetensors="mtp.layers.0")
+        return w, w.within(Name("nextn")) if self.is_gguf else self.weights.within(Name("", "mtp"))
 
     def mtp(self, normalised: Value) -> MTP | None:
-        w = self.weights.layer(self.depth, safetensors="mtp.layers.0")
-        own = w.within(Name("nextn")) if self.is_gguf else self.weights.within(Name("", "mtp"))
+        w, own = self.mtp_weights()
         combine = Name("eh_proj", "fc")
         if not own.has(combine.dot("weight")):
             return None

@@ -65,7 +65,7 @@ class CpuAttention(CpuOp[Attention]):
         self._store = store
         sinks = context.memory.floats(op.sinks) if op.sinks else lambda: np.empty(0)
         query_norm, key_norm = map(context.weights.optional_norm, (op.query_norm, op.key_norm))
-        self._kernel = context.memory.later(
+        self.kernel = context.memory.later(
             lambda: _kernels.Attention(
                 heads=op.heads,
                 kv_heads=op.kv_heads,
@@ -101,7 +101,7 @@ class CpuAttention(CpuOp[Attention]):
         longest = max(RING_SPARE_TOKENS, self.context.capacity.step_rows)
 
         def run(batch: Batch) -> None:
-            attend = partial(self._kernel().run, runner())
+            attend = partial(self.kernel().run, runner())
             if self._store.ring:
                 run_in_parts(attend, self._store, batch, (batch[x], batch[out]), longest)
             else:

@@ -12,7 +12,7 @@ from headrace.backends.cpu.lowering import Call, Context, CpuLowering, CpuOp
 from headrace.backends.cpu.memory import FLOAT_BYTES, Later
 from headrace.backends.cpu.ops.rowwise import LABEL
 from headrace.checkpoint.tensor import Tensor
-from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Scale, Slice, Unary
+from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Reorder, Scale, Slice, Unary
 from headrace.layers.values import Op, Value
 
 
@@ -57,6 +57,17 @@ class CpuSlice(CpuOp[Slice]):
         x, out = lowering.read(value.inputs[0]), lowering.write(value)
         columns = slice(self.op.first, self.op.first + self.op.count)
         lowering.emit(Call(LABEL, lambda batch: np.copyto(batch[out], batch[x][:, columns])))
+
+
+class CpuReorder(CpuOp[Reorder]):
+    def lower(self, lowering: CpuLowering, value: Value) -> None:
+        x, out = lowering.read(value.inputs[0]), lowering.write(value)
+
+        def run(batch: Batch) -> None:
+            # The default mode would work in a copy.
+            np.take(batch[x], self.op.columns, axis=1, out=batch[out], mode="clip")
+
+        lowering.emit(Call(LABEL, run))
 
 
 class CpuMultiply(CpuOp[Multiply]):
@@ -120,6 +131,7 @@ class CpuGroupedRMSNorm(CpuOp[GroupedRMSNorm]):
 OPS: dict[type[Op], type[CpuOp[Any]]] = {
     GroupedRMSNorm: CpuGroupedRMSNorm,
     Multiply: CpuMultiply,
+    Reorder: CpuReorder,
     Scale: CpuScale,
     Slice: CpuSlice,
     Unary: CpuUnary,

@@ -63,6 +63,7 @@ class CpuGatedDelta(CpuOp[GatedDeltaNet]):
                 time_bias=time_bias(),
                 output_norm=output_norm(),
                 tiled=op.tiled,
+                sigmoid_gate=op.sigmoid_gate,
                 states=store.memory(),
                 slots=context.capacity.state_slots,
             )

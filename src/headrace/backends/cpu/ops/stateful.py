@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from headrace.arrays import Bytes, Floats
-from headrace.backends.caches import between_snapshots, units, use_of
+from headrace.backends.caches import between_snapshots, exported_bytes, units, use_of
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.batch import Batch, native_spans
 from headrace.backends.cpu.lowering import Context
@@ -31,6 +31,19 @@ class CpuStore(ABC):
 
     @abstractmethod
     def import_(self, unit: int, data: Bytes) -> None: ...
+
+
+class PlainStore(CpuStore):
+    """Kept in the layout in which it is exported."""
+
+    def __init__(self, cache: CacheSpec, context: Context) -> None:
+        super().__init__(cache, context, exported_bytes(cache, context.capacity))
+
+    def export(self, unit: int) -> Bytes:
+        return self.unit(unit).copy()
+
+    def import_(self, unit: int, data: Bytes) -> None:
+        self.unit(unit)[:] = data
 
 
 def run_in_parts(

@@ -10,6 +10,7 @@ from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
 from headrace.backends.cuda.ops.attention.pages import DevicePages, Ring
 from headrace.backends.cuda.ops.norm.launch import F16, F32
 from headrace.backends.cuda.runtime.kernel import (
+    Arguments,
     CudaKernel,
     Target,
     TritonKernel,
@@ -29,6 +30,7 @@ class Buffers(NamedTuple):
     projected: Buffer
     queries: Buffer
     output: Buffer
+    chosen: Buffer | None  # the blocks of sparse attention
     partial: Buffer | None = None  # these two in a step
     log_masses: Buffer | None = None
     staged_codes: Buffer | None = None  # these two in a prompt, for a window
@@ -66,10 +68,10 @@ class DeviceAttention(DeviceOp[Attention]):
     def unsupported(op: Attention) -> str | None:
         return f"attention heads of {op.head_dim} dimensions" if op.head_dim % 32 else None
 
-    def lower(self, lowering: CudaLowering, value: Value) -> None:
+    def lower(self, lowering: CudaLowering, value: Value, chosen: Buffer | None = None) -> None:
         op, pages, scratch = self.op, self._pages, lowering.buffer
         projected = lowering.read(value.inputs[0], F32)
-        buffers = Buffers(projected, scratch(2 * value.width), lowering.write(value, F16))
+        buffers = Buffers(projected, scratch(2 * value.width), lowering.write(value, F16), chosen)
         if lowering.is_step:
             rows = range(1, self.context.capacity.step_rows + 1)
             parts = op.heads * max(count * self._splits(count) for count in rows)
@@ -118,6 +120,24 @@ class DeviceAttention(DeviceOp[Attention]):
             {"projected": projected, **self._tables, "queries": queries, **cache},
         )
         splits = self._splits(batch.tokens) * batch.is_step
+        self._weigh(batch, buffers, cache, splits)
+        if splits:
+            merge = template("MergeAttention", op.heads, op.head_dim, splits, self._gate_stride)
+            launch(
+                "attention: merge",
+                CudaKernel("attention.cuh", merge),
+                (batch.tokens * op.heads, op.head_dim // 32, 1),
+                {
+                    "partial": batch[buffers.partial],
+                    "log_masses": batch[buffers.log_masses],
+                    "projected": projected,
+                    "output": batch[buffers.output],
+                },
+            )
+
+    def _weigh(self, batch: DeviceBatch, buffers: Buffers, cache: Arguments, splits: int) -> None:
+        op, launch = self.op, batch.launcher.launch
+        projected, queries = batch[buffers.projected], batch[buffers.queries]
         flash, pairs = self._flash(splits, batch.launcher.target)
         programs = ceil_div(batch.tokens * op.heads // op.kv_heads, pairs)
         output, log_masses = batch[buffers.partial or buffers.output], batch[buffers.log_masses]
@@ -129,19 +149,6 @@ class DeviceAttention(DeviceOp[Attention]):
             grid,
             {"queries": queries, **cache, "projected": projected, "sinks": self._sinks, **results},
         )
-        if splits:
-            merge = template("MergeAttention", op.heads, op.head_dim, splits, self._gate_stride)
-            launch(
-                "attention: merge",
-                CudaKernel("attention.cuh", merge),
-                (batch.tokens * op.heads, op.head_dim // 32, 1),
-                {
-                    "partial": output,
-                    "log_masses": log_masses,
-                    "projected": projected,
-                    "output": batch[buffers.output],
-                },
-            )
 
     def _splits(self, rows: int) -> int:
         """Into how many parts a step cuts each token's keys, to give a large GPU enough blocks."""

@@ -16,7 +16,8 @@ struct DeltaArgs {
 
 // A value head's state is its [VALUE_DIM, KEY_DIM] matrix, then the last inputs of its own query,
 // key and value channels. Heads that share a key each keep a copy, so no two blocks share state.
-template <int KEY_HEADS_, int HEADS_, int KEY_DIM_, int VALUE_DIM_, int TAPS_, bool TILED>
+template <int KEY_HEADS_, int HEADS_, int KEY_DIM_, int VALUE_DIM_, int TAPS_, bool TILED,
+          bool SIGMOID_GATE>
 struct DeltaShape {
   static constexpr int KEY_HEADS = KEY_HEADS_, HEADS = HEADS_, KEY_DIM = KEY_DIM_,
                        VALUE_DIM = VALUE_DIM_, TAPS = TAPS_;
@@ -25,6 +26,8 @@ struct DeltaShape {
   static constexpr int WIDTH = CHANNELS + VALUES + 2 * HEADS;
   static constexpr int MATRIX = VALUE_DIM * KEY_DIM,
                        HEAD_STATE = MATRIX + (TAPS - 1) * OWN_CHANNELS;
+
+  static DEVICE float output_gate(float z) { return SIGMOID_GATE ? sigmoid(z) : silu(z); }
 
   static DEVICE int first_head_of(int key_head) {
     return TILED ? key_head : key_head * (HEADS / KEY_HEADS);
@@ -140,7 +143,7 @@ struct DeltaStep : Kernel {
     for (int token = blockIdx.y; token < (int)blockIdx.y + span.span_rows; ++token) {
       const float* projected = args.projected + (i64)token * S::WIDTH;
       const int slot = args.rows[token].state_out;
-      const float gate = silu(projected[S::CHANNELS + head * S::VALUE_DIM + dimension]);
+      const float gate = S::output_gate(projected[S::CHANNELS + head * S::VALUE_DIM + dimension]);
       const float decay = __expf(S::log_decay(projected, head, rate, time_bias)),
                   strength = S::strength(projected, head);
 #pragma unroll
@@ -242,7 +245,7 @@ struct DeltaOutputs : Kernel {
     for (int i = 0; i < EACH; ++i) {
       x[i] = args.results[token * S::VALUES + first + 32 * i];
       gates[i] = delta.norm[32 * i + lane()] *
-                 silu(delta.projected[token * S::WIDTH + S::CHANNELS + first + 32 * i]);
+                 S::output_gate(delta.projected[token * S::WIDTH + S::CHANNELS + first + 32 * i]);
       squares += x[i] * x[i];
     }
     const float gain = rsqrtf(lane_sum(squares) / S::VALUE_DIM + (float)delta.epsilon);

@@ -103,7 +103,7 @@ class DeviceGatedDelta(DeviceOp[GatedDeltaNet]):
             "states": self._states.address(0),
         }
         sizes = op.key_heads, op.value_heads, op.key_dim, op.value_dim
-        shape = template("DeltaShape", *sizes, op.taps, op.tiled)
+        shape = template("DeltaShape", *sizes, op.taps, op.tiled, op.sigmoid_gate)
         self._step, self._inputs, self._outputs = (
             CudaKernel("gated_delta.cuh", template(name, shape))
             for name in ("DeltaStep", "DeltaInputs", "DeltaOutputs")

@@ -44,6 +44,26 @@ struct Elementwise : Kernel {
   }
 };
 
+struct Reorder : Kernel {
+  struct Args {
+    const float* input;
+    i64 input_width;
+    const float* columns;  // whole numbers
+    float* output;
+    i64 width;
+  };
+  static constexpr int THREADS = 256;
+
+  static DEVICE void run(const Args& args) {
+    let_next_kernel_start();
+    const i64 token = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    const int source = column < args.width ? (int)args.columns[column] : 0;
+    await_inputs();
+    if (column >= args.width) return;
+    args.output[token * args.width + column] = args.input[token * args.input_width + source];
+  }
+};
+
 // A block for each token and group.
 template <int GROUP, class Target>
 struct GroupedNorm : Kernel {

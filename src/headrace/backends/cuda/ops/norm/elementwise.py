@@ -7,7 +7,7 @@ from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
 from headrace.backends.cuda.ops.norm.launch import F32
 from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
 from headrace.backends.lowering import Buffer
-from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Scale, Slice, Unary
+from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Reorder, Scale, Slice, Unary
 from headrace.layers.values import Op, Value
 
 THREADS = 256
@@ -18,13 +18,14 @@ def _emit(
     value: Value,
     function: str = "identity",
     *,
+    source: Value | None = None,
     first: int = 0,
     by: Buffer | int = 0,
     by_strides: tuple[int, int] = (0, 0),
     inner: float = 1.0,
     outer: float = 1.0,
 ) -> None:
-    source = value.inputs[0]
+    source = source or value.inputs[0]
     x = lowering.read(source, F32)
     out, dtype = lowering.result(value, source if source.width == value.width else None)
     struct = template("Elementwise", f"Function::{function.upper()}", dtype.name)
@@ -50,7 +51,37 @@ def _emit(
 
 class DeviceSlice(DeviceOp[Slice]):
     def lower(self, lowering: CudaLowering, value: Value) -> None:
-        _emit(lowering, value, first=self.op.first)
+        (source,), first = value.inputs, self.op.first
+        match lowering.readers(value):
+            case [Value(op=Unary(kind, inner, outer)) as result] if (
+                value not in lowering.trace.outputs and source.width != value.width
+            ):
+                lowering.fused.add(result)
+                _emit(lowering, result, kind, source=source, first=first, inner=inner, outer=outer)
+            case _:
+                _emit(lowering, value, first=first)
+
+
+class DeviceReorder(DeviceOp[Reorder]):
+    def __init__(self, op: Reorder, context: Context) -> None:
+        super().__init__(op, context)
+        self._columns = context.arena.floats(op.width(), lambda: op.columns)
+
+    def lower(self, lowering: CudaLowering, value: Value) -> None:
+        x, out = lowering.read(value.inputs[0], F32), lowering.write(value, F32)
+
+        def launch(batch: DeviceBatch) -> None:
+            arguments = {
+                "input": batch[x],
+                "input_width": value.inputs[0].width,
+                "columns": self._columns,
+                "output": batch[out],
+                "width": value.width,
+            }
+            grid = batch.tokens, ceil_div(value.width, THREADS), 1
+            batch.launcher.launch("copy", CudaKernel("elementwise.cuh", "Reorder"), grid, arguments)
+
+        lowering.emit(launch)
 
 
 class DeviceMultiply(DeviceOp[Multiply]):
@@ -77,13 +108,13 @@ class DeviceUnary(DeviceOp[Unary]):
 class DeviceGroupedRMSNorm(DeviceOp[GroupedRMSNorm]):
     def __init__(self, op: GroupedRMSNorm, context: Context) -> None:
         super().__init__(op, context)
-        self._weights = context.weights.floats(op.weight, op.offset) if op.weight else 0
+        self._weights = context.weights.norm(op)
 
     def lower(self, lowering: CudaLowering, value: Value) -> None:
         op, x = self.op, lowering.read(value.inputs[0], F32)
         out, dtype = lowering.result(value, value.inputs[0])
         kernel = CudaKernel("elementwise.cuh", template("GroupedNorm", op.group, dtype.name))
-        stride = op.group if op.weight and op.weight.shape != (op.group,) else 0
+        stride = op.group if op.spans_groups else 0
 
         def launch(batch: DeviceBatch) -> None:
             arguments = {
@@ -102,6 +133,7 @@ class DeviceGroupedRMSNorm(DeviceOp[GroupedRMSNorm]):
 OPS: dict[type[Op], type[DeviceOp[Any]]] = {
     GroupedRMSNorm: DeviceGroupedRMSNorm,
     Multiply: DeviceMultiply,
+    Reorder: DeviceReorder,
     Scale: DeviceScale,
     Slice: DeviceSlice,
     Unary: DeviceUnary,

@@ -1,0 +1,1 @@
+"""The indexer and sparse attention."""
