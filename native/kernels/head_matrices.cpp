@@ -49,6 +49,8 @@ void HeadMatrices::multiply(Runner& runner, Table x, Table out) const {
   require(stored.columns <= MOST_HEAD_DIM && first_row >= 0 && first_row + rows <= head_rows &&
               x.rows == out.rows && x.width / heads >= inputs() && out.width / heads >= outputs(),
           "the heads' matrices do not fit their rows");
+  require(!stored.zeros || (head_rows | first_row | rows) % 8 == 0,
+          "the heads' matrices share words of zero points");
   runner.pool.run(heads * divide_up(x.rows, TASK_TOKENS), [&](int index) {
     const int head = index % heads, token = index / heads * TASK_TOKENS;
     const int tokens = std::min(TASK_TOKENS, x.rows - token), first = head * head_rows + first_row;

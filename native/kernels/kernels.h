@@ -108,7 +108,7 @@ struct Product {
 
 struct QuantKernels {
   void (*multiply)(const Product& product, int first_output, int end_output);
-  void (*expand)(const Matrix& matrix, int row, float* weights);  // null if transposed
+  void (*expand)(const Matrix& matrix, int row, float* weights);
   bool takes_rounded_inputs;
 };
 

@@ -1,18 +1,28 @@
 """Whatever a header says, it yields ranges inside the file or a one-line ModelError, quickly."""
 
 import json
+import math
 import os
 import struct
 import tracemalloc
+from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.random_modules import quantization_config
+from support.random_tensors import SCALINGS
 from support.refusals import assert_refused
 from support.tiny_models import TinyModel
+from support.tiny_safetensors import scaled_entries
 
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import TRANSPOSED_TYPES, QuantType
+from headrace.checkpoint.recipe import read_recipe
+from headrace.checkpoint.safetensors_header import DTYPE_BYTES, Entry
+from headrace.checkpoint.scaled import join_entries
+from headrace.checkpoint.tensor import Extent
 from headrace.errors import ModelError
 from headrace.models import build_model
 
@@ -41,7 +51,8 @@ def assert_safe(path):
         matrices += moe.experts.matrices(len(moe.experts) - 1)
     for matrix in matrices:
         rows, columns = matrix.shape
-        assert matrix.data.nbytes == rows * matrix.quant_type.nbytes(columns) > 0
+        assert rows * columns > 0
+        assert_ranges_fit(matrix)
         for extent in matrix.extents:
             assert 0 < extent.offset <= extent.path.stat().st_size - extent.nbytes
 
@@ -125,6 +136,81 @@ def test_fuzzed_config(folder, random, value):
         assert_safe(folder)
     finally:
         rewrite(path, original)
+
+
+MODULES = [(e, s) for e in SCALINGS for s in SCALINGS[e]]
+SIZES = st.sampled_from([0, 1, 2, 3, 4, 8, 12, 16, 32, 64, 96, 128])
+RECIPE_KEYS = [
+    "quant_method",
+    "version",
+    "format",
+    "checkpoint_format",
+    "packing_format",
+    "desc_act",
+    "dynamic",
+    "config_groups",
+    "weight_block_size",
+]
+RECIPE_VALUES = (
+    JSON_VALUES
+    | st.sampled_from(["awq", "gptq", "gptq_v2", "auto-round", "auto_round", [1, 32], [32, 32]])
+    | st.builds(
+        lambda bits, size: {
+            "g": {"weights": {"type": "int", "num_bits": bits, "group_size": size}}
+        },
+        SIZES | JSON_VALUES,
+        SIZES | JSON_VALUES,
+    )
+)
+
+
+@settings(fuzz, max_examples=3 * EXAMPLES)
+@given(st.sampled_from(MODULES), st.data())
+def test_fuzzed_quantised_modules(module, data):
+    """Every entry's size fits its shape, so only the joining of entries can stop these."""
+    rng = np.random.default_rng(0)
+    stored = scaled_entries("m.weight", rng.normal(size=(16, 128)), *module, rng)
+    fields = {name: [dtype, list(shape)] for name, (dtype, shape, _) in stored.items()}
+    for name in data.draw(st.lists(st.sampled_from(sorted(fields)), max_size=3, unique=True)):
+        shape = fields[name][1]
+        match data.draw(st.sampled_from(["axis", "axis", "shape", "dtype", "drop"])):
+            case "axis" if shape:
+                shape[data.draw(st.integers(0, len(shape) - 1))] = data.draw(SIZES)
+            case "dtype":
+                fields[name][0] = data.draw(st.sampled_from(sorted(DTYPE_BYTES)))
+            case "drop":
+                del fields[name]
+            case _:
+                shape[:] = data.draw(st.lists(SIZES, max_size=4))
+    entries = {
+        name: Entry(dtype, tuple(shape), Extent(Path(), 8, math.prod(shape) * DTYPE_BYTES[dtype]))
+        for name, (dtype, shape) in fields.items()
+    }
+    changes = data.draw(st.dictionaries(st.sampled_from(RECIPE_KEYS), RECIPE_VALUES, max_size=1))
+    try:
+        recipe = read_recipe(Path(), quantization_config(*module) | changes)
+    except ModelError as error:
+        assert str(error).isprintable()
+        return
+    tensors, unreadable = join_entries(entries, recipe)
+    assert all(reason.isprintable() for reason in unreadable.values())
+    for tensor in tensors.values():
+        assert_ranges_fit(tensor)
+
+
+def assert_ranges_fit(tensor):
+    *stack, rows, columns = 1, 1, *tensor.shape
+    count, scales = math.prod(stack), tensor.scales
+    assert columns % tensor.quant_type.block_weights == 0
+    assert tensor.data.nbytes == count * rows * tensor.quant_type.nbytes(columns)
+    if scales:
+        across = -(-columns // scales.tile_columns)
+        tiles = count * -(-rows // scales.tile_rows) * across
+        assert scales.data.nbytes == scales.quant_type.nbytes(tiles)
+    if tensor.zeros:
+        lines = count * -(-rows * tensor.quant_type.bits // 32)
+        assert tensor.zeros.data.nbytes == 4 * lines * across
+    assert tensor.quant_type not in TRANSPOSED_TYPES or (tensor.zeros and rows % 8 == 0)
 
 
 def string(text):

@@ -12,7 +12,7 @@ from headrace.backends.cpu import VARIANT_SETTING, _kernels
 from headrace.backends.cpu import loaded as cpu
 from headrace.backends.cuda import loaded as cuda
 from headrace.backends.reference.backend import ReferenceBackend
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import WEIGHT_TYPES, QuantType
 from headrace.layers.caches import Latent
 from headrace.layers.latent import HeadMatrices, LatentAttention
 from headrace.layers.ops import Embedding, Linear, RMSNorm, RoPE
@@ -21,7 +21,7 @@ from headrace.models.model import Model
 # Heads, the latent's rank, and the widths of a head's plain key, rotary key and value.
 GLM, DEEPSEEK = (20, 512, 192, 64, 256), (128, 512, 128, 64, 128)
 NARROW, MANY_HEADS, WHOLE_BLOCKS = (3, 64, 96, 32, 32), (35, 32, 32, 64, 32), (2, 256, 96, 32, 64)
-ENCODINGS = [(each, scaling) for each in QuantType for scaling in SCALINGS.get(each, [None])]
+ENCODINGS = [(each, scaling) for each in WEIGHT_TYPES for scaling in SCALINGS.get(each, [None])]
 USUAL = {("Q8_0", None), ("Q4_K", None), ("FP8", "block"), ("NVFP4", "divide")}
 
 

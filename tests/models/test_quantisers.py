@@ -1,15 +1,17 @@
 """Checkpoints made by the quantisers themselves, against their own dequantised weights.
 
-pip install compressed-tensors nvidia-modelopt && pytest -m slow tests/models/test_quantisers.py
+pip install compressed-tensors auto-round nvidia-modelopt
+pytest -m slow tests/models/test_quantisers.py
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.forward import cpu_logits, logit_error, reference_logits
-from support.quantisers import compress, modelopt_dequantised
+from support.quantisers import auto_round_pack, compress, modelopt_dequantised
 from support.tiny_models import (
     TinyModel,
     load_model,
@@ -35,24 +37,64 @@ def assert_matches(folder, expected, encodings, tolerance):
     assert logit_error(cpu_logits(model, TOKENS), expected) < 0.03
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "qwen3moe"])
-@pytest.mark.parametrize("preset", ["NVFP4A16", "NVFP4", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
-def test_compressed_tensors(architecture, preset, tmp_path):
-    pytest.importorskip("compressed_tensors")
+def assert_reads_back(tiny, stored, dequantised, recipe, quant_type, rounding):
     from safetensors.torch import save_file
 
-    tiny = TinyModel(tmp_path, architecture)
-    stored, dequantised = compress(separate_experts(tiny.weights), preset, QUANTISED.search)
     dequantised = {name: values.float().numpy() for name, values in dequantised.items()}
     plain = tiny.write_safetensors("dequantised", dequantised)
     save_file(stored, tiny.safetensors / "model.safetensors")
-
-    # The package dequantises NVFP4 to BF16.
-    quant_type, rounding = (QuantType.NVFP4, 2**-8) if "FP4" in preset else (QuantType.FP8, 1e-6)
+    config = tiny.config | {"quantization_config": recipe}
+    (tiny.safetensors / "config.json").write_text(json.dumps(config))
     for name, tensor in open_checkpoint(tiny.safetensors).tensors.items():
         np.testing.assert_allclose(read_floats(tensor), dequantised[name], rtol=rounding)
     expected = transformers_logits(load_transformers(plain), TOKENS)
     assert_matches(tiny.safetensors, expected, {quant_type}, 5e-4 + rounding)
+
+
+PRESETS = {
+    "NVFP4A16": QuantType.NVFP4,
+    "NVFP4": QuantType.NVFP4,
+    "FP8": QuantType.FP8,
+    "FP8_DYNAMIC": QuantType.FP8,
+    "FP8_BLOCK": QuantType.FP8,
+    "MXFP8A16": QuantType.FP8,
+    "MXFP4A16": QuantType.FP4,
+    "W4A16": QuantType.INT4,
+    "W4A16_ASYM": QuantType.INT4,
+    "W8A16": QuantType.UINT8,
+    "W8A8": QuantType.INT8,
+}
+WHOLE_GROUPS = {"qwen35": {"intermediate_size": 256}, "qwen3moe": {"moe_intermediate_size": 128}}
+
+
+@pytest.mark.parametrize("architecture", WHOLE_GROUPS)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_compressed_tensors(architecture, preset, tmp_path):
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+
+    tiny = TinyModel(tmp_path, architecture, **WHOLE_GROUPS[architecture])
+    files = compress(separate_experts(tiny.weights), preset, QUANTISED.search)
+    recipe = quantization.QuantizationConfig(config_groups={preset: ["Linear"]})
+    rounding = 2**-8 if "FP4" in preset or "MX" in preset else 1e-6  # the package's own, to BF16
+    assert_reads_back(tiny, *files, recipe.model_dump(mode="json"), PRESETS[preset], rounding)
+
+
+@pytest.mark.parametrize(
+    ("layout", "quant_type"),
+    [
+        ("auto_round:auto_awq", QuantType.AWQ4),
+        ("auto_round:auto_gptq", QuantType.GPTQ4),
+        ("auto_round:auto_gptq", QuantType.GPTQ8),
+        ("auto_round", QuantType.GPTQ4),
+    ],
+)
+def test_auto_round(layout, quant_type, tmp_path):
+    pytest.importorskip("auto_round")
+    tiny = TinyModel(tmp_path, "qwen3moe", **WHOLE_GROUPS["qwen3moe"])
+    weights = separate_experts(tiny.weights)
+    files = auto_round_pack(weights, layout, quant_type.bits, QUANTISED.search)
+    recipe = {"quant_method": "auto-round", "packing_format": layout}
+    assert_reads_back(tiny, *files, recipe, quant_type, 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Quantising and dequantising with the compressed-tensors and nvidia-modelopt packages."""
+"""Quantising and dequantising with compressed-tensors, auto-round and nvidia-modelopt."""
 
 
 def compress(weights, preset, selected):
@@ -45,14 +45,53 @@ def _set_scales(linear):
     tile = {
         "tensor": weight.shape,
         "channel": (1, weight.shape[1]),
+        "group": (1, arguments.group_size),
         "tensor_group": (1, arguments.group_size),
         "block": arguments.block_structure,
     }[arguments.strategy]
-    peaks = torch.nn.functional.max_pool2d(weight.abs()[None], tuple(tile), ceil_mode=True)[0]
-    scales, _ = calculate_qparams(-peaks, peaks, arguments, global_scale)
+    low, high = (
+        torch.nn.functional.max_pool2d(signed[None], tuple(tile), ceil_mode=True)[0]
+        for signed in (-weight, weight)
+    )
+    scales, zeros = calculate_qparams(-low, high, arguments, global_scale)
+    if not arguments.symmetric:
+        linear.weight_zero_point.data.copy_(zeros)
     linear.weight_scale.data.copy_(scales.reshape(linear.weight_scale.shape))
     if hasattr(linear, "input_scale"):
         linear.input_scale.data.fill_(1)
+
+
+def auto_round_pack(weights, layout, bits, selected, group_size=64):
+    """As `compress`, for one of AutoRound's layouts. The weights are rounded here."""
+    import torch
+    from auto_round.export.export_to_awq.utils import WQLinear_GEMM
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    stored, dequantised, top = {}, {}, 2**bits - 1
+    for name, values in weights.items():
+        values = torch.as_tensor(values)
+        if not selected(name):
+            stored[name] = dequantised[name] = values.clone()
+            continue
+        groups = values.unflatten(1, (-1, group_size))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scales = ((high - low) / top).half().float()
+        zeros = (-low / scales).round().clamp(1, top)
+        codes = (groups / scales + zeros).round().clamp(0, top)
+        dequantised[name] = ((codes - zeros) * scales).flatten(1)
+        linear = torch.nn.Linear(*values.shape[::-1], bias=False, device="meta")
+        linear.weight = torch.nn.Parameter(dequantised[name], requires_grad=False)
+        scales, zeros = scales[..., 0], zeros[..., 0]
+        if layout == "auto_round:auto_awq":
+            grids = {"scales": scales.T.contiguous(), "zeros": zeros.T.contiguous()}
+            packed = WQLinear_GEMM.from_linear(linear, bits, group_size, **grids, device="cpu")
+        else:
+            kind = qlinear_torch if layout == "auto_round" else qlinear_torch_zp
+            packed = kind.QuantLinear(bits, group_size, *values.shape[::-1], bias=False)
+            packed.pack(linear, scales, zeros, device="cpu")
+        module = name.removesuffix("weight")
+        stored |= {module + key: tensor.contiguous() for key, tensor in packed.state_dict().items()}
+    return stored, dequantised
 
 
 def modelopt_dequantised(stored):

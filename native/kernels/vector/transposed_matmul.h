@@ -8,16 +8,24 @@
 namespace headrace {
 namespace {
 
-// Eight rows from `row` on, which become the panel's eight from `lane` on.
 template <class E>
+constexpr int ROW_BITS = E::LINE_COLUMNS * E::BITS;  // of one line
+
+template <class E>
+ALWAYS_INLINE const uint8_t* transposed_at(const Matrix& matrix, int row, int column) {
+  const size_t before = size_t(column / E::LINE_COLUMNS) * matrix.outputs + row;
+  return matrix.data + before * ROW_BITS<E> / 8;
+}
+
+// Eight rows from `row` on, which become the panel's eight from `lane` on. Codes gain BIAS.
+template <class E, int BIAS>
 ALWAYS_INLINE void unpack_eight_rows(const Matrix& matrix, PanelPlace place, int row, int lane,
-                                     const uint8_t* lines, size_t line_bytes,
                                      PanelStrip<RUN_WEIGHTS>& panel) {
-  constexpr int BIAS = Affine<E>::BIAS;
+  const size_t line_bytes = size_t(matrix.outputs) * ROW_BITS<E> / 8;
   const auto put = [&](void* vectors, auto eight) {
     write(static_cast<uint8_t*>(vectors) + 4 * lane, eight);
   };
-  const uint8_t* at = lines + row * E::LINE_COLUMNS * E::BITS / 8;
+  const uint8_t* at = transposed_at<E>(matrix, row, place.first_column);
   for (int column = 0; column < place.columns; column += 8) {
     Bytes steps[2];
     E::steps(at + column / E::LINE_COLUMNS * line_bytes, line_bytes, steps);
@@ -37,34 +45,58 @@ ALWAYS_INLINE void unpack_eight_rows(const Matrix& matrix, PanelPlace place, int
   }
 }
 
-// It goes along the lines of one strip at a time, so that memory is read in long runs.
+// It goes along the lines of one strip at a time, so that memory is read in long runs. The
+// outputs start and end at multiples of eight.
 template <class E>
 void multiply_transposed(const Product& product, int first_output, int end_output) {
-  constexpr int ROW_BITS = E::LINE_COLUMNS * E::BITS, PANEL_BYTES = PANEL_ROWS * ROW_BITS / 8;
+  constexpr int PANEL_BYTES = PANEL_ROWS * ROW_BITS<E> / 8;
   const Matrix matrix = product.matrix;
-  const size_t line_bytes = size_t(matrix.outputs) * ROW_BITS / 8;
   PanelStrip<RUN_WEIGHTS> panel;
   for (int column = 0; column < matrix.columns; column += STRIP_WEIGHTS) {
-    const uint8_t* lines = matrix.data + column / E::LINE_COLUMNS * line_bytes;
     for (int output = first_output; output < end_output; output += PANEL_ROWS) {
       const PanelPlace place{output, lesser(PANEL_ROWS, end_output - output), column,
                              lesser(STRIP_WEIGHTS, matrix.columns - column)};
-      if (const int passed = output * ROW_BITS / 8; passed % 64 == 0) {
-        for (int line = 0; line < place.columns / E::LINE_COLUMNS; ++line) {
-          prefetch(lines + line * line_bytes + passed, 128, PANEL_BYTES);
+      if (output / PANEL_ROWS * PANEL_BYTES % 64 == 0) {
+        for (int i = 0; i < place.columns; i += E::LINE_COLUMNS) {
+          prefetch(transposed_at<E>(matrix, output, column + i), 128, PANEL_BYTES);
         }
       }
       for (int lane = 0; lane < PANEL_ROWS; lane += 8) {
         const int row = output + lesser(lane, place.outputs - 8);
-        unpack_eight_rows<E>(matrix, place, row, lane, lines, line_bytes, panel);
+        unpack_eight_rows<E, Affine<E>::BIAS>(matrix, place, row, lane, panel);
       }
       multiply_integer_panel<Affine<E>::CLASS, RUN_WEIGHTS, true>(product, place, &panel);
     }
   }
 }
 
+// The row's seven neighbours are unpacked with it.
 template <class E>
-constexpr QuantKernels TRANSPOSED_KERNELS = {multiply_transposed<E>, nullptr, true};
+void expand_transposed(const Matrix& matrix, int row, float* weights) {
+  const int lane = row % 8;
+  PanelStrip<RUN_WEIGHTS> panel;
+  for (int column = 0; column < matrix.columns; column += STRIP_WEIGHTS) {
+    const PanelPlace place{row, 1, column, lesser(STRIP_WEIGHTS, matrix.columns - column)};
+    unpack_eight_rows<E, 0>(matrix, place, row - lane, 0, panel);
+    const auto own = [&](const void* vectors) {
+      return static_cast<const uint8_t*>(vectors) + 4 * lane;
+    };
+    for (int run = 0; run < place.columns / RUN_WEIGHTS; ++run) {
+      int8_t codes[RUN_WEIGHTS];
+      UNROLLED for (int i = 0; i < RUN_WEIGHTS; i += 4) {
+        write(codes + i, read<uint32_t>(own(panel.codes[(run * RUN_WEIGHTS + i) / 4])));
+      }
+      const float scale = read<float>(own(panel.scales[run])) * matrix.factor;
+      const float offset = read<float>(own(panel.offsets[run])) * matrix.factor;
+      UNROLLED for (int i = 0; i < RUN_WEIGHTS; i += LANES) {
+        store(weights + column + run * RUN_WEIGHTS + i, load(codes + i) * scale + offset);
+      }
+    }
+  }
+}
+
+template <class E>
+constexpr QuantKernels TRANSPOSED_KERNELS = {multiply_transposed<E>, expand_transposed<E>, true};
 
 }  // namespace
 }  // namespace headrace

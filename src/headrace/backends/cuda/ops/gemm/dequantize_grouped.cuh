@@ -1,7 +1,8 @@
 // Integers whose scales and packed zero points are stored apart, one for each group of a row's
 // weights. They are read in the file's own layout; checkpoint/quant_types.py describes each.
 //
-// A layout copies a panel of eight rows to shared memory, and gives a group's codes as bytes.
+// A layout copies a panel of eight rows to shared memory, and gives a group's codes as bytes: from
+// there, or with `read` from where they lie.
 #pragma once
 #include "tile.cuh"
 
@@ -38,7 +39,13 @@ struct PackedRows {
       this->row = codes + (i64)row * (COLUMNS * BITS / 8);
     }
     DEVICE Words<8> bytes(const u8* stage, int panel, int group) const {
-      auto packed = load_words<BITS, 16>(this->staged(stage, panel) + group * 4 * BITS);
+      return unpack(this->staged(stage, panel) + group * 4 * BITS);
+    }
+    static DEVICE Words<8> read(const u8* codes, int row, int column) {
+      return unpack(codes + ((i64)row * COLUMNS + column) * BITS / 8);
+    }
+    static DEVICE Words<8> unpack(const u8* from) {
+      auto packed = load_words<BITS, 16>(from);
 #pragma unroll
       for (int i = 0; i < BITS; ++i) packed[i] ^= each_byte(SIGN);
       return unpack_words<BITS>(packed);
@@ -78,6 +85,13 @@ struct GPTQ {
 #pragma unroll
       for (int i = 0; i < BITS; ++i)
         packed[i] = reinterpret_cast<const u32*>(stage)[(8 * i + group) * 8 + lane() / 4];
+      return unpack_words<BITS>(packed);
+    }
+    static DEVICE Words<8> read(const u8* codes, int row, int column) {
+      Words<BITS> packed;
+#pragma unroll
+      for (int i = 0; i < BITS; ++i)
+        packed[i] = reinterpret_cast<const u32*>(codes)[(i64)(column * BITS / 32 + i) * ROWS + row];
       return unpack_words<BITS>(packed);
     }
   };
@@ -121,6 +135,14 @@ struct AWQ4 {
                   late = __byte_perm(words[2], words[3], of_both);
         bytes[q] = __byte_perm(early, late, 0x5410) >> own % 2 * 4 & each_byte(15);
       }
+      return bytes;
+    }
+    static DEVICE Words<8> read(const u8* codes, int row, int column) {
+      const u32* words = reinterpret_cast<const u32*>(codes) + (i64)column * (ROWS / 8) + row / 8;
+      Words<8> bytes{};
+#pragma unroll
+      for (int i = 0; i < GROUP; ++i)
+        bytes[i / 4] |= (words[i * (ROWS / 8)] >> 4 * field(row) & 15) << i % 4 * 8;
       return bytes;
     }
   };
@@ -170,15 +192,27 @@ struct RowReader<Grouped<Layout, Scale, GROUP_COLUMNS, POINTS, ROWS>, COLUMNS, R
   DEVICE void dequantize(const u8* stage, int panel, int group, Dequantized& out) const {
 #pragma unroll
     for (int i = 0; i < GROUP / 2; ++i) out[i] = 0;
-    const int column = panel * PANEL + group * GROUP, index = column / GROUP_COLUMNS;
-    if (COLUMNS % PANEL && column >= COLUMNS) return;
+    const int column = panel * PANEL + group * GROUP;
+    if (COLUMNS % PANEL == 0 || column < COLUMNS)
+      convert(codes.bytes(stage, panel, group), column, out);
+  }
+
+  static DEVICE void dequantize_in_place(const Matrix& matrix, int row, int group,
+                                         Dequantized& out) {
+    RowReader reader;
+    reader.open(matrix, 0, row);
+    const u8* stored = reinterpret_cast<const u8*>(matrix.codes);
+    reader.convert(Codes::read(stored, row, group * GROUP), group * GROUP, out);
+  }
+
+  DEVICE void convert(const Words<8>& bytes, int column, Dequantized& out) const {
+    const int index = column / GROUP_COLUMNS;
     const half2 scale = both(Scale::value(scales + index * SCALE_STEP));
     u32 zero = 1 << (BITS - 1);
     if constexpr (POINTS != NO_ZEROS)
       zero = (zeros[index * ZERO_STEP] + (POINTS == ZEROS_LESS_ONE) * (~0u / MASK)) >> shift & MASK;
     // As in `bytes_to_halves`.
     const half2 raised_zero = (0x6400 + zero) * 0x00010001u;
-    const Words<8> bytes = codes.bytes(stage, panel, group);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const half2 raised = __byte_perm(bytes[i / 2], each_byte(0x64), i % 2 ? 0x4342 : 0x4140);

@@ -139,6 +139,25 @@ struct RowReader {
       }
     }
   }
+
+  // One of a whole row's groups, read where it lies.
+  static DEVICE void dequantize_in_place(const Matrix& matrix, int row, int group,
+                                         Dequantized& out) {
+    RowReader reader;
+    reader.open(matrix, 0, row);
+    if constexpr (QuantType::STAGED) {
+      const int panel = group / (PANEL / GROUP);
+      QuantType::dequantize({reader.codes.row + panel * PANEL_BYTES,
+                             reader.scales.row + panel * QuantType::STAGED_SCALE_BYTES, panel,
+                             group % (PANEL / GROUP)},
+                            out);
+    } else {
+#pragma unroll
+      for (int i = 0; i < GROUP; i += 8)
+        QuantType::dequantize_eight(reader.codes.row + (group * GROUP + i) * QuantType::BLOCK_BYTES,
+                                    out + i / 2);
+    }
+  }
 };
 
 // What is multiplied, and where the results go. TOP_K matters only when routed to experts.

@@ -1,26 +1,6 @@
 // Products with one small matrix for each head, from stored weights.
 #pragma once
-#include "tile.cuh"
-
-// One group of a row, read where it lies.
-template <class QuantType, int COLUMNS>
-DEVICE void dequantize_group(const Matrix& matrix, int row, int group, Dequantized& out) {
-  using Reader = RowReader<QuantType, COLUMNS, 1>;
-  Reader reader;
-  reader.open(matrix, 0, row);
-  if constexpr (QuantType::STAGED) {
-    const int panel = group / (PANEL / GROUP);
-    QuantType::dequantize({reader.codes.row + panel * Reader::PANEL_BYTES,
-                           reader.scales.row + panel * QuantType::STAGED_SCALE_BYTES, panel,
-                           group % (PANEL / GROUP)},
-                          out);
-  } else {
-#pragma unroll
-    for (int i = 0; i < GROUP; i += 8)
-      QuantType::dequantize_eight(reader.codes.row + (group * GROUP + i) * QuantType::BLOCK_BYTES,
-                                  out + i / 2);
-  }
-}
+#include "dequantize_grouped.cuh"
 
 DEVICE uint4 eight_halves(const half* from) { return *reinterpret_cast<const uint4*>(from); }
 DEVICE uint4 eight_halves(const float* from) {
@@ -45,6 +25,7 @@ struct HeadMatmul : Kernel {
     i64 output_stride;
     i64 tokens;
   };
+  using Reader = RowReader<QuantType, COLUMNS, 1>;
   static constexpr int WARPS = 8;
   static constexpr int THREADS = 32 * WARPS;
   static constexpr int GROUPS = INPUTS / GROUP;
@@ -59,12 +40,12 @@ struct HeadMatmul : Kernel {
     for (int i = threadIdx.x; i < INPUTS; i += THREADS) {
       Dequantized group;
       if constexpr (TRANSPOSED) {
-        dequantize_group<QuantType, COLUMNS>(args.matrix, first_row + i, blockIdx.y, group);
+        Reader::dequantize_in_place(args.matrix, first_row + i, blockIdx.y, group);
 #pragma unroll
         for (int j = 0; j < GROUP; ++j) weights(j)[i] = (half)(group[j / 2] >> j % 2 * 16);
       } else {
         const int row = first_row + blockIdx.y * GROUP + i / GROUPS;
-        dequantize_group<QuantType, COLUMNS>(args.matrix, row, i % GROUPS, group);
+        Reader::dequantize_in_place(args.matrix, row, i % GROUPS, group);
         uint4* to = reinterpret_cast<uint4*>(weights(i / GROUPS) + i % GROUPS * GROUP);
 #pragma unroll
         for (int j = 0; j < 4; ++j)
