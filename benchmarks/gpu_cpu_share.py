@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Decode speed at the calibrated CPU share and at fixed ones, on the real link and a slowed one.
+"""Decode speed at the default CPU share and at fixed ones: idle, busy, and on a slowed link.
 
     python benchmarks/gpu_cpu_share.py yardstick.gguf --options="--vram 8GiB --threads 8"
 
@@ -9,8 +9,12 @@ long as their bytes would take.
 """
 
 import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from statistics import median
+from subprocess import Popen
 
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import parse_engine_options, tell
@@ -19,26 +23,39 @@ from headrace.measure.bench import bench
 from headrace.measure.tables import table
 from headrace.measure.workload import Workload
 
-SHARES = (0.0, 0.25, 0.5, 0.75, 0.9, 0.95, 1.0)
+SHARES = (0.0, 0.25, 0.5, 0.75, 0.9)
 
 
-def row(engine: Engine, workload: Workload, link_gb_s: float | None, rounds: int) -> list[str]:
+@contextmanager
+def busy_cores(count: int) -> Iterator[None]:
+    with ExitStack() as running:
+        for _ in range(count):
+            spinner = running.enter_context(Popen([sys.executable, "-c", "while True: pass"]))
+            running.callback(spinner.kill)
+        yield
+
+
+def row(
+    engine: Engine, workload: Workload, link_gb_s: float | None, busy: int, rounds: int
+) -> list[str]:
     gpu = engine.runner.gpu
     gpu.slots.link_bytes_per_second = link_gb_s and link_gb_s * 1e9
     gpu.calibrate()
-    chosen = gpu.cpu_share
-    runs: dict[float, list[float]] = {share: [] for share in (chosen, *SHARES)}
-    for share in [*runs] * rounds:
-        gpu.cpu_share = share
+    default = gpu.cpu_share, gpu.rival_share
+    runs = {shares: [] for shares in (default, *((share, None) for share in SHARES))}
+    for shares in [*runs] * rounds:
+        gpu.cpu_share, gpu.rival_share = shares
         gpu.slots.empty()
-        runs[share] += bench(engine, workload, 1).decode_tok_s
-    speeds = {share: median(speeds) for share, speeds in runs.items()}
-    best = max(speeds[share] for share in SHARES)
+        with busy_cores(busy):
+            runs[shares] += bench(engine, workload, 1).decode_tok_s
+    chosen, *fixed = map(median, runs.values())
+    best = max(fixed)
+    link = f"{link_gb_s:g} GB/s" if link_gb_s else "Full speed"
     return [
-        f"{link_gb_s:g} GB/s" if link_gb_s else "full speed",
-        *(f"{speeds[share]:.0f}" for share in SHARES),
-        f"{speeds[chosen]:.0f} at {chosen:g}",
-        f"{speeds[chosen] / best:.0%}",
+        f"{link}, {busy} cores busy" if busy else link,
+        *(f"{speed:.0f}" for speed in fixed),
+        f"{chosen:.0f}, from {default[0]:g}",
+        f"{chosen / best:.0%}",
     ]
 
 
@@ -49,6 +66,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--options", default="--vram 8GiB", help="engine options, as one string")
     parser.add_argument("--slow-link", type=float, default=6, help="in GB/s")
+    parser.add_argument("--busy", type=int, default=12, help="cores that other programs take")
     parser.add_argument("--decode", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -58,8 +76,9 @@ def main() -> None:
         if not (engine.runner.gpu.slots and engine.runner.gpu.slots.host):
             raise SystemExit("Every expert fits the GPU, so none is missed; lower --vram.")
         bench(engine, workload, 1)
-        rows = [row(engine, workload, rate, args.rounds) for rate in (None, args.slow_link)]
-    print(table(["Link", *map(str, SHARES), "Calibrated", "Of the best"], rows))
+        cases = (None, 0), (None, args.busy), (args.slow_link, 0)
+        rows = [row(engine, workload, *case, args.rounds) for case in cases]
+    print(table(["Link", *map(str, SHARES), "Default", "Of the best"], rows))
 
 
 if __name__ == "__main__":

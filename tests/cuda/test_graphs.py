@@ -78,7 +78,7 @@ def test_calibrating_leaves_no_trace(new_device, tmp_path, monkeypatch):
     def run(cpu_share):
         options = {"context": 64, "slots": 0.7, "cpu_share": cpu_share, "report": said.append}
         with gpu_runner(model, new_device(), **options) as runner:
-            runner.gpu.cpu_share = 0.0
+            runner.gpu.cpu_share, runner.gpu.rival_share = 0.0, None
             return step(runner, [span_of(runner, 0, 0, 2)], [3, 4])
 
     assert np.array_equal(run(None), run(0.0))

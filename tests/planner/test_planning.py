@@ -110,6 +110,16 @@ def test_as_few_layers_as_possible_go_to_the_cpu(dense):
     assert 8 * GIB - made.vram.planned < 500 * MIB
 
 
+def test_the_cpus_dense_layers_stream_unless_that_slows_decoding_much(dense):
+    small = plan(dense, DESKTOP, vram=8 * GIB)
+    assert small.streams and small.capacity.pass_tokens >= 4096
+    assert "stream through the GPU" in " ".join(small.notes)
+    check(small, dense)
+    whole = plan(dense, DESKTOP, context=8192, chunk=512, spare_states=0).vram.footprint.fixed
+    nearly = plan(dense, DESKTOP, context=8192, chunk=512, vram=whole - 100 * MIB)
+    assert (nearly.host_layers, nearly.streams) == (1, False)
+
+
 def test_the_context_gives_way_before_layers_leave_the_gpu(dense):
     whole = plan(dense, DESKTOP, context=16384, chunk=512, spare_states=0).vram.planned
     made = plan(dense, DESKTOP, vram=whole)

@@ -19,7 +19,7 @@ from support.tiny_models import TinyModel, load_model, quick_model
 @contextmanager
 def gpu_runner(
     model, device, *, slots=1.0, ram="all", host_layers=0, cpu_share=0.0, context=192, chunk=80,
-    sequences=3, kv_type="f16", mtp=False, **options,
+    sequences=3, kv_type="f16", mtp=False, streams=False, **options,
 ):  # fmt: skip
     """`slots` goes from 0, one token's experts, to 1, all resident. `ram` is "all" or "least"."""
     pages = sequences * -(-context // PAGE_TOKENS)
@@ -29,6 +29,7 @@ def gpu_runner(
     )
 
     first, rest = (Placement(stage, capacity) for stage in model.stages(host_layers, mtp=mtp))
+    rest = replace(rest, streamed=first.stage.layers if streams else ())
     first_experts, experts = ({m.layer: m.experts for m in each.moes} for each in (first, rest))
     needs, moes = footprint(rest), rest.moes
     least = needs.full_slot_bytes - full_bytes(moes) + least_bytes(moes)
@@ -43,11 +44,18 @@ def gpu_runner(
             opened.callback(store.close)
         host = opened.enter_context(closing(CpuBackend(first, store, 1)))
         gpu = CudaBackend(
-            rest, host_bytes, threads=1, cpu_share=cpu_share, device=device, **options
+            rest, host_bytes, threads=1, cpu_share=cpu_share, cpu=host, device=device, **options
         )
         opened.callback(gpu.close)
         runner = ModelRunner(
-            model, capacity, host, gpu, host_layers=host_layers, mtp=mtp, tiers=[gpu]
+            model,
+            capacity,
+            host,
+            gpu,
+            host_layers=host_layers,
+            streams=streams,
+            mtp=mtp,
+            tiers=[gpu],
         )
         gpu.prepare()
         yield runner

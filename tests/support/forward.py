@@ -53,8 +53,8 @@ def prefill(runner, tokens, sequence=0, start=0, between=lambda: None, snapshots
     ]
     with ExitStack() as passes:
         before = None
-        for backend, stage in runner.stages:
-            whole = span_of(runner, sequence, start, len(tokens))
+        for backend, stage in runner.prefill_stages(len(tokens)):
+            whole = span_of(runner, sequence, start, len(tokens), snapshots=snapshots)
             own = passes.enter_context(closing(backend.begin_prefill(whole, chunks[0].length)))
             for layer in stage.layers:
                 for span in chunks:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headrace.layers.ops import MoE
-from headrace.layers.trace import Stage
+from headrace.layers.trace import Stage, Trace
 
 PAGE_TOKENS = 64
 
@@ -40,6 +40,7 @@ class Placement:
     stage: Stage
     capacity: Capacity
     slot_bytes: int = 0
+    streamed: tuple[Trace, ...] = ()  # the CPU's layers, if a GPU runs them too on long prompts
 
     @property
     def moes(self) -> tuple[MoE, ...]:

@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import Any
 
 from headrace.backends.cpu.backend import CpuBackend
-from headrace.backends.protocol import HostBackend
 from headrace.checkpoint import Checkpoint
 from headrace.checkpoint.adapted import with_adapter
 from headrace.checkpoint.locate import find_adapter
@@ -59,6 +58,7 @@ def load(
                 plan.gpu_host_slot_bytes,
                 threads=min(plan.threads, machine.processors.threads_beside_a_gpu),
                 cpu_share=plan.cpu_share,
+                cpu=host,
                 graph_dedup=engine_args.graph_dedup,
                 report=report,
             )
@@ -70,6 +70,7 @@ def load(
             wrap(host),
             gpu and wrap(gpu),
             host_layers=plan.host_layers,
+            streams=plan.streams,
             mtp=plan.drafts_with_mtp,
             tiers=tiers,
         )
@@ -100,14 +101,14 @@ def _identity(checkpoint: Checkpoint, plan: Plan) -> str:
     so files count as others once they have been written to, replaced or copied."""
     statuses = (path.stat() for path in checkpoint.files)
     files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
-    devices = plan.host_layers, plan.gpu_layers, plan.cpu_share == 0
+    devices = plan.host_layers, plan.gpu_layers, plan.streams, plan.cpu_share == 0
     settings = plan.capacity.kv_type, plan.drafts_with_mtp, *devices
     return repr((version("headrace"), files, checkpoint.config, settings))
 
 
 def _open_host(
     plan: Plan, engine_args: EngineArgs, tiers: list[Tiers], opened: ExitStack
-) -> HostBackend:
+) -> CpuBackend:
     store = None
     if layers := {moe.layer: moe.experts for moe in plan.host.moes}:
         store = ExpertStore(layers, plan.host.slot_bytes, trace=engine_args.trace)

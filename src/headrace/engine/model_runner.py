@@ -1,6 +1,7 @@
 """A model laid over its backends: the host runs the first layers, and a GPU the rest."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Protocol
 
@@ -14,10 +15,12 @@ from headrace.engine.cache.groups import CacheGroup, StateSlots
 from headrace.experts.counters import TierCounters
 from headrace.layers.ngrams import NgramEmbedding
 from headrace.layers.ops import Embedding
-from headrace.layers.trace import Trace
+from headrace.layers.trace import Stage, Trace
 from headrace.layers.values import Value
 from headrace.models import Model
 
+# A shorter pass is over on the CPU before the layers have crossed the link.
+LEAST_STREAMED_TOKENS = 32
 Texts = Sequence[Sequence[int]]  # for each span, its sequence's tokens at least up to its start
 
 
@@ -31,7 +34,7 @@ class Tiers(Protocol):
 
 class ModelRunner:
     """With a `gpu`, the host runs the first `host_layers` layers. Each backend must have been
-    given its one of `model.stages`."""
+    given its one of `model.stages`. If it `streams`, the GPU runs every layer of a long pass."""
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class ModelRunner:
         gpu: Backend | None = None,
         *,
         host_layers: int = 0,
+        streams: bool = False,
         mtp: bool = False,
         tiers: Iterable[Tiers] = (),
     ) -> None:
@@ -50,11 +54,11 @@ class ModelRunner:
         self.gpu = gpu
         placed = zip((host, gpu), model.stages(host_layers if gpu else None, mtp=mtp), strict=True)
         self.stages = [(backend, stage) for backend, stage in placed if backend and stage.layers]
+        self._streams = streams
         self._tiers = tuple(tiers)
         for value in (value for layer in model.layers for value in layer.lookups):
-            if isinstance(
-                value.op, NgramEmbedding
-            ):  # open its files now, in case they are replaced
+            # Its files are opened now, in case they are replaced.
+            if isinstance(value.op, NgramEmbedding):
                 value.op.constants()
                 for shard in value.op.shards:
                     host.lookup(shard, [0])
@@ -62,6 +66,12 @@ class ModelRunner:
         self.caches = tuple(stores)
         self.pages = CacheGroup({c: stores[c] for c in stores if c.paged}, capacity)
         self.states = StateSlots({c: stores[c] for c in stores if not c.paged}, capacity)
+
+    def prefill_stages(self, tokens: int) -> list[tuple[Backend, Stage]]:
+        if not self._streams or tokens < LEAST_STREAMED_TOKENS:
+            return self.stages
+        (_, first), (gpu, rest) = self.stages
+        return [(gpu, replace(rest, layers=first.layers + rest.layers))]
 
     def lookups(
         self, trace: Trace, tokens: Sequence[int], spans: Sequence[Span] = (), texts: Texts = ()

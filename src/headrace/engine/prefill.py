@@ -68,7 +68,7 @@ class PrefillJob:
         chunks = [self._span(*bounds) for bounds in cut(start, end, self._runner.capacity.chunk)]
         with ExitStack() as passes:
             before = None
-            for backend, stage in self._runner.stages:
+            for backend, stage in self._runner.prefill_stages(end - start):
                 prefill = backend.begin_prefill(self._span(start, end), chunks[0].length)
                 passes.enter_context(closing(prefill))
                 yield from self._run_stage(prefill, stage, chunks, before)

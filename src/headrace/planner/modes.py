@@ -1,5 +1,7 @@
 """Telling the user how experts will reach the GPU, and what would make that faster."""
 
+from dataclasses import replace
+
 from headrace.backends.cuda.offload import prefetch, slot_layout
 from headrace.experts.layout import full_slot_bytes
 from headrace.planner.needs import RESIDENT_SLACK, Needs, experts_of
@@ -37,5 +39,5 @@ def expert_notes(needs: Needs, plan: Plan, *, unified: bool) -> list[str]:
 def _ram_for_all(needs: Needs, vram: int) -> str:
     """With more RAM the planner may choose larger sizes, so they are chosen again."""
     search = Search(needs, _AMPLE, vram)
-    footprint = needs.ram(search.best() or search.leanest())
+    footprint = needs.ram(replace(search.best() or search.leanest(), ram_states=0))
     return format_size(footprint.fixed + footprint.full_slot_bytes + RESIDENT_SLACK, round_up=True)

@@ -41,6 +41,7 @@ class Sizes:
     spare_states: int
     host_layers: int
     ram_states: int = 0  # more slots for snapshots, behind a GPU's
+    streams: bool = False  # the host's layers through the GPU, for long prompts
 
 
 class Needs:
@@ -58,10 +59,17 @@ class Needs:
         self.ram = cache(self._ram)
         self.vram = cache(self._vram)
 
+    @property
+    def can_stream(self) -> bool:
+        """Whether a layer can visit the GPU with all that it needs."""
+        caches = [cache for layer in self.model.layers for cache in layer.caches]
+        return not self.moes and len(caches) == len(set(caches))
+
     def placements(self, sizes: Sizes) -> tuple[Placement, Placement | None]:
         capacity = self._capacity(sizes)
         host, gpu = self.model.stages(sizes.host_layers, mtp=self._with_mtp)
-        return Placement(host, capacity), Placement(gpu, capacity) if gpu.layers else None
+        on_gpu = Placement(gpu, capacity, streamed=host.layers if sizes.streams else ())
+        return Placement(host, capacity), on_gpu if gpu.layers else None
 
     def staging(self, sizes: Sizes) -> tuple[int, int]:
         """The least and the most RAM that the tier behind the GPU can use."""

@@ -73,6 +73,10 @@ class Plan:
     def drafts_with_mtp(self) -> bool:
         return (self.gpu or self.host).stage.mtp_step is not None
 
+    @property
+    def streams(self) -> bool:
+        return bool(self.gpu and self.gpu.streamed)
+
     def as_dict(self) -> dict[str, Any]:
         capacity = self.capacity
         return {

@@ -152,6 +152,8 @@ def _size_notes(needs: Needs, sizes: Sizes, wanted_context: int) -> list[str]:
         notes.append(
             f"The GPU's memory holds {needs.layers - sizes.host_layers} of the {needs.layers} "
             f"layers; the CPU runs the first {sizes.host_layers}."
+            + " For a prompt they stream through the GPU."
+            * sizes.streams
         )
     if sizes.context < wanted_context:
         notes.append(

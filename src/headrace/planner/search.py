@@ -21,6 +21,7 @@ GPU_CHUNKS = (4096, 2048, 1024, 512, 256, 128, 64)
 # The most of the experts' room that a faster prefill, and then the prefix cache, may take.
 PREFILL_SHARE = 1 / 4
 SNAPSHOT_SHARE = 1 / 8
+STREAMED_PASS = 4096  # tokens, over which a streamed layer's trip takes little of the time
 SNAPSHOTS = 4  # serve one conversation
 # For more conversations. They take RAM that is spare, or in a server a little of the experts'.
 MORE_SNAPSHOTS = (60, 28, 12, 4, 0)
@@ -52,7 +53,8 @@ class Search:
             # The last attempt starts where the one before gave up.
             ceiling = SMALL_CONTEXT if floor == LEAST_CONTEXT else self.wanted_context
             if sizes := self._longest(self._contexts(floor, ceiling), chunk, suits):
-                return self._with_snapshots(self._with_faster_prefill(self._split(sizes)))
+                sizes = self._with_streaming(self._split(sizes))
+                return self._with_snapshots(self._with_faster_prefill(sizes))
         return None
 
     def leanest(self) -> Sizes:
@@ -140,11 +142,22 @@ class Search:
         kept = min(room * (1 - share), footprint.full_slot_bytes)
         return _first(richer, lambda each: self._fits(each) and self._caches(each)[1] >= kept)
 
+    def _with_streaming(self, sizes: Sizes) -> Sizes:
+        """Room for a visiting layer moves others to the CPU, which slows decoding."""
+        if self._vram is None or not (sizes.host_layers and self._needs.can_stream):
+            return sizes
+        tokens = _whole_chunks(min(STREAMED_PASS, sizes.context), sizes.chunk, sizes.context)
+        richer = self._split(replace(sizes, streams=True, pass_tokens=tokens))
+        is_cheap = richer.host_layers <= sizes.host_layers * (1 + PREFILL_SHARE)
+        return richer if is_cheap and self._fits(richer) else sizes
+
     def _with_faster_prefill(self, sizes: Sizes) -> Sizes:
         """Experts are read once a pass, so that is the last to shrink."""
         context = sizes.context
         chunks = [min(chunk, context) for chunk in self._chunks if chunk >= sizes.chunk]
-        passes = [context >> halvings for halvings in range(6)] if self._needs.moes else [0]
+        passes = [context >> halvings for halvings in range(6)]
+        if not self._needs.moes:
+            passes = [sizes.pass_tokens if sizes.streams else 0]
         # A CPU that holds every expert gains nothing by long passes, and a cancellation loses one.
         footprint, room = self._caches(replace(sizes, chunk=chunks[0], pass_tokens=chunks[0]))
         if self._vram is None and room >= footprint.full_slot_bytes:

@@ -95,10 +95,10 @@ def unit_scratch(width: int, rows: int) -> Scratch:
     return Scratch(unit_inputs=input_bytes(rows, width), gate_up=rows * 2 * width * FLOAT_BYTES)
 
 
-def allocate(nbytes: int) -> Bytes:
-    """Zeros that start on a cache line. Large ones become resident only as they are written."""
-    padded = np.zeros(nbytes + CACHE_LINE, np.uint8)
-    start = -padded.ctypes.data % CACHE_LINE
+def allocate(nbytes: int, alignment: int = CACHE_LINE) -> Bytes:
+    """Zeros. Large ones become resident only as they are written."""
+    padded = np.zeros(nbytes + alignment, np.uint8)
+    start = -padded.ctypes.data % alignment
     return padded[start : start + nbytes]
 
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from mmap import PAGESIZE
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +28,8 @@ class Weights:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._extents: dict[Extent, int] = {}
-        self._resident = memory.later(self._read)
+        self.block = memory.later(self._allocate)
+        self.resident = memory.later(self._read)
         self._norms: dict[RMSNorm, Later[_kernels.RMSNorm]] = {}
 
     def keep(self, *extents: Extent) -> None:
@@ -130,10 +132,14 @@ class Weights:
             ) from error
 
     def _address(self, extent: Extent) -> int:
-        return self._resident()[extent].ctypes.data if extent in self._extents else ELSEWHERE
+        return self.resident()[extent].ctypes.data if extent in self._extents else ELSEWHERE
+
+    def _allocate(self) -> Bytes:
+        """In pages of its own, so that a GPU may pin it."""
+        return allocate(round_up(sum(self._extents.values()), PAGESIZE), PAGESIZE)
 
     def _read(self) -> dict[Extent, Bytes]:
-        resident, free = {}, allocate(sum(self._extents.values()))
+        resident, free = {}, self.block()
         for extent, stored in self._extents.items():
             resident[extent], free = free[: extent.nbytes], free[stored:]
         readers = ThreadPoolExecutor(min(self._memory.threads, 8))

@@ -6,19 +6,21 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.arrays import Floats
+from headrace.arrays import Bytes, Floats
 from headrace.backends.cuda import steps
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.loaded import Loaded, footprint
 from headrace.backends.cuda.offload import calibration, prefetch
+from headrace.backends.cuda.offload.dense_streaming import StreamedLayers
 from headrace.backends.cuda.offload.expert_slots import ExpertSlots
 from headrace.backends.cuda.offload.host_tier import HostTier
+from headrace.backends.cuda.offload.share_trials import ShareTrials
 from headrace.backends.cuda.offload.slot_layout import cut_slots, full_bytes, least_bytes
 from headrace.backends.cuda.ops.sampling.launch import DeviceSampler, DeviceStepSampler
 from headrace.backends.cuda.prefill import CHUNKS_IN_FLIGHT, CudaPrefill
@@ -34,6 +36,7 @@ from headrace.layers.trace import Trace
 from headrace.platform.gpus import process_gpu_bytes
 
 if TYPE_CHECKING:
+    from headrace.backends.cpu.backend import CpuBackend
     from headrace.backends.cuda.runtime.driver import Device
 
 # A prompt ages the cache by no more than this, or it would flush what steps have learnt.
@@ -69,7 +72,8 @@ class CudaStep:
 
 
 class CudaBackend:
-    """`host_slot_bytes` is the RAM behind the GPU's slots. A `cpu_share` of None is calibrated."""
+    """`host_slot_bytes` is the RAM behind the GPU's slots. A `cpu_share` of None is calibrated,
+    and then checked while running. `cpu` holds the placement's streamed layers."""
 
     def __init__(
         self,
@@ -78,6 +82,7 @@ class CudaBackend:
         *,
         threads: int,
         cpu_share: float | None,
+        cpu: "CpuBackend | None" = None,
         graph_dedup: GraphDedup = "off",
         report: Callable[[str], None] = lambda line: None,
         device: "Device | None" = None,
@@ -96,10 +101,17 @@ class CudaBackend:
             self._load(opened, host_slot_bytes)
             if self.host and (cpu_share != 0 or self.host.serves_fetches):
                 self.host.serve(threads if cpu_share != 0 else 0)
+            self.streamed = None
+            if cpu and self.loaded.overlays:
+                self.streamed = StreamedLayers(cpu, self.loaded.overlays)
+                self._pin(opened, cpu.loaded.context.weights.block())
             self._owned = opened.pop_all()
         self.stores = self.loaded.context.stores
         self.sampler = DeviceSampler(self.launcher, self.loaded.sampler, self.loaded.buffers.draws)
         self.cpu_share = (cpu_share or 0.0) if self.host else 0.0
+        self.rival_share: float | None = None
+        self.trials: dict[tuple[Trace, int], ShareTrials] = {}
+        self._timed: tuple[ShareTrials, float] | None = None  # the running step, and its start
         self.prefetches = True
         self.graphs = Graphs(device, graph_dedup)
         self.chunks_done = [device.new_event() for _ in range(CHUNKS_IN_FLIGHT)]
@@ -121,9 +133,10 @@ class CudaBackend:
             self._uncalibrated = False
             self.calibrate()
         stage = self.placement.stage
-        for trace in filter(None, (stage.step, stage.mtp_step)):
-            for rows in self._buckets:
-                self._capture(trace, rows)
+        shares = [share for share in (self.cpu_share, self.rival_share) if share is not None]
+        traces = filter(None, (stage.step, stage.mtp_step))
+        for trace, rows, share in product(traces, self._buckets, shares):
+            self._capture(trace, rows, share)
         if self.graphs.dedup != "off":
             self.launcher.report(self.graphs.describe())
 
@@ -139,7 +152,7 @@ class CudaBackend:
 
         def step(row: Floats, cpu_share: float) -> calibration.Timed:
             self.cpu_share = cpu_share
-            self._capture(trace, 1)
+            self._capture(trace, 1, cpu_share)
             inputs = dict(zip(values, np.hsplit(row, cuts), strict=True))
             before, started = slots.counters(), seconds_not_on_disk()
             self.start_step(trace, [Span(0, 1, (0,), 0)], inputs, [GREEDY]).tokens()
@@ -150,12 +163,15 @@ class CudaBackend:
         link = calibration.link_class(slots.link_bandwidth())
         machine = self._device.name, self._threads, link, slots.link_bytes_per_second
         setting = machine, store.mapped, gate.shape, gate.quant_type.name
+        self.rival_share = None
+        self.trials.clear()
         self.prefetches = False  # the share is of the misses that nobody foresaw
         costs = calibration.miss_costs(step, width, setting, in_ram=store.mapped)
         self.prefetches = True
         slots.empty()
         self.cpu_share = costs.best_share(slots.resident_share) if costs else 0.0
         if costs:
+            self.rival_share = 0.0 if self.cpu_share else calibration.RIVAL_SHARE
             self.launcher.report(costs.describe(self.cpu_share))
 
     def start_step(
@@ -170,13 +186,14 @@ class CudaBackend:
         self._clock = (self._clock + 1) % CLOCK_PERIOD
         self.loaded.buffers.write(self.loaded.steps[trace], spans, inputs, draws, rows, self._clock)
         self._stop_streaming()
-        if self.host and (self.cpu_share or self.host.serves_fetches):
+        share = self._next_share(trace, rows)
+        if self.host and (share or self.host.serves_fetches):
             self.host.wake()
         if self._profile is None:
-            self.graphs.replay(self._capture(trace, rows))
+            self.graphs.replay(self._capture(trace, rows, share))
             self._stage_guesses(trace)
         else:
-            self._profile += self._time_kernels(trace, rows)
+            self._profile += self._time_kernels(trace, rows, share)
         return CudaStep(self, trace, len(draws), rows)
 
     def begin_prefill(self, span: Span, longest_chunk: int) -> CudaPrefill:
@@ -200,7 +217,7 @@ class CudaBackend:
     def bucket(self, rows: int) -> int:
         return self._buckets[bisect_left(self._buckets, rows)]
 
-    def step_batch(self, trace: Trace, rows: int) -> DeviceBatch:
+    def step_batch(self, trace: Trace, rows: int, cpu_share: float = 0.0) -> DeviceBatch:
         buffers = self.loaded.buffers
         return DeviceBatch(
             launcher=self.launcher,
@@ -212,13 +229,17 @@ class CudaBackend:
             workspace=buffers.workspace,
             external=buffers.addresses(self.loaded.steps[trace], rows),
             slots=self.slots,
-            cpu_share=self.cpu_share,
+            cpu_share=cpu_share,
             prefetches=self._can_prefetch(trace),
         )
 
     def finish(self) -> None:
         """Wait for the GPU, and raise what went wrong meanwhile."""
+        timed, self._timed = self._timed, None
         self._device.synchronize()
+        if timed:
+            trials, started = timed
+            trials.record(time.perf_counter() - started)
         if self.host and not self._in_prefill:
             self.host.rest()
         if self.slots:
@@ -283,17 +304,33 @@ class CudaBackend:
             self._device.bind()
             self._device.synchronize_all()
 
+    def _pin(self, opened: ExitStack, block: Bytes) -> None:
+        """If the driver refuses, copies from the block are only slower."""
+        if self._device.pin(block.ctypes.data, block.nbytes, read_only=False) is not None:
+            opened.callback(self._device.unpin, block.ctypes.data)
+            opened.callback(self._device.synchronize_all)
+            opened.callback(self._device.bind)
+
+    def _next_share(self, trace: Trace, rows: int) -> float:
+        if self.rival_share is None:
+            return self.cpu_share
+        if (trace, rows) not in self.trials:
+            self.trials[trace, rows] = ShareTrials(self.cpu_share, self.rival_share)
+        trials = self.trials[trace, rows]
+        # Beside a prompt, a step first waits for the chunks ahead of it.
+        self._timed = None if self._in_prefill else (trials, time.perf_counter())
+        return trials.share
+
     def _everything(self) -> None:
         """Launch every kernel that a request may need."""
         for trace in self.loaded.steps:
             for rows in self._buckets:
-                self._step(trace, rows)
+                self._step(trace, rows, self.cpu_share)
         self.sampler.rehearse()
         if self.slots:
             self.slots.rehearse()
         if self._uncalibrated and self.placement.stage.step:
-            self.cpu_share = 1.0
-            self._step(self.placement.stage.step, 1)
+            self._step(self.placement.stage.step, 1, 1.0)
         longest = Span(0, self.placement.capacity.pass_tokens, (), 0)
         prefill = CudaPrefill(self, longest, 1, self._pool_end, self._clock)
         for trace in self.loaded.prefills:
@@ -310,17 +347,17 @@ class CudaBackend:
         if self.slots and self.prefetches and self._can_prefetch(trace):
             self.slots.stage_guesses(self._clock)
 
-    def _step(self, trace: Trace, rows: int) -> None:
-        program, batch = self.loaded.steps[trace], self.step_batch(trace, rows)
+    def _step(self, trace: Trace, rows: int, cpu_share: float) -> None:
+        program, batch = self.loaded.steps[trace], self.step_batch(trace, rows, cpu_share)
         for kernel in program.kernels:
             kernel(batch)
         self.sampler.draw(batch[program.outputs[0]], rows)
 
-    def _capture(self, trace: Trace, rows: int) -> Hashable:
+    def _capture(self, trace: Trace, rows: int, cpu_share: float) -> Hashable:
         """The key of the step's graph."""
-        key = trace, rows, self.cpu_share, self.slots and self.slots.link_bytes_per_second
+        key = trace, rows, cpu_share, self.slots and self.slots.link_bytes_per_second
         if key not in self.graphs:
-            work = partial(self._step, trace, rows)
+            work = partial(self._step, trace, rows, cpu_share)
             kernels = [launch.kernel for launch in self.launcher.rehearse(work)]
             self._device.load(kernels, self.launcher.report)
             self.graphs.add(key, *self.launcher.capture(self._upload(trace, rows), work))
@@ -329,9 +366,9 @@ class CudaBackend:
     def _upload(self, trace: Trace, rows: int) -> Callable[[], None]:
         return partial(self.loaded.buffers.upload, self.loaded.steps[trace], rows)
 
-    def _time_kernels(self, trace: Trace, rows: int) -> list[Lap]:
+    def _time_kernels(self, trace: Trace, rows: int, cpu_share: float) -> list[Lap]:
         marks: list[object] = []
-        work = partial(self._step, trace, rows)
+        work = partial(self._step, trace, rows, cpu_share)
         graph, launches = self.launcher.capture(self._upload(trace, rows), work, marks)
         self._device.replay(self._device.instantiate(graph))
         self._stage_guesses(trace)

@@ -1,11 +1,13 @@
 """A placement's operations and programs on the GPU, or only the count of their memory."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from headrace.backends.cuda import steps
 from headrace.backends.cuda.batch import ROW
 from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp, Launch
 from headrace.backends.cuda.offload import prefetch, slot_layout
+from headrace.backends.cuda.offload.dense_streaming import Overlay
 from headrace.backends.cuda.offload.expert_slots import SlotTables
 from headrace.backends.cuda.ops.attention.op import DeviceAttention
 from headrace.backends.cuda.ops.convolution.op import DeviceConvolution
@@ -94,9 +96,14 @@ class Loaded:
         stage, capacity = placement.stage, placement.capacity
         assert stage.head, "the GPU runs the last layers"
         self.context = context = Context(arena, Weights(arena), capacity, stage.moes, {})
-        self._ops = {op: OPS[type(op)](op, context) for op in stage.ops}
-        self.steps = {trace: self._lower(trace, is_step=True) for trace in stage.steps}
-        self.prefills = {trace: self._lower(trace, is_step=False) for trace in stage.prefills}
+        lower = _lowerer(stage.ops, context)
+        self.steps = {trace: lower(trace, True) for trace in stage.steps}
+        self.prefills = {trace: lower(trace, False) for trace in stage.prefills}
+        self.overlays = {layer: Overlay(arena) for layer in placement.streamed}
+        for layer, overlay in self.overlays.items():
+            own = Context(overlay, Weights(overlay), capacity, (), overlay.stores)
+            self.prefills[layer] = _lowerer((v.op for v in layer.values), own)(layer, False)
+        arena.take(max((overlay.used.total() for overlay in self.overlays.values()), default=0))
         self.buffers = steps.StepBuffers(arena, capacity, self.steps.values())
         self.sampler = SamplerBuffers(arena, stage.head.outputs[0].width, capacity.step_rows)
         self.tables = SlotTables(arena, stage.moes) if stage.moes else None
@@ -117,7 +124,10 @@ class Loaded:
         """A pass borrows from the slots where there are any, and so do the staging buffers."""
         used, stage, capacity = self._arena.used, self._placement.stage, self._placement.capacity
         borrowed = self.lendable if stage.moes else 0
-        graphs = len(steps.buckets(capacity.step_rows)) + CALIBRATION_GRAPHS
+        shares = 2 if stage.moes else 1  # the CPU's, and its rival
+        graphs = shares * len(steps.buckets(capacity.step_rows)) + CALIBRATION_GRAPHS
+        tables = sum(overlay.table_bytes for overlay in self.overlays.values())
+        tables += sum(map(expert_bias_bytes, stage.moes))
         layers = len(stage.layers) + len(stage.steps) - 1
         # With fewer slots a step would run in waves, and its graph would outgrow its allowance.
         least = slot_layout.least_bytes(stage.moes, capacity.step_rows)
@@ -130,18 +140,24 @@ class Loaded:
             runtime=CONTEXT_BYTES[capacity.kv_type] + graphs * layers * GRAPH_BYTES_PER_LAYER,
             least_slot_bytes=min(least + prefetch.staging_bytes(stage.moes), full) + borrowed,
             full_slot_bytes=full + borrowed,
-            host=HOST_BYTES + self._arena.pinned_bytes + sum(map(expert_bias_bytes, stage.moes)),
+            host=HOST_BYTES + self._arena.pinned_bytes + tables,
         )
 
-    def _lower(self, trace: Trace, *, is_step: bool) -> Program[Launch]:
-        lowering = CudaLowering(trace, self.context.weights, is_step=is_step)
+
+def _lowerer(used: Iterable[Op], context: Context) -> Callable[[Trace, bool], Program[Launch]]:
+    device_ops = {op: OPS[type(op)](op, context) for op in dict.fromkeys(used)}
+
+    def lower(trace: Trace, is_step: bool) -> Program[Launch]:
+        lowering = CudaLowering(trace, context.weights, is_step=is_step)
         for value in trace.values:
             if value not in lowering.fused:
-                self._ops[value.op].lower(lowering, value)
+                device_ops[value.op].lower(lowering, value)
         outputs = [lowering.read(value, F32) for value in trace.outputs]
         if is_step:
             return lowering.program(outputs, [*lowering.inputs.values()], STEP_LAG)
         return lowering.program(outputs, lowering.stream(outputs))
+
+    return lower
 
 
 def footprint(placement: Placement) -> Footprint:

@@ -48,7 +48,14 @@ class CudaPrefill:
         self._device.upload(self._page_table, np.array(pages, np.int32))
 
     def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
+        streamed, span = self._backend.streamed, self._span
+        if streamed and trace not in streamed.overlays:
+            streamed = None
+        if streamed and chunk.start == span.start:
+            streamed.bring(trace, span)
         self.launch(trace, chunk, inputs)
+        if streamed and chunk.end == span.end:
+            streamed.send_back(trace, span)
         events = self._backend.chunks_done
         events.append(event := events.pop(0))
         self._device.await_event(event)

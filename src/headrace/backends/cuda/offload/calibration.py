@@ -19,6 +19,7 @@ LIKENESS = 0.95  # of one input to the last, so that a layer misses a few expert
 # Below this the hand-over costs more than it saves. Above that the cache stops following the text,
 # because an expert that the CPU computes gets no slot.
 LEAST_SHARE, GREATEST_SHARE = 0.3, 0.9
+RIVAL_SHARE = 0.5  # tried against a calibrated share of zero
 TWICE_AS_FAST = 0.8  # what `best_share` gives a CPU that takes half the link's time
 
 

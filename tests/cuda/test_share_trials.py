@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from headrace.backends.cuda.offload.share_trials import ShareTrials
+
+
+def mean_seconds(trials, costs, steps=3000):
+    """Steps vary as their misses do."""
+    seconds = []
+    for noise in np.random.default_rng(0).lognormal(0, 0.15, steps):
+        seconds.append(costs[trials.share] * noise)
+        trials.record(seconds[-1])
+    return np.mean(seconds)
+
+
+@pytest.mark.parametrize("first", [0.0, 0.7])
+def test_it_follows_a_machine_that_gets_busy_and_idle_again(first):
+    trials = ShareTrials(first, 0.7 - first)
+    for costs in {0.0: 1.0, 0.7: 1.7}, {0.0: 1.0, 0.7: 0.8}, {0.0: 1.0, 0.7: 4.0}:
+        mean_seconds(trials, costs, 300)
+        assert mean_seconds(trials, costs) < 1.05 * min(costs.values())
+
+
+def test_noise_does_not_unseat_the_calibrated_share():
+    assert mean_seconds(ShareTrials(0.7, 0.0), {0.7: 1.0, 0.0: 1.05}) < 1.02
