@@ -67,7 +67,7 @@ def describe_environment() -> Environment:
         "system": f"{platform.system()} {platform.machine()}",
         "CPU": f"{usable_processors().logical} x {processor_name()} ({kernel_variant()})",
         "RAM": format_size(machine_memory().total),
-        "GPU": f"{gpu.name}, {format_size(gpu.total_bytes)}" if gpu else "none",
+        "GPU": f"{gpu.name}, {format_size(gpu.total_bytes)}" if gpu and gpu.total_bytes else "none",
     }
     command = scrub(join(["headrace", *sys.argv[1:]]))
     return Environment(command, datetime.now(UTC).date().isoformat(), versions, hardware)

@@ -19,7 +19,7 @@ def expert_notes(needs: Needs, plan: Plan, *, unified: bool) -> list[str]:
     lendable = plan.vram.footprint.full_slot_bytes - experts
     if plan.gpu.slot_bytes >= experts + lendable:
         return ["The GPU holds every expert of its layers."]
-    held = f"The GPU holds {min(99, 100 * plan.gpu.slot_bytes // experts)}% of its layers' experts"
+    held = "The GPU holds some of its layers' experts"
     if plan.gpu_host_slot_bytes >= full_slot_bytes(experts_of(plan.gpu)):
         notes = [f"{held}. RAM holds them all, so it fetches them ahead of their use."]
     elif unified:
@@ -37,7 +37,8 @@ def expert_notes(needs: Needs, plan: Plan, *, unified: bool) -> list[str]:
 
 
 def _ram_for_all(needs: Needs, vram: int) -> str:
-    """With more RAM the planner may choose larger sizes, so they are chosen again."""
+    """With more RAM the planner may choose larger sizes, so they are chosen again. More
+    snapshots take only what the experts leave."""
     search = Search(needs, _AMPLE, vram)
     footprint = needs.ram(replace(search.best() or search.leanest(), ram_states=0))
     return format_size(footprint.fixed + footprint.full_slot_bytes + RESIDENT_SLACK, round_up=True)

@@ -82,9 +82,7 @@ def _plan_on_gpu(needs: Needs, ram: Budget, gpu: Gpu, device_note: str) -> Plan:
     if gpu.unified:
         notes.append(f"The GPU's memory is the machine's RAM, so the two share {ram.describe()}.")
         notes += filter(None, [ram.warning])
-        search = Search(needs, ram.nbytes, ram.nbytes)
-        sizes = replace(search.best() or search.leanest(), host_layers=0)
-        ram, vram = unified_budgets(ram, least_bytes(needs.ram(sizes)) + RESIDENT_SLACK, asked)
+        ram, vram = unified_budgets(ram, _host_bytes(needs, ram.nbytes), asked)
     else:
         vram = vram_budget(gpu, asked)
         if gpu.has_display and not asked:
@@ -94,6 +92,19 @@ def _plan_on_gpu(needs: Needs, ram: Budget, gpu: Gpu, device_note: str) -> Plan:
             )
     plan = _plan(needs, ram, vram, notes)
     return replace(plan, notes=(*plan.notes, *expert_notes(needs, plan, unified=gpu.unified)))
+
+
+def _host_bytes(needs: Needs, pool: int) -> int:
+    """What the process keeps of a unified memory. Experts come before more snapshots."""
+    search = Search(needs, pool, pool)
+    sizes = replace(search.best() or search.leanest(), host_layers=0)
+    on_gpu = needs.vram(sizes)
+    if (
+        least_bytes(needs.ram(sizes)) + RESIDENT_SLACK + on_gpu.fixed + on_gpu.full_slot_bytes
+        > pool
+    ):
+        sizes = replace(sizes, ram_states=0)
+    return least_bytes(needs.ram(sizes)) + RESIDENT_SLACK
 
 
 def _plan(needs: Needs, ram: Budget, vram: Budget | None, device_notes: list[str]) -> Plan:

@@ -55,7 +55,7 @@ def serve_replicas(
             engine_args = shares.on_one_machine(engine_args, count, machine, gpus, report)
             open_to_run(args.model, engine_args)  # so that it is downloaded once
         options = shares.placement(engine_args, count, gpus, local=not ray_address)
-        report(f"Starting {count} replicas. Ray waits until it has room for each.")
+        report("Starting the replicas. Ray waits until it has room for each.")
         settled = _with_absolute_paths(replace(args, engine_args=engine_args))
         with _deployed(settled, count, log_level, options) as replicas:
             card = replicas.card.remote().result()
