@@ -20,9 +20,9 @@ from headrace.models.model import Model
 
 # Heads, the latent's rank, and the widths of a head's plain key, rotary key and value.
 GLM, DEEPSEEK = (20, 512, 192, 64, 256), (128, 512, 128, 64, 128)
-NARROW, MANY_HEADS, WHOLE_BLOCKS = (3, 64, 96, 32, 32), (35, 32, 32, 64, 32), (2, 256, 96, 32, 64)
+NARROW, MANY_HEADS, WHOLE_BLOCKS = (3, 64, 96, 32, 32), (35, 32, 32, 64, 32), (2, 512, 96, 32, 64)
 ENCODINGS = [(each, scaling) for each in WEIGHT_TYPES for scaling in SCALINGS.get(each, [None])]
-USUAL = {("Q8_0", None), ("Q4_K", None), ("FP8", "block"), ("NVFP4", "divide")}
+USUAL = {("Q8_0", None), ("Q4_K", None), ("FP8", "block"), ("AWQ4", "g128")}
 
 
 def latent_model(folder, sizes, quant_type=QuantType.F16, scaling=None, joined=True):
