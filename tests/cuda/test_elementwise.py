@@ -8,7 +8,15 @@ from support.forward import cpu_logits, prefill_then_decode, reference_logits
 from support.random_tensors import TensorFile
 
 from headrace.checkpoint.values import read_floats
-from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Scale, Slice, Unary, soft_cap
+from headrace.layers.elementwise import (
+    GroupedRMSNorm,
+    Multiply,
+    Reorder,
+    Scale,
+    Slice,
+    Unary,
+    soft_cap,
+)
 from headrace.layers.ops import Embedding, Linear
 from headrace.models.model import Model
 
@@ -26,7 +34,9 @@ def case(tmp_path):
     h += GroupedRMSNorm(40, 0.1, in_group, 1.0)(Unary("silu")(x))
     h += GroupedRMSNorm(80, 0.1, in_row)(Multiply()(x, x))
     h = Scale(weight=one)(Scale(3)(GroupedRMSNorm(320, 0.1)(h)))
-    model = Model("test", 8, (h,), soft_cap(4)(Linear(head)(Slice(7, 288)(h))))
+    model = Model(
+        "test", 8, (h,), soft_cap(4)(Linear(head)(Slice(7, 288)(Reorder(np.arange(320)[::-1])(h))))
+    )
 
     def norm(x, group):
         return torch.rms_norm(x.view(len(x), -1, group), [group], eps=0.1).flatten(1)
@@ -37,7 +47,7 @@ def case(tmp_path):
     x, functions = table[TOKENS], torch.nn.functional
     h = 1.5 * functions.gelu(0.7 * x, approximate="tanh") * torch.sigmoid(-0.5 * each * x)
     h += norm(functions.silu(x), 40) * (1 + in_group).repeat(8) + norm(x * x, 80) * in_row
-    return model, (4 * torch.tanh((3 * one * norm(h, 320))[:, 7:295] @ head.T / 4)).numpy()
+    return model, (4 * torch.tanh((3 * one * norm(h, 320)).flip(1)[:, 7:295] @ head.T / 4)).numpy()
 
 
 @pytest.mark.parametrize("logits", [reference_logits, cpu_logits])

@@ -1,33 +1,41 @@
 """The indexer, sparse attention, streams and n-grams on the GPU, against the reference."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
+from support.cpu import cpu_backend
 from support.cuda import gpu_runner
-from support.forward import logit_error, prefill, reference_logits, span_of, step, token_errors
+from support.forward import (
+    logit_error,
+    prefill,
+    reference_logits,
+    runner_on,
+    span_of,
+    step,
+    token_errors,
+    whole_placement,
+)
 from support.predictor import reference_predictor_logits
 from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.sampling import GREEDY
 from headrace.checkpoint.quant_types import QuantType
 
+# Its sizes of heads and rows, with fewer of the parts that other tests cover.
 FLASH_NEXT = {
     "hidden_size": 2560,
     "num_attention_heads": 24,
     "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 48,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
-    "num_experts": 16,
-    "num_experts_per_tok": 10,
+    "num_experts": 3,
     "moe_intermediate_size": 640,
-    "shared_expert_intermediate_size": 640,
     "hc_lowrank": 320,
     "indexer_n_heads": 4,
     "indexer_head_dim": 128,
     "indexer_budget": 2048,
-    "ple_embed_dim": 2560,
-    "heads_per_ngram": 8,
+    "ple_embed_dim": 640,
 }
 NARROW = {"hidden_size": 64, "num_attention_heads": 3, "num_key_value_heads": 1}
 
@@ -85,14 +93,24 @@ def test_blocks_whose_scores_tie_go_to_the_earliest(new_device, tmp_path):
     assert logit_error(logits, reference_logits(model, tokens)[300:]) < 0.01
 
 
-@pytest.mark.gpu
-def test_flash_nexts_own_sizes(real_gpu, tmp_path):
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)],
+)
+def test_flash_nexts_own_sizes(request, tmp_path, device):
+    gpu = request.getfixturevalue("real_gpu")() if device == "gpu" else None
     model = load_model(TinyModel(tmp_path, "qwen4exp", QuantType.Q8_0, **FLASH_NEXT).gguf)
-    tokens, prompt = random_tokens(3015), 3000
+    tokens, prompt = random_tokens(2615), 2600
     expected = reference_logits(model, tokens)
-    with gpu_runner(model, real_gpu(), slots=0.6, context=3072, chunk=1000) as runner:
+    with ExitStack() as opened:
+        if gpu:
+            runner = opened.enter_context(gpu_runner(model, gpu, context=2688, chunk=1000))
+        else:
+            placement = whole_placement(model, 2688, sequences=2, state_slots=6)
+            runner = runner_on(opened.enter_context(cpu_backend(placement)), model)
         logits, other = run(runner, tokens, prompt)
-    print(np.quantile(token_errors(logits[2500:], expected[2500:]), [0.5, 0.95, 1]))
-    for rows in slice(2000), slice(2500, prompt), slice(prompt, None):
-        assert logit_error(logits[rows], expected[rows]) < 0.01
-    assert logit_error(other, expected[: len(other)]) < 0.01
+    bound = 0.01 if gpu else 0.03  # the CPU rounds activations to 8 bits
+    for rows in slice(2000), slice(2400, prompt), slice(prompt, None):
+        print(np.quantile(token_errors(logits[rows], expected[rows]), [0.5, 0.95, 1]))
+        assert logit_error(logits[rows], expected[rows]) < bound
+    assert logit_error(other, expected[: len(other)]) < bound

@@ -11,6 +11,7 @@ from support.forward import (
     logit_error,
     median_error,
     prefill,
+    prefill_then_decode,
     reference_logits,
     runner_on,
     span_of,
@@ -72,6 +73,21 @@ def test_a_batch_of_a_long_and_a_short_sequence_takes_drafts_back(tiny, expected
         spans = [span_of(runner, 0, 126, 12), span_of(runner, 1, 0, 4)]
         logits = step(runner, spans, TOKENS[126:138] + TOKENS[:4], texts)
     assert logit_error(logits, expected[[*range(126, 138), *range(4)]]) < 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kv_type", "block", "ties"), [("q8", 4, False), ("f16", 1, True), ("f16", 16, False)]
+)
+def test_the_cpu_chooses_and_gathers_the_references_blocks(tmp_path, kv_type, block, ties):
+    tiny = TinyModel(tmp_path, "qwen4exp", indexer_budget=80, indexer_compress_ratio=block)
+    if ties:
+        tiny.weights["model.layers.1.self_attn.indexer.q_layernorm.weight"][:] = -1
+    model = load_model(tiny.gguf)
+    with cpu_backend(whole_placement(model, len(TOKENS), kv_type=kv_type), threads=3) as backend:
+        logits = prefill_then_decode(runner_on(backend, model), TOKENS, 20)
+    expected = reference_logits(model, TOKENS, kv_type=kv_type)
+    for rows in slice(100, 120), slice(120, None):
+        assert logit_error(logits[rows], expected[rows]) < 2 * TOLERANCE
 
 
 def other_multipliers(op):

@@ -108,7 +108,7 @@ class ModelConfig:
         value = self.get(key)
         is_list = hasattr(value, "__len__") and not isinstance(value, str | dict)
         spelt = [*map(str, value if is_list else [value])]
-        if not spelt or not all(each.isdecimal() and int(each) < 1 << 63 for each in spelt):
+        if not spelt or not all(each.isdecimal() and int(each[:21]) < 1 << 63 for each in spelt):
             raise self.invalid(key, "whole numbers")
         return [*map(int, spelt)]
 
