@@ -5,10 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
-from support.adapters import adapted_model, gguf_adapter, peft_adapter
+from support.adapters import DENSE, adapted_model, gguf_adapter, peft_adapter
 from support.forward import cpu_logits, logit_error, median_error, reference_logits
 from support.tiny_gguf import fuse
-from support.tiny_models import TinyModel, load_model, random_tokens, transformers_logits
+from support.tiny_models import (
+    TinyModel,
+    load_model,
+    random_tokens,
+    transformers_logits,
+)
 
 from headrace import LLM
 from headrace.checkpoint import open_checkpoint
@@ -24,8 +29,14 @@ from headrace.server.settings import Settings
 TOKENS = random_tokens(24)
 BOUND = 0.003
 FAMILIES = (
-    "llama", "mixtral", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3",
+    "llama", "mixtral", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe",
+    "qwen3next", "qwen4exp", "gemma3", "deepseek2",
 )  # fmt: skip
+# For these, peft takes an MLP's names for the routed experts' too.
+MIXERS_ONLY = {
+    "deepseek2": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
+    "qwen3next": ["q_proj", "k_proj", "v_proj", "o_proj", "in_proj_ba", "out_proj"],
+}
 SMALL = {"device": "cpu", "threads": 1, "context": 128, "quiet": True}
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -52,7 +63,7 @@ def set_in(folder, **settings):
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_either_adapter_on_either_container_matches_peft(tmp_path, architecture):
     tiny = TinyModel(tmp_path, architecture)
-    folder, model = peft_adapter(tiny)
+    folder, model = peft_adapter(tiny, target_modules=MIXERS_ONLY.get(architecture, DENSE))
     expected = transformers_logits(model, TOKENS)
     assert median_error(reference_logits(load_model(tiny.gguf), TOKENS), expected) > 30 * BOUND
     for adapter in folder, gguf_adapter(tiny, folder):

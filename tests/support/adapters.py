@@ -13,8 +13,11 @@ from support.tiny_gguf import GGUF_NAMES, converted_tensors
 from support.tiny_models import load_transformers
 from support.tiny_safetensors import float_entry, write_entries
 
-# Every dense linear layer but a router. peft takes these names for routed experts' too.
-DENSE = r".*(attn\.\w*proj\w*|(mlp|shared_expert)\.\w+_proj|shared_expert_gate|lm_head)"
+# Every dense linear layer that can be adapted.
+DENSE = (
+    r".*(attn\.\w*proj\w*|(mlp|shared_expert)\.\w+_proj"
+    r"|shared_expert_gate|lm_head)"
+)
 
 
 def peft_adapter(tiny, name="adapter", dtype=None, **settings):

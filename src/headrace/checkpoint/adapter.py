@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.checkpoint.damage import damaged, shown
+from headrace.checkpoint.damage import shown
 from headrace.checkpoint.gguf_header import read_gguf_header
 from headrace.checkpoint.recipe import Recipe
 from headrace.checkpoint.safetensors_header import read_safetensors_header
@@ -88,7 +88,7 @@ def _open_peft(folder: Path) -> Adapter:
 
     def scale(module: str, rank: int) -> float:
         if rank != (stated := _setting(source, config, "r", "rank_pattern", module)):
-            raise damaged(source, f"it gives {shown(module)} the rank {stated:g}, and not {rank}")
+            raise _faulty(source, f"it gives {shown(module)} the rank {stated:g}, and not {rank}")
         alpha = _setting(source, config, "lora_alpha", "alpha_pattern", module)
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
@@ -105,9 +105,9 @@ def _setting(source: Path, config: Mapping[str, Any], key: str, by_name: str, mo
         own = (value for name, value in patterns if re.match(rf"(.*\.)?({name})$", module))
         value = next(own, config.get(key, 8))
     except (AttributeError, re.error):
-        raise damaged(source, f"its {by_name} is not an object of regular expressions") from None
+        raise _faulty(source, f"its {by_name} is not an object of regular expressions") from None
     if type(value) not in (int, float) or not abs(value) < 1e30:
-        raise damaged(source, f"its {key} for {shown(module)} is {shown(value)}")
+        raise _faulty(source, f"its {key} for {shown(module)} is {shown(value)}")
     return float(value)
 
 
@@ -123,7 +123,7 @@ def _open_gguf(path: Path) -> Adapter:
         raise ModelError(f"{path} is an activated LoRA (aLoRA), which is not supported.")
     alpha = metadata.get("adapter.lora.alpha", 0)
     if type(alpha) not in (int, float) or not math.isfinite(alpha):
-        raise damaged(path, f"its alpha is {shown(alpha)}")
+        raise _faulty(path, f"its alpha is {shown(alpha)}")
     updates = _updates(
         path, header.tensors, header.unreadable, lambda _, rank: alpha / rank if alpha else 1.0
     )
@@ -149,10 +149,15 @@ def _updates(
                 f"supported. {MERGE_IT}"
             )
     if not halves:
-        raise damaged(path, "it adapts nothing")
+        raise _faulty(path, "it adapts nothing")
     updates = {}
     for module, pair in halves.items():
         if len(pair) < 2 or not 0 < pair["a"].shape[0] == pair["b"].shape[1]:
-            raise damaged(path, f"{shown(module)} lacks two matrices of one rank")
+            raise _faulty(path, f"{shown(module)} lacks two matrices of one rank")
         updates[module] = Update(pair["a"], pair["b"], scale(module, pair["a"].shape[0]))
     return updates
+
+
+def _faulty(path: Path, fault: str) -> ModelError:
+    """An adapter is often its user's own work, which no download would bring back."""
+    return ModelError(f"{path} cannot be used: {fault}. Correct it, or save the adapter again.")

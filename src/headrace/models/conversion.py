@@ -17,9 +17,11 @@ from headrace.models.model import Model
 
 Order = NDArray[np.intp]
 
-# By GGUF's names. In the first, the converter makes neighbours of the rows that RoPE pairs.
+# By GGUF's names, where the converter makes neighbours of the rows that RoPE pairs, where it tiles
+# the value heads, and where it changes neither.
 _PAIRED = ("llama", "granitemoe")
-_KNOWN = (*_PAIRED, "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3")
+_TILED = ("qwen35", "qwen35moe", "qwen4exp")
+_KEPT = ("qwen2", "qwen3", "qwen3moe", "qwen3next", "gemma3", "deepseek2")
 
 
 class Reordering(NamedTuple):
@@ -43,11 +45,12 @@ def reorderings(
     """For each matrix among the model's `values` that the adapter has in another order."""
     architecture = adapter.architecture or model.architecture
     crosses = model.is_gguf != adapter.is_gguf
-    if crosses and architecture not in _KNOWN:
+    if crosses and architecture not in (*_PAIRED, *_TILED, *_KEPT):
         raise ModelError(
             f"With the architecture {architecture}, the model and its adapter {adapter.path} must "
             "both be GGUF or both be safetensors. llama.cpp's convert_lora_to_gguf.py converts one."
         )
+    tiled = adapter.is_gguf and architecture in _TILED
     converted: dict[Tensor, Reordering] = {}
     for value in values:
         match value.op, *(each.op for each in value.inputs):
@@ -55,11 +58,11 @@ def reorderings(
                 for part in parts[:2]:
                     halves = np.arange(part.width()).reshape(-1, 2, op.head_dim // 2)
                     converted[part.weight] = Reordering(halves.swapaxes(1, 2).ravel())
-            case GatedDeltaNet() as net, MergedLinear(parts) if net.tiled != adapter.is_gguf:
+            case GatedDeltaNet() as net, MergedLinear(parts) if net.tiled != tiled:
                 sizes = net.value_dim, net.value_dim, 1, 1  # of a head in qkv, z, a and b
                 for part, size in zip(parts, sizes, strict=True):
                     converted[part.weight] = Reordering(_tiled(net, size, part.width()))
-            case Linear(weight), GatedDeltaNet() as net if net.tiled != adapter.is_gguf:
+            case Linear(weight), GatedDeltaNet() as net if net.tiled != tiled:
                 converted[weight] = Reordering(_tiled(net, net.value_dim, net.width()), True)
     if not adapter.is_gguf:
         return converted
