@@ -162,7 +162,16 @@ def add_settings(writer, config):
         deepseek.add_settings(writer, config)
 
 
-def write_gguf(path, architecture, config, tensors, quant_type=QuantType.F32, shards=1, edit=None):
+def write_gguf(
+    path,
+    architecture,
+    config,
+    tensors,
+    quant_type=QuantType.F32,
+    shards=1,
+    edit=None,
+    settings=add_settings,
+):
     """Return the first file. A float encoding keeps the values; any other redraws the matrices.
 
     As in the largest published models, the first of several shards holds no tensors.
@@ -175,7 +184,7 @@ def write_gguf(path, architecture, config, tensors, quant_type=QuantType.F32, sh
         split_max_tensors=per_shard,
         small_first_shard=shards > 1,
     )
-    add_settings(writer, config)
+    settings(writer, config)
     tiny_vocabulary.add_to_gguf(writer, config)
     rng = np.random.default_rng(len(tensors))
     for name, values in tensors.items():

@@ -1,9 +1,13 @@
 """The operations. `backends/reference/` defines what each computes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
+from headrace.arrays import Ints
 from headrace.checkpoint.expert_set import ExpertSet
 from headrace.checkpoint.tensor import Tensor
 from headrace.layers.caches import CacheSpec, Full, Recurrent, Window
@@ -12,10 +16,18 @@ from headrace.layers.values import Op
 
 @dataclass(frozen=True, eq=False)
 class Embedding(Op):
-    """Each token's row of the table. The host reads it from the file, so it takes no memory."""
+    """Each token's row of the table. The host reads it from the file, so it takes no memory.
+
+    Token t's row is `first + t * stride`.
+    """
 
     table: Tensor
     scale: float = 1.0
+    stride: int = 1
+    first: int = 0
+
+    def row_ids(self, tokens: Sequence[int]) -> Ints:
+        return np.asarray(tokens, np.int32) * self.stride + self.first
 
     def width(self, *inputs: int) -> int:
         return self.table.shape[1]

@@ -112,6 +112,15 @@ class ModelConfig:
             raise self.invalid(key, "whole numbers")
         return [*map(int, spelt)]
 
+    def flag_in(self, layer: int, key: Key, default: bool) -> bool:
+        """For a key that holds one truth value for each layer."""
+        if (values := self.get(key)) is None:
+            return default
+        try:
+            return {0: False, 1: True}[values[layer]]
+        except (LookupError, TypeError):
+            raise self.invalid(key, f"true or false in layer {layer}") from None
+
     def number(self, key: Key, default: float | None = None) -> float:
         """The default is for an absent key. A null is refused, as transformers fails on one."""
         value = self.get(key, None if self.has(key) else default)

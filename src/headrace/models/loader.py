@@ -23,6 +23,7 @@ from headrace.layers.ops import Linear
 # which are not quantised here.
 UNUSED_BY_THE_TEXT_MODEL = re.compile(
     r"""(v|a|mm)\..* | (.*\.)?(visual|vision_(tower|model)|multi_modal_projector|mtp)\..*
+    | (.*\.)?(audio_tower|embed_(vision|audio)|vision_embedder)\..*
     | .*\.(inv_freq|(cos|sin)_cached|(q|k|v|kv|prob|input)_(scale|zero_point))""",
     re.VERBOSE,
 )
@@ -122,6 +123,10 @@ class WeightLoader:
         for part, name in zip(parts, rows, strict=True):
             self.modules[part.weight] = self._scoped(name)
         return parts
+
+    def ignore(self, *names: Name) -> None:
+        """Tensors that some files keep, and the model does not use."""
+        self._unused.difference_update(whole for name in names for whole in self._names(name))
 
     def ignore_layers_from(self, first: int) -> None:
         """Some files number an MTP block on from the model's own layers."""

@@ -1,5 +1,6 @@
 """A model as the planner and the engine see it: a traced forward pass that can be cut in stages."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -56,10 +57,18 @@ class Model:
         assert isinstance(embedding, Embedding)
         return embedding.table.shape[0]
 
+    @cached_property
+    def most_host_layers(self) -> int:
+        """Beside a GPU. Layers that share a cache stay together on that."""
+        users = Counter(cache for layer in self.layers for cache in layer.caches)
+        sharing = (i for i, own in enumerate(self.layers) if any(users[c] > 1 for c in own.caches))
+        return next(sharing, len(self.layers) - 1)
+
     def stages(self, host_layers: int | None = None, *, mtp: bool = False) -> tuple[Stage, Stage]:
         """The host's and the GPU's; either may be empty. None gives the host every layer."""
         depth, mtp = len(self.layers), mtp and self.mtp is not None
         cut = depth if host_layers is None else host_layers
+        assert cut == depth or cut <= self.most_host_layers, "both devices would need one cache"
         return self._stage(0, cut, mtp), self._stage(cut, depth, mtp)
 
     def _stage(self, first: int, end: int, mtp: bool) -> Stage:

@@ -28,7 +28,25 @@ HEADS = Key("num_attention_heads", "attention.head_count")
 KV_HEADS = Key("num_key_value_heads", "attention.head_count_kv")
 HEAD_DIM = Key("head_dim", "attention.key_length")
 SLIDING_WINDOW = Key("sliding_window", "attention.sliding_window")
+LAYER_TYPES = Key("layer_types")
+WINDOW_PATTERN = Key("sliding_window_pattern", "attention.sliding_window_pattern")
 TOP_K = Key("num_experts_per_tok", "expert_used_count")
+
+
+def window_of(model: Decoder, index: int, usually: bool) -> int:
+    """A layer's sliding window, or 0. `usually` says if it has one where the settings do not."""
+    config = model.config
+    window = config.count(SLIDING_WINDOW, 0, least=0)
+    if type(config.get(WINDOW_PATTERN)) is int:  # every so many layers is global
+        slides = (index + 1) % config.count(WINDOW_PATTERN) != 0
+    else:
+        slides = config.flag_in(index, WINDOW_PATTERN, usually)
+    if (types := config.get(LAYER_TYPES)) is None:
+        return window * slides
+    try:
+        return {"sliding_attention": window, "full_attention": 0}[types[index]]
+    except (LookupError, TypeError):
+        raise config.unsupported(LAYER_TYPES) from None
 
 
 def attention(
@@ -42,6 +60,7 @@ def attention(
     head_norms: bool = False,
     gated: bool = False,
     score_scale: float | None = None,
+    sinks: Name | None = None,
 ) -> Value:
     """Self-attention with its input and output projections. `rope` is given the head's width."""
     config, w = model.config, w.within(Name(safetensors="self_attn"))
@@ -66,6 +85,7 @@ def attention(
         query_norm=model.norm(w, Name("attn_q_norm", "q_norm"), head_dim) if head_norms else None,
         key_norm=model.norm(w, Name("attn_k_norm", "k_norm"), head_dim) if head_norms else None,
         gated=gated,
+        sinks=w.plain(sinks, heads) if sinks else None,
     )
     output = w.linear(Name("attn_output", "o_proj"), model.hidden, heads * head_dim, bias)
     return output(attend(qkv(x)))
@@ -89,11 +109,19 @@ def mlp(
     return MLP(gate, up, linear("down", model.hidden, gate.width()), activation)
 
 
-def router(model: Decoder, w: WeightLoader, name: Name, *, renormalise: bool = True) -> Router:
-    gate, top_k = w.linear(name, None, model.hidden), model.config.count(TOP_K)
-    if top_k > gate.width():
-        raise model.config.invalid(TOP_K, f"at most the {gate.width()} experts")
-    return Router(gate, top_k, renormalise)
+def router(
+    model: Decoder,
+    w: WeightLoader,
+    name: Name,
+    *,
+    renormalise: bool = True,
+    bias: bool = False,
+    top_k: Key = TOP_K,
+) -> Router:
+    gate, chosen = w.linear(name, None, model.hidden, bias), model.config.count(top_k)
+    if chosen > gate.width():
+        raise model.config.invalid(top_k, f"at most the {gate.width()} experts")
+    return Router(gate, chosen, renormalise)
 
 
 def experts(

@@ -30,7 +30,8 @@ def rope(
     configs never scale. `truncate` is for a GGUF file that does not say whether YaRN does."""
     config = model.config if model.is_gguf else _parameters(model.config, sliding)
     if model.is_gguf:
-        key = Key(gguf="rope.dimension_count")
+        own = Key(gguf="rope.dimension_count_swa")
+        key = own if sliding and config.has(own) else Key(gguf="rope.dimension_count")
         share = model.defaults.get("partial_rotary_factor", 1)
         dimensions = config.count(key, int(head_dim * share))
     else:
@@ -40,6 +41,10 @@ def rope(
         raise config.invalid(key, f"an even share of the {head_dim} dimensions of a head")
     theta = Key("rope_theta", "rope.freq_base_swa" if sliding else "rope.freq_base")
     base, gain = config.number(theta, 1e4), 1.0
+    if config.get(_type_key(config)) == "proportional":  # the whole head's pairs; the first turn
+        pairs = np.arange(head_dim // 2)
+        frequencies = base ** -(2 * pairs / head_dim) / config.number(FACTOR, 1)
+        return RoPE(tuple((frequencies * (2 * pairs < dimensions)).astype(np.float32).tolist()))
     frequencies = base ** -(np.arange(0, dimensions, 2) / dimensions)
     if not (model.is_gguf and sliding):
         if config.get(_type_key(config)) == "yarn":

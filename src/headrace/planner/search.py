@@ -65,7 +65,8 @@ class Search:
     def leanest_on_gpu(self) -> Sizes:
         """The sizes that need the least GPU memory, given the budget of RAM."""
         sizes = self.leanest()
-        splits = [replace(sizes, host_layers=n) for n in reversed(range(self._needs.layers))]
+        most = self._needs.model.most_host_layers
+        splits = [replace(sizes, host_layers=n) for n in range(most, -1, -1)]
         return _first(splits, self.fits_ram) or splits[-1]
 
     def fits_ram(self, sizes: Sizes) -> bool:
@@ -101,7 +102,7 @@ class Search:
         def excess(host_layers: int) -> int:
             return least_bytes(self._needs.vram(replace(sizes, host_layers=host_layers))) - budget
 
-        too_few, enough = 0, self._needs.layers - 1
+        too_few, enough = 0, self._needs.model.most_host_layers
         if excess(too_few) <= 0:
             enough = too_few
         # Layers are much alike, so interpolating takes half the footprints that bisecting does.

@@ -20,6 +20,7 @@ class EmbeddingFile:
 
     def __init__(self, embedding: Embedding, files: dict[Path, FileIO]) -> None:
         self._table = table = embedding.table
+        self._row_ids = embedding.row_ids
         self._weights = Weights(Memory(threads=1))
         if table.scales:
             self._weights.keep(table.scales.data)
@@ -31,7 +32,7 @@ class EmbeddingFile:
             raise ModelError(self._complaint(error.strerror)) from error
 
     def rows(self, runner: _kernels.Runner, tokens: Sequence[int]) -> Floats:
-        ids = np.asarray(tokens, np.int32)
+        ids = self._row_ids(tokens)
         rows = np.empty((len(ids), self._table.shape[1]), np.float32)
         offset = self._table.data.offset
         if failure := runner.read_rows(self._matrix, self._file.fileno(), offset, ids, rows):

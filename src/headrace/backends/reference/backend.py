@@ -70,7 +70,7 @@ class ReferenceBackend:
         return [rows[value] for value in trace.outputs]
 
     def lookup(self, embedding: Embedding, tokens: Sequence[int]) -> Floats:
-        return read_rows(embedding.table, tokens) * np.float32(embedding.scale)
+        return read_rows(embedding.table, embedding.row_ids(tokens)) * np.float32(embedding.scale)
 
     def forward(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> Floats:
         return self.run(trace, spans, inputs)[0]

@@ -8,11 +8,9 @@ from headrace.layers.values import Value
 from headrace.models.config import Key
 from headrace.models.decoder import Decoder
 from headrace.models.loader import Name, WeightLoader
-from headrace.models.parts import ATTENTION_NORM, HEADS, SLIDING_WINDOW, attention, mlp
+from headrace.models.parts import ATTENTION_NORM, HEADS, attention, mlp, window_of
 from headrace.models.rope import rope
 
-LAYER_TYPES = Key("layer_types")
-PATTERN = Key("sliding_window_pattern", "attention.sliding_window_pattern")
 LAYERS_OF_27B = 62
 
 
@@ -37,7 +35,7 @@ class Gemma3(Decoder):
         return Embedding(self.table, self.hidden**0.5)()
 
     def layer(self, w: WeightLoader, h: Value) -> Value:
-        window = self._window(w.index)
+        window = window_of(self, w.index, (w.index + 1) % 6 != 0)
         x = attention(
             self,
             w,
@@ -50,15 +48,6 @@ class Gemma3(Decoder):
         h += self.norm(w, Name("post_attention_norm", "post_attention_layernorm"))(x)
         x = mlp(self, w, GEGLU)(self.norm(w, Name("ffn_norm", "pre_feedforward_layernorm"))(h))
         return h + self.norm(w, Name("post_ffw_norm", "post_feedforward_layernorm"))(x)
-
-    def _window(self, index: int) -> int:
-        window = self.config.count(SLIDING_WINDOW, 0, least=0)
-        usual = "sliding" if (index + 1) % self.config.count(PATTERN, 6) else "full"
-        types = self.config.get(LAYER_TYPES, {index: f"{usual}_attention"})
-        try:
-            return {"sliding_attention": window, "full_attention": 0}[types[index]]
-        except (LookupError, TypeError):
-            raise self.config.unsupported(LAYER_TYPES) from None
 
     def _score_scale(self) -> float | None:
         if not self.is_gguf:

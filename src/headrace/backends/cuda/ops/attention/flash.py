@@ -75,7 +75,7 @@ def flash_attention(
     peak = tl.full([QUERIES], -1e30, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     if SINKS:
-        sinks_here = (pair < end_pair) & (tl.program_id(2) == 0)  # in the first split alone
+        sinks_here = pair < tl.where(tl.program_id(2) == 0, end_pair, 0)  # in one split alone
         peak = tl.load(sinks + head, sinks_here, other=-1e30) * 1.4426950408889634
         mass = sinks_here.to(tl.float32)
     total = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
