@@ -64,9 +64,8 @@ DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(fminf(-x, 80.0f))); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
-// An outlier is clipped rather than made infinite. NaN stays NaN, so that it is reported.
-DEVICE float clip_to_half(float x) { return fabsf(x) > 65504.0f ? copysignf(65504.0f, x) : x; }
-DEVICE half to_half(float x) { return (half)to_half2(clip_to_half(x), 0.0f); }
+// Out of range it is infinite, never clipped, so that the request fails instead of going wrong.
+DEVICE half to_half(float x) { return (half)to_half2(x, 0.0f); }
 
 // An unsigned key that sorts as the float does, and back.
 DEVICE u32 sort_key(float x) {

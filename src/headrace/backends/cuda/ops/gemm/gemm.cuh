@@ -64,16 +64,25 @@ struct Gemm {
     }
 
     const float2 gain = Tile::gains(args, item);
+    const auto token_of = [](int i) { return i / 2 * 8 + lane() % 4 * 2 + i % 2; };
+    static_assert(2 * TOKEN_TILES * ROW_TILES <= 32, "a bit to each of a lane's results");
+    u32 spoilt = 0;
 #pragma unroll
     for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
-      const int token = i / 2 * 8 + lane() % 4 * 2 + i % 2;
+      const int token = token_of(i);
       if (token >= item.count) continue;
       const int output = Tile::output_row(args, item, token);
 #pragma unroll
       for (int r = 0; r < ROW_TILES; ++r)
-        Tile::finish(args, item, output, first_tile + r, gain.x * sums[r][i / 2][i % 2],
-                     gain.y * sums[r][i / 2][2 + i % 2]);
+        if (Tile::is_spoilt(sums[r][i / 2][i % 2])) spoilt |= 1u << (i * ROW_TILES + r);
+        else
+          Tile::finish(args, item, output, first_tile + r, gain.x * sums[r][i / 2][i % 2],
+                       gain.y * sums[r][i / 2][2 + i % 2]);
     }
+#pragma unroll 1
+    for (int bit = 0; spoilt; ++bit, spoilt >>= 1)
+      if (spoilt & 1)
+        Tile::recompute(args, item, token_of(bit / ROW_TILES), first_tile + bit % ROW_TILES);
   }
 
   // Several token tiles at a time give the tensor cores independent work; empty ones are skipped.

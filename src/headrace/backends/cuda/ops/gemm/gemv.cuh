@@ -146,15 +146,21 @@ struct Gemv {
       return (&shared<float4>())[((team() * SPLIT + of) * RESULTS + i) * 32 + lane()];
     };
     const float2 gain = Tile::gains(args, item);
+    static_assert(TOKEN_TILES == 1 || Tile::ROUTING == DENSE,
+                  "rows of later tokens must be consecutive");
+    static_assert(2 * RESULTS <= 32, "a bit to each of a lane's results");
+    u32 spoilt = 0;
+    const auto token_of = [](int i, int odd) { return i % TOKEN_TILES * 8 + lane() % 4 * 2 + odd; };
+    const auto write_token = [&](int i, int odd, float top, float bottom) {
+      if (token_of(i, odd) >= item.count) return;
+      if (Tile::is_spoilt(top)) spoilt |= 1u << (2 * i + odd);
+      else
+        Tile::finish(args, item, outputs[odd] + i % TOKEN_TILES * 8, first_tile + i / TOKEN_TILES,
+                     gain.x * top, gain.y * bottom);
+    };
     const auto write = [&](int i, float4 total) {
-      const int tile = first_tile + i / TOKEN_TILES, before = i % TOKEN_TILES * 8,
-                token = before + lane() % 4 * 2;
-      static_assert(TOKEN_TILES == 1 || Tile::ROUTING == DENSE,
-                    "rows of later tokens must be consecutive");
-      if (token < item.count)
-        Tile::finish(args, item, outputs[0] + before, tile, gain.x * total.x, gain.y * total.z);
-      if (token + 1 < item.count)
-        Tile::finish(args, item, outputs[1] + before, tile, gain.x * total.y, gain.y * total.w);
+      write_token(i, 0, total.x, total.z);
+      write_token(i, 1, total.y, total.w);
     };
     if constexpr (SPLIT > 1) __syncthreads();
 #pragma unroll
@@ -175,5 +181,9 @@ struct Gemv {
         write(i, total);
       }
     }
+#pragma unroll 1
+    for (int bit = 0; spoilt; ++bit, spoilt >>= 1)
+      if (spoilt & 1)
+        Tile::recompute(args, item, token_of(bit / 2, bit % 2), first_tile + bit / 2 / TOKEN_TILES);
   }
 };

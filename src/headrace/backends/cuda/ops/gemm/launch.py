@@ -66,6 +66,7 @@ class Gemm(NamedTuple):
     routed: Routed = Routed()
     is_extra: bool = False
     activation: Activation = SWIGLU
+    after_gate: bool = False  # its inputs may hold outliers (outliers.cuh)
 
     @property
     def shape(self) -> Shape:
@@ -74,7 +75,7 @@ class Gemm(NamedTuple):
         activation = ACTIVATIONS[self.activation.kind]
         if self.activation.alternating:
             activation = template("Alternating", activation)
-        finish = activation, bool(top.bias or bottom.bias)
+        finish = activation, bool(top.bias or bottom.bias), self.after_gate
         return Shape(
             top.form, bottom.form, self.epilogue, routing, top_k, item_count, self.is_extra, *finish
         )

@@ -66,6 +66,6 @@ class DeviceMLP(DeviceOp[MLP]):
             gating = gate_and_up(self.op, self._gate, self._up, batch[x], batch[activated])
             launch(batch, "feed-forward: gate and up", [gating])
             down = Gemm(self._down, batch[activated], batch[out], 4 * value.width, epilogue, scale)
-            launch(batch, "feed-forward: down", [down])
+            launch(batch, "feed-forward: down", [down._replace(after_gate=True)])
 
         lowering.emit(run)

@@ -10,13 +10,14 @@
 #include "dequantize_float.cuh"
 #include "dequantize_integer.cuh"
 #include "finders.cuh"
+#include "outliers.cuh"
 
 constexpr int STEP = PANEL / 2;
 
 enum Epilogue {
   STORE,  // output = scale * product, float32
   ADD,    // output += scale * product, float32
-  GATE,   // output = activation(top product, bottom product), float16
+  GATE,   // output = activation(top product, bottom product), as in outliers.cuh
 };
 
 enum Routing {
@@ -161,11 +162,13 @@ struct RowReader {
 };
 
 // What is multiplied, and where the results go. TOP_K matters only when routed to experts.
+// AFTER_GATE says that the inputs are a GATE product's outputs.
 template <class Top, class Bottom, int COLUMNS_, Epilogue EPILOGUE, class Activation, bool BIASED,
-          Routing ROUTING_, int TOP_K, int RUN = 1>
+          bool AFTER_GATE, Routing ROUTING_, int TOP_K, int RUN = 1>
 struct Tile {
   template <int LONGER>
-  using InRuns = Tile<Top, Bottom, COLUMNS_, EPILOGUE, Activation, BIASED, ROUTING_, TOP_K, LONGER>;
+  using InRuns = Tile<Top, Bottom, COLUMNS_, EPILOGUE, Activation, BIASED, AFTER_GATE, ROUTING_,
+                      TOP_K, LONGER>;
   static constexpr int COLUMNS = COLUMNS_;
   static constexpr Routing ROUTING = ROUTING_;
   static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
@@ -299,10 +302,31 @@ struct Tile {
     }
     u8* output = args.output + output_row * args.output_stride;
     if constexpr (EPILOGUE == GATE) {
-      reinterpret_cast<half*>(output)[row] = to_half(Activation::apply(top, bottom));
+      reinterpret_cast<half*>(output)[row] = to_wide_half(Activation::apply(top, bottom));
     } else {
       write(reinterpret_cast<float*>(output) + row, top);
       if (row + 8 < args.rows) write(reinterpret_cast<float*>(output) + row + 8, bottom);
+    }
+  }
+
+  // Whether an outlier among the token's inputs has spoilt this sum.
+  static DEVICE bool is_spoilt(float sum) { return AFTER_GATE && !(fabsf(sum) < infinity()); }
+
+  // Takes the place of `finish` for such sums.
+  static DEVICE void recompute(const GemmArgs& args, const WorkItem& item, int token, int tile) {
+    if constexpr (AFTER_GATE) {
+      const half* input = args.input + input_offset(args, item, token);
+      // A row that only pads a step may be all NaN, and must not take long.
+      float top = from_wide_half(__ldcg(input)), bottom = top;
+#pragma unroll 1
+      for (int below = 0; below <= 8 && top == top; below += 8) {
+        RowReader<Top, COLUMNS, RUN> reader;
+        reader.open(args.top, item.slot,
+                    least(tile * OUTPUTS + lane() / 4 + below, (int)args.rows - 1));
+        bottom = gains(args, item).x * reader.dot(input);
+        if (!below) top = bottom;
+      }
+      finish(args, item, output_row(args, item, token), tile, top, bottom);
     }
   }
 

@@ -51,6 +51,7 @@ class Shape(NamedTuple):
     is_extra: bool = False  # its presence must not change how the others are cut, and so rounded
     activation: str = "SwiGLU"
     is_biased: bool = False
+    after_gate: bool = False
 
     @property
     def is_dense(self) -> bool:
@@ -73,7 +74,7 @@ class Shape(NamedTuple):
     @property
     def struct(self) -> str:
         decoders = self.top.decoder, self.bottom.decoder
-        finish = self.epilogue, self.activation, self.is_biased
+        finish = self.epilogue, self.activation, self.is_biased, self.after_gate
         return template("Tile", *decoders, self.top.columns, *finish, self.routing, self.top_k)
 
     @property
@@ -231,7 +232,7 @@ def _gemv_float(shape: Shape, tokens: int, warps: int) -> Tiling | None:
     decoder, rows, columns, _ = shape.top
     each = ceil_div(shape.panels, warps)
     is_plain = decoder in PLAIN_FLOATS and shape.is_dense and shape.epilogue == "STORE"
-    if not is_plain or rows > 512 or each > 8:
+    if not is_plain or shape.after_gate or rows > 512 or each > 8:
         return None
     block_rows, held = max(1, 4 // each), min(8, power_of_two_above(tokens))
     row_blocks = ceil_div(rows, block_rows)

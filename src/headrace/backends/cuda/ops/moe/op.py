@@ -167,4 +167,4 @@ class DeviceMoE(DeviceOp[MoE]):
         if self._shared and with_shared:
             inputs, output = batch[buffers.shared_activated], batch[buffers.shared_results]
             products.append(Gemm(self._shared[2], inputs, output, row_bytes))
-        launch(batch, "experts: down", products)
+        launch(batch, "experts: down", [each._replace(after_gate=True) for each in products])

@@ -1,0 +1,23 @@
+// The rows between an MLP's two products, which can pass float16's 65,504.
+//
+// A value from 2^16 to 2^24 is stored as one of float16's infinities and NaNs, whose ten spare bits
+// hold it with bfloat16's precision. On the tensor cores it spoils every sum of its token, and that
+// tells the second product to compute those sums again in float32. Rows in range cost one
+// comparison. Anything larger becomes a true NaN, which fails the request.
+#pragma once
+#include "common.cuh"
+
+constexpr u32 NOT_FINITE = 0x7c00, TRUE_NAN = 0x7fff;
+constexpr u32 LEAST_OUTLIER = 0x4780;  // 2^16 in bfloat16
+
+DEVICE half to_wide_half(float x) {
+  if (fabsf(x) < 65520.0f) return to_half(x);
+  const u32 bits = __float_as_uint(x), rounded = ((bits & 0x7fffffffu) + 0x8000) >> 16;
+  return (half)((bits >> 16 & 0x8000) | least(NOT_FINITE + rounded - LEAST_OUTLIER, TRUE_NAN));
+}
+
+DEVICE float from_wide_half(half x) {
+  const u32 size = x & 0x7fff;
+  if (size < NOT_FINITE || size == TRUE_NAN) return to_float(x);
+  return __uint_as_float(((x & 0x8000) | (size - NOT_FINITE + LEAST_OUTLIER)) << 16);
+}
