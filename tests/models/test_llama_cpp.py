@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.families.deepseek import GLM, V2_LITE, expected_mtp_logits
+from support.families.windowed import FAMILIES, windowed_model
 from support.forward import cpu_logits, logit_error, reference_logits
 from support.predictor import expected_predictor_logits, reference_predictor_logits
 from support.tiny_models import ARCHITECTURES, TinyModel, load_model, random_tokens
@@ -39,6 +40,8 @@ def tiny(request, tmp_path_factory):
     options = {"vocab_size": donor.config["vocab_size"]}
     if request.param.startswith(WITH_MTP):
         options |= {"mtp_num_hidden_layers": 1, "rope_parameters": {"mrope_section": [3, 3, 2]}}
+    if request.param == "gemma3":  # the converter drops the pattern, and llama.cpp assumes this
+        options |= {"sliding_window_pattern": 6, "num_hidden_layers": 6}
     tiny = TinyModel(tmp_path_factory.mktemp(request.param), request.param, **options)
     for name in "tokenizer.json", "tokenizer_config.json":
         shutil.copyfile(donor.folder / name, tiny.safetensors / name)
@@ -80,6 +83,29 @@ def test_deepseeks_relatives(tmp_path, overrides):
     if overrides is GLM:
         guesses = reference_predictor_logits(model, TOKENS)
         assert logit_error(guesses, expected_mtp_logits(tiny, TOKENS)) < 5e-4
+
+
+# Gemma 4's converter takes no tokenizer but its own.
+WITHOUT_VOCABULARY = """
+import os, runpy, sys
+del sys.argv[0]
+sys.path[:0] = [folder := os.path.dirname(sys.argv[0]), os.path.join(folder, "gguf-py")]
+from conversion import flint, gemma, gpt_oss
+for model in flint.FlintModel, gemma.Gemma4Model, gpt_oss.GptOssModel:
+    model.set_vocab = lambda self: None
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_converted_windowed_model_matches_transformers(name, tmp_path):
+    tiny, path = windowed_model(tmp_path, name), tmp_path / "converted.gguf"
+    command = [sys.executable, "-c", WITHOUT_VOCABULARY, CONVERTER, tiny.safetensors]
+    subprocess.run([*command, "--outtype", "f32", "--outfile", path], check=True)
+    model, expected = load_model(path), tiny.expected_logits(TOKENS)
+    assert not model.notes
+    assert logit_error(reference_logits(model, TOKENS), expected) < 1e-3
+    assert logit_error(cpu_logits(model, TOKENS), expected) < 0.02  # gpt-oss stays in MXFP4
 
 
 @pytest.mark.skipif(not PEER, reason="LLAMA_CPP_PYTHON is not set")

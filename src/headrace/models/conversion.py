@@ -21,7 +21,17 @@ Order = NDArray[np.intp]
 # the value heads, and where it changes neither.
 _PAIRED = ("llama", "granitemoe")
 _TILED = ("qwen35", "qwen35moe", "qwen4exp")
-_KEPT = ("qwen2", "qwen3", "qwen3moe", "qwen3next", "gemma3", "deepseek2")
+_KEPT = (
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "qwen3next",
+    "gemma3",
+    "gemma4",
+    "gpt-oss",
+    "flint",
+    "deepseek2",
+)
 
 
 class Reordering(NamedTuple):

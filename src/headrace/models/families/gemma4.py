@@ -44,7 +44,7 @@ class Gemma4(Decoder):
     }
     # The tensors show these, or else they concern a part that the model lacks.
     ignored = (
-        "top_k_experts",
+        "top_k_experts", "expert_used_count",
         "head_dim", "global_head_dim", "num_key_value_heads", "num_global_key_value_heads",
         "per_layer_config", "attention_k_eq_v", "enable_moe_block", "use_double_wide_mlp",
         "vocab_size_per_layer_input", "attention.head_count_kv", "attention.key_length",

@@ -164,7 +164,11 @@ class DeviceAttention(DeviceOp[Attention]):
         queries, keys, warps = (128, PAGE_TOKENS, 8) if roomy else (64, PAGE_TOKENS // 2, 4)
         if padded > 256:  # the sums of more queries would not fit the registers
             roomy = 2 * padded * (64 + 4 * 32) <= target.shared_bytes
-            queries, keys, warps = (64, 32, 8) if roomy else (16, 16, 4)
+            queries, keys, warps = (
+                64 if roomy and not self._eight_bit else 32,
+                32 if roomy else 16,
+                8,
+            )
         if splits:
             queries = max(16, power_of_two_above(group))
             warps = 8 if queries == 128 else 4
