@@ -4,16 +4,18 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from support.adapters import adapted_model, random_adapter
 from support.cuda import gpu_runner, put
 from support.forward import (
     prefill,
     prompt_logits,
+    reference_logits,
     span_of,
     step,
     token_errors,
     whole_placement,
 )
-from support.random_tensors import SCALINGS, TensorFile
+from support.random_tensors import SCALINGS, WEIGHT_TYPES, TensorFile
 from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.cuda.ops.gemm.launch import Gemm, multiply
@@ -27,10 +29,10 @@ from headrace.checkpoint.values import read_floats
 from headrace.layers.ops import Linear
 
 TOKENS = random_tokens(15)
-USUAL = QuantType.Q4_K, QuantType.NVFP4
+USUAL = QuantType.Q4_K, QuantType.AWQ4
 
 
-def loud_model(folder, architecture, gain):
+def loud_model(folder, architecture, gain, adapted=False):
     """Each gate and up product is `gain` times its usual size, and the down products undo that."""
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     tiny = TinyModel(folder, architecture, full_attention_interval=1, hidden_size=64, **sizes)
@@ -39,7 +41,7 @@ def loud_model(folder, architecture, gain):
             values /= gain
         elif "gate_proj" in name or "up_proj" in name:
             values *= gain
-    return load_model(tiny.gguf)
+    return adapted_model(tiny.gguf, random_adapter(tiny)) if adapted else load_model(tiny.gguf)
 
 
 @pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe"])
@@ -60,6 +62,13 @@ def test_gate_times_up_may_pass_65504(new_device, tmp_path, monkeypatch, archite
     assert token_errors(np.concatenate(logits), expected).max() < 0.01
 
 
+def test_an_adapted_mlp_may_pass_it_too(new_device, tmp_path):
+    model = loud_model(tmp_path, "qwen35", 256, adapted=True)
+    with gpu_runner(model, new_device()) as runner:
+        logits = prefill(runner, TOKENS[:3])
+    assert token_errors(logits, reference_logits(model, TOKENS[:3])).max() < 0.01
+
+
 def test_what_cannot_be_held_is_not_finite(new_device, tmp_path):
     """The engine fails a request whose logits are not."""
     with gpu_runner(loud_model(tmp_path, "qwen35", 8192), new_device()) as runner:
@@ -68,12 +77,12 @@ def test_what_cannot_be_held_is_not_finite(new_device, tmp_path):
 
 @pytest.mark.parametrize(
     "quant_type",
-    [pytest.param(each, marks=[] if each in USUAL else pytest.mark.slow) for each in QuantType],
+    [pytest.param(each, marks=[] if each in USUAL else pytest.mark.slow) for each in WEIGHT_TYPES],
     ids=lambda quant_type: quant_type.name,
 )
 def test_outliers_meet_every_encoding(new_device, tmp_path, quant_type):
     file, rng = TensorFile(tmp_path / "weights", gap=3), np.random.default_rng(0)
-    matrix = file.matrix(24, 768, quant_type, scaling=SCALINGS.get(quant_type, [None])[-1])
+    matrix = file.matrix(32, 768, quant_type, scaling=SCALINGS.get(quant_type, [None])[-1])
     inputs = (3000 * rng.standard_normal((18, 768))).astype(np.float16)
     exact = inputs.astype(np.float64)
     for token, column, code, value in [
@@ -88,8 +97,8 @@ def test_outliers_meet_every_encoding(new_device, tmp_path, quant_type):
         loaded = Weights(arena).matrix(Linear(matrix))
         arena.load()
         for is_step in True, False:
-            output = put(arena, np.ones((18, 24), np.float32))
-            product = Gemm(loaded, put(arena, inputs), output, 4 * 24, "ADD", after_gate=True)
+            output = put(arena, np.ones((18, 32), np.float32))
+            product = Gemm(loaded, put(arena, inputs), output, 4 * 32, "ADD", after_gate=True)
             multiply(launcher, "test", [product], 18, is_step=is_step)
-            result = device.download(output, 4 * 18 * 24).view(np.float32).reshape(18, 24)
+            result = device.download(output, 4 * 18 * 32).view(np.float32).reshape(18, 32)
             assert token_errors(result, expected).max() < 2e-3

@@ -197,11 +197,11 @@ struct RowReader<Grouped<Layout, Scale, GROUP_COLUMNS, POINTS, ROWS>, COLUMNS, R
       convert(codes.bytes(stage, panel, group), column, out);
   }
 
-  static DEVICE void dequantize_in_place(const Matrix& matrix, int row, int group,
+  static DEVICE void dequantize_in_place(const Matrix& matrix, i64 base, int row, int group,
                                          Dequantized& out) {
     RowReader reader;
-    reader.open(matrix, 0, row);
-    const u8* stored = reinterpret_cast<const u8*>(matrix.codes);
+    reader.open(matrix, base, row);
+    const u8* stored = reinterpret_cast<const u8*>(base + matrix.codes);
     reader.convert(Codes::read(stored, row, group * GROUP), group * GROUP, out);
   }
 

@@ -9,6 +9,7 @@ from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, multiply
 from headrace.backends.cuda.ops.gemm.tiling import Epilogue
 from headrace.backends.cuda.ops.norm.launch import F16, F32
 from headrace.backends.lowering import Buffer
+from headrace.layers.elementwise import Multiply
 from headrace.layers.ops import MLP, Linear, MergedLinear, MoE
 from headrace.layers.values import Value
 
@@ -37,6 +38,7 @@ class DeviceLinear(DeviceOp[Linear | MergedLinear]):
 
     def lower(self, lowering: CudaLowering, value: Value) -> None:
         x, label = lowering.read(value.inputs[0], F16), lowering.label_of(value)
+        after_gate = isinstance(value.inputs[0].op, Multiply | Linear)  # as in an adapted MLP
         out, epilogue, scale = _target(lowering, value)
 
         def run(batch: DeviceBatch) -> None:
@@ -45,7 +47,7 @@ class DeviceLinear(DeviceOp[Linear | MergedLinear]):
                 Gemm(matrix, inputs, output + 4 * first, stride, epilogue, scale * part.scale)
                 for matrix, first, part in self._parts
             ]
-            launch(batch, label, products)
+            launch(batch, label, [each._replace(after_gate=after_gate) for each in products])
 
         lowering.emit(run)
 

@@ -5,7 +5,7 @@
 // tells the second product to compute those sums again in float32. Rows in range cost one
 // comparison. Anything larger becomes a true NaN, which fails the request.
 #pragma once
-#include "common.cuh"
+#include "dequantize.cuh"
 
 constexpr u32 NOT_FINITE = 0x7c00, TRUE_NAN = 0x7fff;
 constexpr u32 LEAST_OUTLIER = 0x4780;  // 2^16 in bfloat16
@@ -20,4 +20,15 @@ DEVICE float from_wide_half(half x) {
   const u32 size = x & 0x7fff;
   if (size < NOT_FINITE || size == TRUE_NAN) return to_float(x);
   return __uint_as_float(((x & 0x8000) | (size - NOT_FINITE + LEAST_OUTLIER)) << 16);
+}
+
+DEVICE float wide_dot(const Dequantized& weights, const half* inputs) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < GROUP / 2; ++i) {
+    const half2 x = __ldcg(reinterpret_cast<const half2*>(inputs) + i);
+    sum += to_float((half)weights[i]) * from_wide_half((half)x) +
+           to_float((half)(weights[i] >> 16)) * from_wide_half((half)(x >> 16));
+  }
+  return sum;
 }

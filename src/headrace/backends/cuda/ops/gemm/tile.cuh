@@ -142,10 +142,10 @@ struct RowReader {
   }
 
   // One of a whole row's groups, read where it lies.
-  static DEVICE void dequantize_in_place(const Matrix& matrix, int row, int group,
+  static DEVICE void dequantize_in_place(const Matrix& matrix, i64 base, int row, int group,
                                          Dequantized& out) {
     RowReader reader;
-    reader.open(matrix, 0, row);
+    reader.open(matrix, base, row);
     if constexpr (QuantType::STAGED) {
       const int panel = group / (PANEL / GROUP);
       QuantType::dequantize({reader.codes.row + panel * PANEL_BYTES,
@@ -162,7 +162,7 @@ struct RowReader {
 };
 
 // What is multiplied, and where the results go. TOP_K matters only when routed to experts.
-// AFTER_GATE says that the inputs are a GATE product's outputs.
+// AFTER_GATE says that the inputs may hold outliers, as a GATE product's outputs do.
 template <class Top, class Bottom, int COLUMNS_, Epilogue EPILOGUE, class Activation, bool BIASED,
           bool AFTER_GATE, Routing ROUTING_, int TOP_K, int RUN = 1>
 struct Tile {
@@ -320,10 +320,16 @@ struct Tile {
       float top = from_wide_half(__ldcg(input)), bottom = top;
 #pragma unroll 1
       for (int below = 0; below <= 8 && top == top; below += 8) {
-        RowReader<Top, COLUMNS, RUN> reader;
-        reader.open(args.top, item.slot,
-                    least(tile * OUTPUTS + lane() / 4 + below, (int)args.rows - 1));
-        bottom = gains(args, item).x * reader.dot(input);
+        const int row = least(tile * OUTPUTS + lane() / 4 + below, (int)args.rows - 1);
+        float sum = 0;
+#pragma unroll 1
+        for (int group = 0; group < COLUMNS / GROUP; ++group) {
+          Dequantized weights;
+          RowReader<Top, COLUMNS, RUN>::dequantize_in_place(args.top, item.slot, row, group,
+                                                            weights);
+          sum += wide_dot(weights, input + group * GROUP);
+        }
+        bottom = gains(args, item).x * sum;
         if (!below) top = bottom;
       }
       finish(args, item, output_row(args, item, token), tile, top, bottom);

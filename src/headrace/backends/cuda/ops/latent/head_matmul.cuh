@@ -6,8 +6,7 @@ DEVICE uint4 eight_halves(const half* from) { return *reinterpret_cast<const uin
 DEVICE uint4 eight_halves(const float* from) {
   const float4 a = reinterpret_cast<const float4*>(from)[0];
   const float4 b = reinterpret_cast<const float4*>(from)[1];
-  const auto pair = [](float x, float y) { return to_half2(clip_to_half(x), clip_to_half(y)); };
-  return {pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y), pair(b.z, b.w)};
+  return {to_half2(a.x, a.y), to_half2(a.z, a.w), to_half2(b.x, b.y), to_half2(b.z, b.w)};
 }
 
 // A block unpacks the weights of 32 outputs of one head into shared memory, before the previous
@@ -40,12 +39,12 @@ struct HeadMatmul : Kernel {
     for (int i = threadIdx.x; i < INPUTS; i += THREADS) {
       Dequantized group;
       if constexpr (TRANSPOSED) {
-        Reader::dequantize_in_place(args.matrix, first_row + i, blockIdx.y, group);
+        Reader::dequantize_in_place(args.matrix, 0, first_row + i, blockIdx.y, group);
 #pragma unroll
         for (int j = 0; j < GROUP; ++j) weights(j)[i] = (half)(group[j / 2] >> j % 2 * 16);
       } else {
         const int row = first_row + blockIdx.y * GROUP + i / GROUPS;
-        Reader::dequantize_in_place(args.matrix, row, i % GROUPS, group);
+        Reader::dequantize_in_place(args.matrix, 0, row, i % GROUPS, group);
         uint4* to = reinterpret_cast<uint4*>(weights(i / GROUPS) + i % GROUPS * GROUP);
 #pragma unroll
         for (int j = 0; j < 4; ++j)

@@ -1,6 +1,6 @@
 // Copies rows into columns of wider ones, or to another precision.
 #pragma once
-#include "common.cuh"
+#include "outliers.cuh"
 
 template <class Source, class Target>
 struct CopyRows : Kernel {
@@ -13,8 +13,8 @@ struct CopyRows : Kernel {
   static constexpr int THREADS = 256;
 
   static DEVICE void store(float& to, float x) { to = x; }
-  static DEVICE void store(float& to, half x) { to = to_float(x); }
-  static DEVICE void store(half& to, float x) { to = to_half(x); }
+  static DEVICE void store(float& to, half x) { to = from_wide_half(x); }
+  static DEVICE void store(half& to, float x) { to = to_wide_half(x); }
   static DEVICE void store(half& to, half x) { to = x; }
 
   static DEVICE void run(const Args& args) {

@@ -1,7 +1,7 @@
 // The operations of layers/elementwise.py. A thread reads a number before it writes its result, so
 // the output may be the input.
 #pragma once
-#include "common.cuh"
+#include "outliers.cuh"
 
 enum class Function { IDENTITY, SIGMOID, SILU, GELU_TANH, TANH };
 
@@ -15,7 +15,7 @@ DEVICE float evaluate(float x) {
 }
 
 DEVICE void store_as(float& to, float x) { to = x; }
-DEVICE void store_as(half& to, float x) { to = to_half(x); }
+DEVICE void store_as(half& to, float x) { to = to_wide_half(x); }
 
 // output = outer * by * FUNCTION(inner * input)
 template <Function FUNCTION, class Target>
