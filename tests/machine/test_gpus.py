@@ -47,6 +47,7 @@ def test_a_driver_runs_the_packages_of_its_own_cuda_or_an_older_one(find, versio
         ({"missing": ["libcuda.so.1"]}, "libcuda.so.1 is missing"),
         ({"missing": ["triton"]}, r"triton is missing.*headrace\[cuda\]"),
         ({"missing": ["cuda"], "version": 12080}, r"headrace\[cuda12\]"),
+        ({"missing": ["triton", "pip"]}, r"install Headrace again.*headrace\[cuda\]"),
         ({"version": 12080}, r"for CUDA 13; update the driver, or .*headrace\[cuda12\]"),
         ({"version": 11080, "toolkit": 12}, "driver 525 or later"),
         ({"version": 12020, "toolkit": 12, "capability": (9, 0)}, "driver 545 or later"),
