@@ -1,5 +1,6 @@
 """LoRA adapters of tiny models: made by peft, and as llama.cpp's converter writes them."""
 
+import copy
 import json
 import re
 
@@ -10,7 +11,6 @@ from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.quant_types import QuantType
 from headrace.models import build_model
 from support.tiny_gguf import GGUF_NAMES, converted_tensors
-from support.tiny_models import load_transformers
 from support.tiny_safetensors import float_entry, write_entries
 
 # Every dense linear layer that can be adapted.
@@ -27,7 +27,7 @@ def peft_adapter(tiny, name="adapter", dtype=None, **settings):
 
     torch.manual_seed(0)
     settings = {"r": 3, "lora_alpha": 5, "target_modules": DENSE} | settings
-    model = get_peft_model(load_transformers(tiny.safetensors), LoraConfig(**settings)).eval()
+    model = get_peft_model(copy.deepcopy(tiny.transformers), LoraConfig(**settings)).eval()
     for key, parameter in model.named_parameters():
         if "lora_B" in key:
             parameter.data.normal_(std=0.15)
