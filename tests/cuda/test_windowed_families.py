@@ -28,7 +28,7 @@ CASES = [
         ("gpu", [pytest.mark.gpu]),
     ]
 ]
-# Two layers of each, with fewer experts.
+# With fewer layers and experts.
 REAL_SIZES = {
     "gemma4": {
         "hidden_size": 2816,
@@ -42,6 +42,7 @@ REAL_SIZES = {
         "sliding_window": 128,
     },
     "gpt-oss": {
+        "layer_types": [SLIDING],
         "hidden_size": 2880,
         "intermediate_size": 2880,
         "num_local_experts": 4,
@@ -74,13 +75,6 @@ def test_the_cpus_share_of_the_misses_has_the_biases(new_device, tmp_path):
         logits = [step(runner, [span_of(runner, 0, at, 1)], [t])[0] for at, t in enumerate(tokens)]
         assert runner.gpu.counters().cpu_assists >= len(tokens)
     assert logit_error(np.array(logits), reference_logits(model, tokens)) < 0.005
-
-
-def test_layers_that_share_a_cache_stay_on_one_device(tmp_path):
-    model = load_model(windowed_model(tmp_path, "gemma4-e").gguf)
-    assert model.most_host_layers == 1
-    host, gpu = model.stages(1)
-    assert not {*host.caches} & {*gpu.caches}
 
 
 def test_heads_of_512(tmp_path):

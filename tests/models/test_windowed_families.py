@@ -20,6 +20,7 @@ from support.tiny_gguf import fuse
 from support.tiny_models import CONTAINERS, load_model, random_tokens
 from support.tiny_safetensors import encoded_entries, write_folder
 
+from headrace import LLM
 from headrace.backends.reference import maths
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.errors import ModelError
@@ -148,3 +149,16 @@ def test_settings_that_cannot_run_are_refused_by_name(name, change, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(ModelError, match=next(iter(change))):
         load_model(path.parent)
+
+
+@pytest.mark.parametrize("tiny", FAMILIES, indirect=True)
+def test_batches_drafts_and_the_prefix_cache_change_no_token(tiny):
+    prompts = [TOKENS[:200], TOKENS[:9] * 4]
+    with LLM(tiny.gguf, device="cpu", context=1024, threads=1, speculate="lookup") as llm:
+        first = llm.generate_batch(prompts, max_tokens=6, temperature=0)
+        prompts.append([*prompts[0], *first[0].token_ids, *TOKENS[:5]])
+        later = llm.generate(prompts[-1], max_tokens=6, temperature=0)
+    assert later.stats.cached_tokens >= 192
+    for prompt, reply in zip(prompts, [*first, later], strict=True):
+        expected = tiny.expected_logits([*prompt, *reply.token_ids])[len(prompt) - 1 : -1]
+        assert list(reply.token_ids) == expected.argmax(axis=1).tolist()

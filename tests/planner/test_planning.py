@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.fake_machine import container, large_host
+from support.families.windowed import windowed_model
 from support.tiny_models import TinyModel, load_model, quick_model
 
 from headrace.backends.cpu.loaded import Loaded
@@ -118,6 +119,15 @@ def test_the_cpus_dense_layers_stream_unless_that_slows_decoding_much(dense):
     whole = plan(dense, DESKTOP, context=8192, chunk=512, spare_states=0).vram.footprint.fixed
     nearly = plan(dense, DESKTOP, context=8192, chunk=512, vram=whole - 100 * MIB)
     assert (nearly.host_layers, nearly.streams) == (1, False)
+
+
+def test_layers_that_share_a_cache_never_go_to_the_cpu(tmp_path):
+    model = load_model(windowed_model(tmp_path, "gemma4-e", intermediate_size=16384).gguf)
+    sizes = {"context": 256, "chunk": 64, "spare_states": 0}
+    whole = plan(model, DESKTOP, **sizes).vram.footprint.fixed
+    assert plan(model, DESKTOP, vram=whole - 8 * MIB, **sizes).host_layers == 1
+    with pytest.raises(BudgetError):
+        plan(model, DESKTOP, vram=whole - 20 * MIB, **sizes)
 
 
 def test_the_context_gives_way_before_layers_leave_the_gpu(dense):
