@@ -9,6 +9,7 @@ import pytest
 from support.cpu import cpu_backend
 from support.families.windowed import FAMILIES, FULL, SLIDING, windowed_model
 from support.forward import (
+    cpu_logits,
     logit_error,
     median_error,
     prefill_then_decode,
@@ -23,6 +24,7 @@ from support.tiny_safetensors import encoded_entries, write_folder
 from headrace import LLM
 from headrace.backends.reference import maths
 from headrace.backends.reference.backend import ReferenceBackend
+from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import ModelError
 from headrace.layers.elementwise import Scale, Unary
 from headrace.layers.ops import SWIGLU, Attention, Embedding, MoE, RoPE
@@ -127,6 +129,16 @@ def test_fused_gguf_tensors(tiny):
     assert logit_error(reference_logits(model, SHORT), tiny.expected_logits(SHORT)) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("name", "quant_type"), [("flint", QuantType.GGML_NVFP4), ("gemma4-e", QuantType.Q8_0)]
+)
+def test_quantised_files_on_the_cpu(name, quant_type, tmp_path):
+    sizes = {"intermediate_size": 64, "moe_intermediate_size": 64}
+    model = load_model(windowed_model(tmp_path, name, quant_type, **sizes).gguf)
+    logits = cpu_logits(model, SHORT, slots="least")
+    assert logit_error(logits, reference_logits(model, SHORT)) < 0.05
+
+
 @pytest.mark.parametrize("tiny", ["gpt-oss"], indirect=True)
 def test_transposed_experts_are_refused_by_name(tiny):
     with pytest.raises(ModelError, match=r"down_proj is in F32.*transposed"):
@@ -140,6 +152,7 @@ def test_transposed_experts_are_refused_by_name(tiny):
         ("gemma4-e", {"num_kv_shared_layers": 99}),
         ("gemma4", {"use_bidirectional_attention": "all"}),
         ("gemma4", {"layer_types": ["chunked_attention", FULL]}),
+        ("gemma4", {"sliding_window": None}),
         ("gpt-oss", {"swiglu_limit": 10.0}),
         ("flint", {"layer_types": [SLIDING]}),
     ],

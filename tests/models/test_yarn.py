@@ -53,3 +53,12 @@ def test_yarn_matches_transformers(settings, tmp_path):
     other = None if not settings else YARN
     unlike = TinyModel(tmp_path / "other", "qwen3", rope_scaling=other, num_hidden_layers=1)
     assert median_error(reference_logits(load_model(unlike.safetensors), TOKENS), expected) > 0.01
+
+
+@pytest.mark.parametrize(("factor", "context"), [(4.0, 4096), (64.0, 16384)])
+def test_yarn_lengthens_the_context(factor, context, tmp_path):
+    """Qwen's instructions add it to a config, and leave the longest position as it was."""
+    scaling = YARN | {"factor": factor}
+    tiny = TinyModel(tmp_path, "qwen3", rope_scaling=scaling, num_hidden_layers=1)
+    for path in tiny.safetensors, as_gguf(tiny, scaling):
+        assert load_model(path).trained_context == context

@@ -40,6 +40,7 @@ class Decoder(ABC):
         epsilon = Key("rms_norm_eps", "attention.layer_norm_rms_epsilon")
         self.epsilon = self.config.number(epsilon, 1e-6)
         self.depth = self._count_layers()
+        self.stretched_context = 0  # what YaRN reaches, which a config need not repeat
         self.table = self.weights.plain(
             Name("token_embd", "embed_tokens").dot("weight"), None, self.hidden
         )
@@ -83,6 +84,7 @@ class Decoder(ABC):
             streams.append(self.layer(self.weights.layer(index), streams[-1]))
         normalised = self.final_norm(streams[-1])
         context = self.config.count(Key("max_position_embeddings", "context_length"))
+        context = max(context, self.stretched_context)
         model = Model(self.architecture, context, tuple(streams[1:]), normalised, self.is_gguf)
         model = replace(model, pooling=self.pooling)
         model = self._with_head(model) if model.generates else self._without_head(model)

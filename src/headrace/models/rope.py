@@ -50,6 +50,8 @@ def rope(
         if config.get(_type_key(config)) == "yarn":
             frequencies *= _yarn_shares(config, base, dimensions, truncate or not model.is_gguf)
             gain = _yarn_gains(config)[0]
+            reach = config.number(FACTOR) * config.count(ORIGINAL_CONTEXT, config.get(CONTEXT))
+            model.stretched_context = int(min(reach, 2**31 - 1))
         else:
             frequencies /= _divisors(config, frequencies)
         frequencies /= _stored_divisors(model, len(frequencies))

@@ -12,7 +12,15 @@ from headrace.layers.values import Value
 from headrace.models.config import Key
 from headrace.models.decoder import Decoder
 from headrace.models.loader import Name, WeightLoader
-from headrace.models.parts import ATTENTION_NORM, HEADS, experts, mlp, router, window_of
+from headrace.models.parts import (
+    ATTENTION_NORM,
+    HEADS,
+    SLIDING_WINDOW,
+    experts,
+    mlp,
+    router,
+    window_of,
+)
 from headrace.models.rope import rope
 
 SHARED_LAYERS = Key("num_kv_shared_layers", "attention.shared_kv_layers")
@@ -163,6 +171,7 @@ class Gemma4(Decoder):
         """The last layer is global, whatever the config says."""
         # The tensors vouch for the depth before anything is sized by it.
         self.weights.layer(self.depth - 1).plain(ATTENTION_NORM.dot("weight"), self.hidden)
+        self.config.count(SLIDING_WINDOW)  # its default differs between the model types
         windows = [window_of(self, i, (i + 1) % 6 != 0) for i in range(self.depth)]
         return [*windows[:-1], 0]
 
