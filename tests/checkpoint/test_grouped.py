@@ -90,6 +90,12 @@ def test_compressed_tensors(tmp_path, stored, zeros):
     assert read_floats(weight).tolist() == scaled(ALONG_ROWS - zeros)
 
 
+def test_the_recipe_may_be_among_the_language_models_settings(tmp_path):
+    config = {"text_config": {"quantization_config": schemes((4, 32))}}
+    (write_module(tmp_path, packed(), None) / "config.json").write_text(json.dumps(config))
+    assert open_checkpoint(tmp_path).tensors["m.weight"].quant_type is QuantType.INT4
+
+
 def test_a_stacks_matrices_take_their_own_zero_points(tmp_path):
     entries = {
         "weight_packed": words(0, 2, 16, 4),

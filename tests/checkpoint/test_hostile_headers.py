@@ -188,7 +188,9 @@ def test_fuzzed_quantised_modules(module, data):
     }
     changes = data.draw(st.dictionaries(st.sampled_from(RECIPE_KEYS), RECIPE_VALUES, max_size=1))
     try:
-        recipe = read_recipe(Path(), quantization_config(*module) | changes)
+        recipe = read_recipe(
+            Path(), {"quantization_config": quantization_config(*module) | changes}
+        )
     except ModelError as error:
         assert str(error).isprintable()
         return

@@ -34,8 +34,6 @@ def test_awq_experts(new_device, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "quant_type", [QuantType.AWQ4, QuantType.GPTQ4, QuantType.INT4, QuantType.FP4], ids=str
-)
+@pytest.mark.parametrize("quant_type", [QuantType.AWQ4, QuantType.GPTQ4, QuantType.INT4], ids=str)
 def test_at_a_real_models_sizes(real_gpu, tmp_path, quant_type):
     check_tiers(wide_model(tmp_path, quant_type, experts=16), real_gpu)

@@ -64,7 +64,10 @@ PRESETS = {
     "W8A16": QuantType.UINT8,
     "W8A8": QuantType.INT8,
 }
-WHOLE_GROUPS = {"qwen35": {"intermediate_size": 256}, "qwen3moe": {"moe_intermediate_size": 128}}
+WHOLE_GROUPS = {
+    "qwen35": {"intermediate_size": 256, "linear_num_value_heads": 8},
+    "qwen3moe": {"moe_intermediate_size": 128},
+}
 
 
 @pytest.mark.parametrize("architecture", WHOLE_GROUPS)

@@ -88,6 +88,7 @@ def auto_round_pack(weights, layout, bits, selected, group_size=64):
         else:
             kind = qlinear_torch if layout == "auto_round" else qlinear_torch_zp
             packed = kind.QuantLinear(bits, group_size, *values.shape[::-1], bias=False)
+            packed.device = "cpu"
             packed.pack(linear, scales, zeros, device="cpu")
         module = name.removesuffix("weight")
         stored |= {module + key: tensor.contiguous() for key, tensor in packed.state_dict().items()}

@@ -186,7 +186,9 @@ class TensorFile:
             f"m.{name}": Entry(dtype, shape, self.append(data))
             for name, (dtype, shape, data) in module.items()
         }
-        recipe = read_recipe(self.path, quantization_config(quant_type, scaling))
+        recipe = read_recipe(
+            self.path, {"quantization_config": quantization_config(quant_type, scaling)}
+        )
         tensor = join_entries(entries, recipe)[0]["m.weight"]
         return replace(tensor, name=f"matrix@{tensor.data.offset}")
 

@@ -32,7 +32,10 @@ class _Unsupported(Exception):
     """Its message completes the sentence "config.json declares ..."."""
 
 
-def read_recipe(path: Path, settings: Any) -> Recipe:
+def read_recipe(path: Path, config: dict[str, Any]) -> Recipe:
+    """A multimodal model may keep it with the language model's settings."""
+    owner = config if config.get("quantization_config") else config.get("text_config")
+    settings = owner.get("quantization_config") if isinstance(owner, dict) else None
     if not isinstance(settings, dict):
         return Recipe()
     try:

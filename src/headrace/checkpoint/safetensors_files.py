@@ -38,7 +38,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
     if not (folder / CONFIG).exists():
         raise ModelError(f"{folder} has no {CONFIG}. Download the model's whole folder.")
     config = read_json_object(folder / CONFIG)
-    recipe = read_recipe(folder / CONFIG, config.get("quantization_config"))
+    recipe = read_recipe(folder / CONFIG, config)
 
     homes = read_index(folder, (folder / WEIGHTS).exists())
     files = [folder / name for name in sorted(set(homes.values()))]
