@@ -8,7 +8,7 @@ from support.cpu import cpu_backend, forward, place
 from support.random_tensors import GGUF_ENCODINGS, SCALINGS, odd_shape
 
 from headrace.backends.cpu import VARIANT_SETTING, kernel_variant
-from headrace.checkpoint.quant_types import QuantType
+from headrace.checkpoint.quant_types import TRANSPOSED_TYPES, QuantType
 from headrace.checkpoint.values import read_bytes, read_floats
 from headrace.errors import DeviceError, InferenceError, ModelError
 from headrace.layers.ops import Embedding, Linear
@@ -63,6 +63,11 @@ def assert_product(tensor, inputs, tolerance):
 
 def test_products_are_exact_on_inputs_that_need_no_rounding(variant, matrix):
     assert_product(matrix, exact_inputs(11, matrix.shape[1]), 1e-5)
+
+
+@pytest.mark.parametrize("quant_type", TRANSPOSED_TYPES)
+def test_transposed_matrices_of_several_tiles(variant, tensors, quant_type):
+    assert_product(tensors.matrix(1064, 384, quant_type), exact_inputs(5, 384), 1e-5)
 
 
 def test_embedding_rows_are_the_stored_values(variant, matrix):

@@ -17,15 +17,15 @@ ALWAYS_INLINE const uint8_t* transposed_at(const Matrix& matrix, int row, int co
   return matrix.data + before * ROW_BITS<E> / 8;
 }
 
-// Eight rows from `row` on, which become the panel's eight from `lane` on. Codes gain BIAS.
+// Eight rows from `row` on, whose codes start `at`, become the panel's eight from `lane` on. The
+// codes gain BIAS.
 template <class E, int BIAS>
 ALWAYS_INLINE void unpack_eight_rows(const Matrix& matrix, PanelPlace place, int row, int lane,
+                                     const uint8_t* at, size_t line_bytes,
                                      PanelStrip<RUN_WEIGHTS>& panel) {
-  const size_t line_bytes = size_t(matrix.outputs) * ROW_BITS<E> / 8;
   const auto put = [&](void* vectors, auto eight) {
     write(static_cast<uint8_t*>(vectors) + 4 * lane, eight);
   };
-  const uint8_t* at = transposed_at<E>(matrix, row, place.first_column);
   for (int column = 0; column < place.columns; column += 8) {
     Bytes steps[2];
     E::steps(at + column / E::LINE_COLUMNS * line_bytes, line_bytes, steps);
@@ -45,27 +45,39 @@ ALWAYS_INLINE void unpack_eight_rows(const Matrix& matrix, PanelPlace place, int
   }
 }
 
-// It goes along the lines of one strip at a time, so that memory is read in long runs. The
-// outputs start and end at multiples of eight.
+// Lines that are far apart evict each other from the caches, so a tile of them is first copied
+// together. The outputs start and end at multiples of eight.
 template <class E>
 void multiply_transposed(const Product& product, int first_output, int end_output) {
-  constexpr int PANEL_BYTES = PANEL_ROWS * ROW_BITS<E> / 8;
+  constexpr int TILE_ROWS = 128, LINE_BYTES = TILE_ROWS * ROW_BITS<E> / 8;
   const Matrix matrix = product.matrix;
+  alignas(64) uint8_t tile[STRIP_WEIGHTS / E::LINE_COLUMNS][LINE_BYTES];
   PanelStrip<RUN_WEIGHTS> panel;
   for (int column = 0; column < matrix.columns; column += STRIP_WEIGHTS) {
-    for (int output = first_output; output < end_output; output += PANEL_ROWS) {
-      const PanelPlace place{output, lesser(PANEL_ROWS, end_output - output), column,
-                             lesser(STRIP_WEIGHTS, matrix.columns - column)};
-      if (output / PANEL_ROWS * PANEL_BYTES % 64 == 0) {
-        for (int i = 0; i < place.columns; i += E::LINE_COLUMNS) {
-          prefetch(transposed_at<E>(matrix, output, column + i), 128, PANEL_BYTES);
+    const int columns = lesser(STRIP_WEIGHTS, matrix.columns - column);
+    for (int first = first_output; first < end_output; first += TILE_ROWS) {
+      const int rows = lesser(TILE_ROWS, end_output - first);
+      for (int line = 0; line < columns / E::LINE_COLUMNS; ++line) {
+        const uint8_t* from = transposed_at<E>(matrix, first, column + line * E::LINE_COLUMNS);
+        if (rows == TILE_ROWS) std::memcpy(tile[line], from, LINE_BYTES);
+        else std::memcpy(tile[line], from, rows * ROW_BITS<E> / 8);
+      }
+      for (int done = 0; done < rows; done += PANEL_ROWS) {
+        const PanelPlace place{first + done, lesser(PANEL_ROWS, rows - done), column, columns};
+        // Each panel sends for its share of the next tile's lines.
+        constexpr int EACH = STRIP_WEIGHTS / TILE_ROWS;
+        const int end = lesser(columns, EACH * (done + PANEL_ROWS));
+        for (int i = EACH * done; i < end; i += E::LINE_COLUMNS) {
+          prefetch(transposed_at<E>(matrix, first, column + i), LINE_BYTES + 63, LINE_BYTES);
         }
+        for (int lane = 0; lane < PANEL_ROWS; lane += 8) {
+          const int row = done + lesser(lane, place.outputs - 8);
+          const uint8_t* at = tile[0] + row * ROW_BITS<E> / 8;
+          unpack_eight_rows<E, Affine<E>::BIAS>(matrix, place, first + row, lane, at, LINE_BYTES,
+                                                panel);
+        }
+        multiply_integer_panel<Affine<E>::CLASS, RUN_WEIGHTS, true>(product, place, &panel);
       }
-      for (int lane = 0; lane < PANEL_ROWS; lane += 8) {
-        const int row = output + lesser(lane, place.outputs - 8);
-        unpack_eight_rows<E, Affine<E>::BIAS>(matrix, place, row, lane, panel);
-      }
-      multiply_integer_panel<Affine<E>::CLASS, RUN_WEIGHTS, true>(product, place, &panel);
     }
   }
 }
@@ -74,10 +86,12 @@ void multiply_transposed(const Product& product, int first_output, int end_outpu
 template <class E>
 void expand_transposed(const Matrix& matrix, int row, float* weights) {
   const int lane = row % 8;
+  const size_t line_bytes = size_t(matrix.outputs) * ROW_BITS<E> / 8;
   PanelStrip<RUN_WEIGHTS> panel;
   for (int column = 0; column < matrix.columns; column += STRIP_WEIGHTS) {
     const PanelPlace place{row, 1, column, lesser(STRIP_WEIGHTS, matrix.columns - column)};
-    unpack_eight_rows<E, 0>(matrix, place, row - lane, 0, panel);
+    const uint8_t* at = transposed_at<E>(matrix, row - lane, column);
+    unpack_eight_rows<E, 0>(matrix, place, row - lane, 0, at, line_bytes, panel);
     const auto own = [&](const void* vectors) {
       return static_cast<const uint8_t*>(vectors) + 4 * lane;
     };

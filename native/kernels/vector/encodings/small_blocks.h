@@ -70,14 +70,13 @@ struct IQ4_NL : ScaledBlocks<18, -127, 113> {
   }
 };
 
-// Half of each of eight E8M0 scales. The two smallest, below 1e-38, count as 0.
+// Half of each of eight E8M0 scales. The smallest, below 1e-38, counts as 0.
 ALWAYS_INLINE Eight halved_powers(const uint8_t* at, int stride) {
-  uint32_t halved[STRIP_RUNS];
+  uint8_t brains[2 * STRIP_RUNS];
   UNROLLED for (int run = 0; run < STRIP_RUNS; ++run) {
-    const uint32_t exponent = at[run * stride];
-    halved[run] = (exponent ? exponent - 1 : 0) << 23;
+    write(brains + 2 * run, uint16_t(at[run * stride] << 7));
   }
-  return read<Eight>(halved);
+  return eight_brains(brains) * 0.5f;
 }
 
 // Each 17-byte block starts with the biased exponent of its scale.
