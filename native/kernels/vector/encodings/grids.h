@@ -24,18 +24,25 @@ ALWAYS_INLINE Bytes negate_where(uint32_t bits, Bytes values) {
   return (values ^ mask) - mask;
 }
 
-// Four bytes of seven signs; each eighth sign makes their number even.
-ALWAYS_INLINE uint32_t with_parity(uint32_t sevens) {
-  uint32_t parity = sevens ^ sevens << 4;
-  parity ^= parity << 2 & 0xC0C0C0C0;
-  parity ^= parity << 1 & 0x80808080;
-  return sevens | (parity & 0x80808080);
-}
+// For each seven signs, a byte of ones for each that is set. The eighth makes their number even.
+struct EvenSigns {
+  uint64_t masks[128] = {};
 
-// The signs in a word's low 28 bits.
-ALWAYS_INLINE uint32_t packed_signs(uint32_t word) {
-  word = (word & 0x3FFF) | (word << 2 & 0x3FFF0000);
-  return with_parity((word & 0x007F007F) | (word << 1 & 0x7F007F00));
+  constexpr EvenSigns() {
+    for (int seven = 0; seven < 128; ++seven) {
+      const int eight = seven | __builtin_parity(seven) << 7;
+      for (int i = 0; i < 8; ++i) masks[seven] |= uint64_t{eight >> i & 1 ? 0xFFu : 0} << 8 * i;
+    }
+  }
+};
+constexpr EvenSigns EVEN_SIGNS;
+
+// Each octet's seven signs are STRIDE bits after the last one's.
+template <int STRIDE>
+ALWAYS_INLINE Bytes negate_evenly(uint64_t signs, Bytes values) {
+  const auto octet = [&](int i) { return EVEN_SIGNS.masks[signs >> STRIDE * i & 127]; };
+  const Bytes mask = from_octets(octet(0), octet(1), octet(2), octet(3));
+  return (values ^ mask) - mask;
 }
 
 ALWAYS_INLINE Eight odd_multiples(uint64_t steps, float unit) {
@@ -48,8 +55,8 @@ ALWAYS_INLINE uint64_t nibbles_at(const uint8_t* at) { return spread<4>(read<uin
 struct IQ2_XXS : Codes<66, 32, -43, 43> {
   static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
     const uint8_t* at = strip.data + 2 + 8 * run;
-    return negate_where(packed_signs(read<uint32_t>(at + 4)),
-                        rows_of_eight(strip, [&](int i) { return at[i]; }));
+    return negate_evenly<7>(read<uint32_t>(at + 4),
+                            rows_of_eight(strip, [&](int i) { return at[i]; }));
   }
   static ALWAYS_INLINE Eight scales(Stored strip, int) {
     const uint64_t steps = gather_bytes([&](int run) { return strip.data[9 + 8 * run] >> 4; });
@@ -61,10 +68,8 @@ struct IQ2_XXS : Codes<66, 32, -43, 43> {
 struct IQ2_XS : Codes<74, 16, -43, 43> {
   static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
     const uint64_t entries = read<uint64_t>(strip.data + 2 + 8 * run);
-    uint64_t signs = entries >> 9 & 0x007F007F007F007F;
-    signs = (signs | signs >> 8) & 0x0000FFFF0000FFFF;
-    return negate_where(with_parity(uint32_t(signs | signs >> 16)),
-                        rows_of_eight(strip, [&](int i) { return entries >> 16 * i & 511; }));
+    return negate_evenly<16>(entries >> 9,
+                             rows_of_eight(strip, [&](int i) { return entries >> 16 * i & 511; }));
   }
   static ALWAYS_INLINE Eight scales(Stored strip, int part) {
     return odd_multiples(nibbles_at(strip.data + 66 + 4 * part), half_at(strip.data) / 8);
@@ -87,8 +92,9 @@ struct IQ2_S : Codes<82, 16, -43, 43> {
 // The scale, 64 indices, then per run a word of signs and scale.
 struct IQ3_XXS : Codes<98, 32, -62, 62> {
   static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    return negate_where(packed_signs(read<uint32_t>(strip.data + 66 + 4 * run)),
-                        rows_of_four(strip, [&](int i) { return strip.data[2 + 8 * run + i]; }));
+    return negate_evenly<7>(
+        read<uint32_t>(strip.data + 66 + 4 * run),
+        rows_of_four(strip, [&](int i) { return strip.data[2 + 8 * run + i]; }));
   }
   static ALWAYS_INLINE Eight scales(Stored strip, int) {
     const uint64_t steps = gather_bytes([&](int run) { return strip.data[69 + 4 * run] >> 4; });
