@@ -54,10 +54,10 @@ def test_nvfp4(tmp_path, entries):
     ("name", "scale", "corners"),
     [
         ("weight_scale", 5, [[10, 10], [10, 10]]),
-        ("weight_scale", np.arange(130), [[0, 0], [258, 258]]),
-        ("weight_scale", np.arange(130)[:, None], [[0, 0], [258, 258]]),
+        ("weight_scale", np.arange(130.0), [[0, 0], [258, 258]]),
+        ("weight_scale", np.arange(130.0)[:, None], [[0, 0], [258, 258]]),
         ("weight_scale_inv", [[1, 2], [3, 4]], [[2, 4], [6, 8]]),
-        ("weight_scale", np.reshape([1, 2, 3, 4], (2, 1, 2, 1)), [[2, 4], [6, 8]]),
+        ("weight_scale", np.reshape([1.0, 2, 3, 4], (2, 1, 2, 1)), [[2, 4], [6, 8]]),
     ],
 )
 def test_fp8(tmp_path, name, scale, corners):
@@ -98,7 +98,7 @@ def test_mxfp4_stacks_are_what_transformers_makes_of_them(tmp_path):
 def test_stacked_fp8_experts(tmp_path):
     entries = {
         "gate_up_proj": filled("F8_E4M3", FP8_TWO, 3, 256, 128),
-        "gate_up_proj_scale_inv": float_entry(np.arange(6).reshape(3, 2, 1)),
+        "gate_up_proj_scale_inv": float_entry(np.arange(6.0).reshape(3, 2, 1)),
     }
     up = Stack(open_module(tmp_path, entries).tensors["m.gate_up_proj"], range(128, 256))
     assert [np.unique(read_floats(matrix)).tolist() for matrix in up] == [[2], [6], [10]]
