@@ -5,8 +5,9 @@ import signal
 import stat
 from pathlib import Path
 
-import httpx
+import anthropic
 import ollama
+import openai
 import psutil
 import pytest
 from support.chat_models import TEMPLATES
@@ -116,8 +117,7 @@ def test_hanging_up_cancels_and_a_crash_leaves_the_other_model_serving(supervise
     (moe,) = set(server.process.children()) - {dense}
     with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
         moe.kill()
-        with pytest.raises(httpx.RemoteProtocolError):
-            response.read()
+        assert b'"error":{"message":"the process of moe ended' in response.read()
     assert complete(server, "dense").status_code == 200 and is_alive(dense)
     wait_for(lambda: loaded(server) == ["dense"])
     assert complete(server, "moe").status_code == 200
@@ -126,6 +126,30 @@ def test_hanging_up_cancels_and_a_crash_leaves_the_other_model_serving(supervise
     assert [metrics["headrace_context_tokens", name] for name in ("moe", "dense")] == [4096, 512]
     assert metrics["headrace_http_responses_total", "/v1/completions", "200"] >= 5
     assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("protocol", ["responses", "messages", "ollama"])
+def test_a_crash_reaches_each_client_as_its_own_error(supervised, protocol):
+    url, key, endless = supervised.url, "secret-one", {"ignore_eos": True}
+    chat = {"model": "moe", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    if protocol == "responses":
+        client, error = openai.OpenAI(base_url=f"{url}/v1", api_key=key), openai.APIError
+        events = client.responses.create(model="moe", input="Hi", stream=True, extra_body=endless)
+    elif protocol == "messages":
+        client, error = anthropic.Anthropic(base_url=url, api_key=key), anthropic.APIStatusError
+        events = client.messages.create(**chat, max_tokens=3000, extra_body=endless)
+    else:
+        client = ollama.Client(url, headers={"Authorization": f"Bearer {key}"}, trust_env=False)
+        events, error = (
+            client.chat(**chat, options={"temperature": 0, "num_predict": 3000}),
+            ollama.ResponseError,
+        )
+    next(events)
+    for worker in supervised.process.children():
+        worker.kill()
+    with pytest.raises(error, match="the process of moe ended"):
+        list(events)
+    wait_for(lambda: not loaded(supervised))
 
 
 def test_ollamas_keep_alive_unloads_a_model(supervised):

@@ -68,6 +68,19 @@ def error_response(error: ApiError, path: str) -> Response:
     return json_response(body, error.status, error.headers)
 
 
+def error_event(error: ApiError, path: str) -> bytes:
+    """Ends a stream whose writer is gone."""
+    if path.startswith("/api/"):
+        return f"{dumps(error.for_ollama())}\n".encode()
+    if path.startswith("/v1/messages"):
+        return f"event: error\ndata: {dumps(error.for_anthropic())}\n\n".encode()
+    body = error.for_openai()
+    if path.endswith("/responses"):
+        fields = {"code": "server_error", "message": error.message, "param": None}
+        return named_event("error", **fields, **body).encode()
+    return f"data: {dumps(body)}\n\n".encode()
+
+
 class Writer(ABC):
     """One reply in one protocol. The methods that return text return a part of the stream."""
 

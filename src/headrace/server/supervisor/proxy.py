@@ -13,7 +13,7 @@ from headrace.server.catalog import Catalog
 from headrace.server.endpoints import Json
 from headrace.server.http.bodies import parse_object, read_body, weigh
 from headrace.server.http.errors import ApiError
-from headrace.server.http.replies import json_response
+from headrace.server.http.replies import error_event, json_response
 from headrace.server.ollama.generation import unloaded
 from headrace.server.ollama.options import keep_alive_seconds
 from headrace.server.settings import Settings
@@ -23,6 +23,7 @@ from headrace.sizes import KIB
 _PIECE_BYTES = 16 * KIB
 REQUEST_BYTES = 32 * KIB  # its two connections and its tasks
 _KEY_HEADERS = (b"authorization", b"x-api-key")  # a worker keeps each key's prompts apart
+_EVENT_ENDINGS = {"text/event-stream": b"\n\n", "application/x-ndjson": b"\n"}
 _CONNECTION_HEADERS = (b"connection", b"date", b"transfer-encoding")
 
 
@@ -106,7 +107,7 @@ class Proxy:
             body.clear()
             lease.resize(REQUEST_BYTES)
 
-        begun = False
+        begun = is_between_events = False
         try:
             async with (
                 self._pool.using(wish.model, wish.idle_seconds) as worker,
@@ -119,13 +120,19 @@ class Proxy:
                     pair for pair in reply.headers.raw if pair[0].lower() not in _CONNECTION_HEADERS
                 ]
                 await send({"type": "http.response.start", "status": status, "headers": headers})
+                ending = _EVENT_ENDINGS.get(reply.headers.get("content-type", "").split(";")[0])
+                is_between_events = ending is not None
                 async for data in reply.aiter_raw():
+                    is_between_events = ending is not None and data.endswith(ending)
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except httpx.TransportError:
-            if begun:
-                return  # an unfinished body tells the client that the reply was cut
             message = f"the process of {wish.model.card.name} ended; the next request restarts it"
-            raise ApiError(502, message) from None
+            if not begun:
+                raise ApiError(502, message) from None
+            if not is_between_events:
+                return  # an unfinished body tells the client that the reply was cut
+            event = error_event(ApiError(502, message), scope["path"])
+            await send({"type": "http.response.body", "body": event, "more_body": True})
         await send({"type": "http.response.body"})
 
 
