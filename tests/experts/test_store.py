@@ -8,7 +8,6 @@ from support.expert_files import ExpertFile, resident, start_fetch
 
 from headrace.errors import BudgetError, InferenceError
 from headrace.experts.counters import TierCounters
-from headrace.experts.heat import heat_of
 from headrace.experts.layout import LayerShape, divide, full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
 
@@ -100,14 +99,6 @@ def test_a_prompt_reads_each_expert_once_and_leaves_later_layers_alone(even_file
             even_file.fetch_checked(store, layer, EVERY, 5000, heat=0.001)
     assert store.counters().disk_reads == 3 + 3 * 8
     assert resident(store)[6] == {0, 1, 2}
-
-
-def test_heat_favours_the_last_tokens():
-    routes = np.array([[3, 5]] + [[5, 1]] * 16, np.int32)
-    experts, heat = heat_of(routes, half_life=16)
-    assert experts.tolist() == [1, 3, 5]
-    assert heat[1] == pytest.approx(0.5)
-    assert heat[2] == pytest.approx(heat[0] + 0.5)
 
 
 def test_a_guess_is_read_ahead_and_counts_as_a_read_when_used(even_file, open_store):

@@ -23,7 +23,7 @@ def from_gguf(chat_template_file=None, *, plain=(), **changes):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     metadata |= {"tokenizer.chat_template": CHAT_TEMPLATE + "<think>\n</think>"} | changes
     metadata = {key: value for key, value in metadata.items() if value is not None}
-    return load_text(SimpleNamespace(folder=None, metadata=metadata), chat_template_file)
+    return load_text(SimpleNamespace(adapter=None, folder=None, metadata=metadata), chat_template_file)
 
 
 def test_a_folder_gives_every_stop_token_and_its_sampling_defaults(tmp_path):
@@ -34,7 +34,7 @@ def test_a_folder_gives_every_stop_token_and_its_sampling_defaults(tmp_path):
     for name, value in files.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(value), encoding="utf-16")
     (tmp_path / "tokenizer.json").write_text("{}")
-    text = load_text(SimpleNamespace(folder=tmp_path))
+    text = load_text(SimpleNamespace(adapter=None, folder=tmp_path))
     assert (text.stop_ids, text.generation.sampling) == (
         {7, 8, 9},
         {"temperature": 0.6, "top_k": 20},
@@ -57,7 +57,7 @@ def test_a_folder_gives_every_stop_token_and_its_sampling_defaults(tmp_path):
 def test_a_misstated_default_is_named_and_not_dropped(tmp_path, stated):
     (tmp_path / "generation_config.json").write_text(json.dumps(stated))
     with pytest.raises(ModelError, match=rf"generation_config\.json, {next(iter(stated))} is"):
-        load_text(SimpleNamespace(folder=tmp_path))
+        load_text(SimpleNamespace(adapter=None, folder=tmp_path))
 
 
 def test_gguf_gives_both_of_qwens_stop_tokens_though_it_names_one():
@@ -65,7 +65,7 @@ def test_gguf_gives_both_of_qwens_stop_tokens_though_it_names_one():
     keys |= {"tokens": ["a", "<|endoftext|>", "<|im_end|>"], "token_type": [1, 3, 3]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     metadata["general.sampling.top_p"] = 0.949999988079071
-    text = load_text(SimpleNamespace(folder=None, metadata=metadata))
+    text = load_text(SimpleNamespace(adapter=None, folder=None, metadata=metadata))
     assert (text.stop_ids, text.generation.sampling) == ({1, 2}, {"top_p": 0.95})
 
 
@@ -74,7 +74,7 @@ def test_the_whole_generation_config_is_read_and_the_rest_is_named(tmp_path, cap
     stated |= {"max_new_tokens": 9, "min_new_tokens": 2, "bad_words_ids": [[5, 6]]}
     stated |= {"stop_strings": "END", "no_repeat_ngram_size": 3}
     (tmp_path / "generation_config.json").write_text(json.dumps(stated))
-    assert load_text(SimpleNamespace(folder=tmp_path)).generation == GenerationConfig(
+    assert load_text(SimpleNamespace(adapter=None, folder=tmp_path)).generation == GenerationConfig(
         {"temperature": 1, "presence_penalty": 1.5},
         max_tokens=9,
         min_tokens=2,
@@ -162,7 +162,7 @@ def test_a_folder_gives_the_prompt_that_transformers_gives(tmp_path, settings, f
     for name, value in (files | {"tokenizer_config.json": config | settings}).items():
         (tmp_path / name).write_text(value if isinstance(value, str) else json.dumps(value))
     ours, theirs = (
-        load_text(SimpleNamespace(folder=tmp_path)),
+        load_text(SimpleNamespace(adapter=None, folder=tmp_path)),
         AutoTokenizer.from_pretrained(tmp_path),
     )
     for tools in ([], [Tool("look", "", {})])[: 1 + ("chat_template" in settings)]:
