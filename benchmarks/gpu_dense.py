@@ -8,10 +8,8 @@ with every matrix but the embedding once, and with nothing for KV or recurrent s
 """
 
 import argparse
-import time
-from contextlib import closing
 
-from headrace.backends.cuda.runtime.driver import Device
+from headrace.backends.cuda.probe import gpu_rates
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.options import tell
 from headrace.engine import load
@@ -23,18 +21,6 @@ from headrace.measure.workload import Workload
 from headrace.planner import EngineArgs
 
 
-def copy_bandwidth(nbytes: int = 1 << 30, copies: int = 50) -> float:
-    with closing(Device()) as device:
-        source, target = device.allocate(nbytes), device.allocate(nbytes)
-        device.copy(target, source, nbytes)
-        device.synchronize()
-        started = time.perf_counter()
-        for _ in range(copies):
-            device.copy(target, source, nbytes)
-        device.synchronize()
-        return 2 * copies * nbytes / (time.perf_counter() - started)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -44,7 +30,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--decode", type=int, default=64)
     args = parser.parse_args()
-    bandwidth = copy_bandwidth()
+    bandwidth = gpu_rates().memory
     engine_args = EngineArgs(device="cuda", sequences=max(args.sequences))
     with load(open_checkpoint(args.model), engine_args, tell) as engine:
         if engine.plan.host_layers or engine.plan.gpu.moes:

@@ -23,7 +23,9 @@ def from_gguf(chat_template_file=None, *, plain=(), **changes):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     metadata |= {"tokenizer.chat_template": CHAT_TEMPLATE + "<think>\n</think>"} | changes
     metadata = {key: value for key, value in metadata.items() if value is not None}
-    return load_text(SimpleNamespace(adapter=None, folder=None, metadata=metadata), chat_template_file)
+    return load_text(
+        SimpleNamespace(adapter=None, folder=None, metadata=metadata), chat_template_file
+    )
 
 
 def test_a_folder_gives_every_stop_token_and_its_sampling_defaults(tmp_path):

@@ -1,9 +1,7 @@
 """`headrace doctor`: what a bug report needs to say about the machine."""
 
 import json
-import os
 import platform
-import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -11,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from headrace.backends.cuda.offload.link import link_bandwidth
-from headrace.platform.disks import evict_from_page_cache
+from headrace.backends.cuda.probe import gpu_rates
 from headrace.platform.gpus import find_gpu
 from headrace.platform.memory import machine_memory
 from headrace.platform.processors import processor_name, usable_processors
@@ -122,18 +119,13 @@ def _disk_reads(path: Path) -> str:
 
 
 def _sample_disk_reads() -> str:
-    from huggingface_hub.constants import HF_HUB_CACHE
+    from headrace.planner.bandwidth import sample_file
 
-    cache = Path(HF_HUB_CACHE)
-    folder = next(folder for folder in (cache, *cache.parents) if folder.is_dir())
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".headrace-doctor-") as sample:
-        for _ in range(SAMPLE_MIB):
-            sample.write(os.urandom(MIB))  # zeros could be compressed away
-        sample.flush()
-        evict_from_page_cache(Path(sample.name))
-        return _disk_reads(Path(sample.name))
+    with sample_file(SAMPLE_MIB) as path:
+        return _disk_reads(path)
 
 
 def _link() -> str:
-    rate = link_bandwidth()
-    return f"{rate / 1e9:.1f} GB/s" if rate else "not measured"
+    if not (gpu := find_gpu()) or gpu.problem:
+        return "not measured"
+    return f"{gpu_rates().link / 1e9:.1f} GB/s"

@@ -20,10 +20,13 @@ from headrace.cli.options import (
     tell,
     with_engine_options,
 )
+from headrace.errors import DeviceError
 from headrace.models import build_model
 from headrace.planner import DoesNotFit, EngineArgs, Plan, make_plan, probe_machine
 from headrace.planner.machine import imagined_machine
 from headrace.planner.quantisations import experts_held
+from headrace.planner.rates import Rates
+from headrace.planner.speed import Estimator, estimate
 from headrace.server.budget import plan_with_requests, with_request_ram
 from headrace.server.settings import Settings
 from headrace.sizes import format_size
@@ -59,7 +62,8 @@ def command(
     engine_args = replace(engine_args, sequences=max_sequences or 1)
     settings = with_request_ram(Settings(), parse_request_ram(request_ram), engine_args)
     machine = probe_machine(engine_args)
-    if elsewhere or (engine_args.vram and (not machine.gpu or machine.gpu.problem)):
+    is_here = not (elsewhere or (engine_args.vram and (not machine.gpu or machine.gpu.problem)))
+    if not is_here:
         machine = imagined_machine(machine, engine_args)
 
     base, adapter = base_and_adapter(model, engine_args.lora)
@@ -70,32 +74,52 @@ def command(
             return plan_with_requests(build_model(checkpoint), machine, engine_args, settings)[0]
         return make_plan(build_model(checkpoint), machine, engine_args)
 
+    def estimator(local: Checkpoint | None) -> Estimator:
+        file = max(local.files, key=lambda path: path.stat().st_size) if local else None
+        rates = Rates(machine, engine_args.threads or machine.processors.useful_threads, file)
+        return lambda plan: _speed(plan, rates) if is_here else None
+
     name = hub_name(base)
     if name is None:
-        return _show(plan_for, open_checkpoint(base), as_json)
+        checkpoint = open_checkpoint(base)
+        return _show(plan_for, estimator(checkpoint), checkpoint, as_json)
     from headrace.checkpoint.hub.model import HubModel  # its client is slow to import
     from headrace.cli.plan_choices import show_choices
 
     remote = HubModel(name)
     if remote.is_cached:
-        _show(plan_for, remote.open(), as_json)
+        checkpoint = remote.open()
+        _show(plan_for, estimator(checkpoint), checkpoint, as_json)
     elif remote.choices():
-        show_choices(remote, plan_for, as_json)
+        show_choices(remote, plan_for, estimator(None), as_json)
     else:
         with remote.preview() as preview:
             nbytes = preview.bytes_to_download
             tell(preview.lack_of_room or f"{name} would download {format_size(nbytes)}.")
-            _show(plan_for, preview.checkpoint, as_json, download_bytes=nbytes)
+            _show(plan_for, estimator(None), preview.checkpoint, as_json, download_bytes=nbytes)
+
+
+def _speed(plan: Plan, rates: Rates) -> dict[str, float] | None:
+    try:
+        return estimate(plan, rates)._asdict()
+    except (OSError, DeviceError) as error:  # the plan is of use without it
+        tell(f"The speed cannot be estimated: {error}")
+        return None
 
 
 def _show(
-    plan_for: Callable[[Checkpoint], Plan], checkpoint: Checkpoint, as_json: bool, **more: int
+    plan_for: Callable[[Checkpoint], Plan],
+    estimator: Estimator,
+    checkpoint: Checkpoint,
+    as_json: bool,
+    **more: int,
 ) -> None:
     refusal = None
     try:
-        plan = plan_for(checkpoint).as_dict()
+        made = plan_for(checkpoint)
+        plan = made.as_dict() | {"estimate": estimator(made)}
     except DoesNotFit as error:
-        plan, refusal = error.leanest.as_dict(), error
+        plan, refusal = error.leanest.as_dict() | {"estimate": None}, error
     report = json.dumps({**plan, "fits": not refusal, **more}) if as_json else describe(plan)
     print(report, flush=True)
     if refusal:
@@ -116,4 +140,10 @@ def describe(plan: dict[str, Any]) -> str:
         f"Context {plan['context']:,} tokens; prompts run in windows of {plan['window']:,} "
         f"and chunks of {plan['chunk']:,}."
     )
+    if speed := plan["estimate"]:
+        table += [
+            "",
+            f"Estimated speed: {speed['prefill_tok_s']:,g} tok/s in prefill, "
+            f"and {speed['decode_tok_s']:,g} in decode.",
+        ]
     return "\n".join([*plan["notes"], sizes, "", *table])

@@ -15,10 +15,14 @@ from headrace.cli.columns import columns, percent, printable
 from headrace.errors import BudgetError, ModelError
 from headrace.planner import DoesNotFit, Plan
 from headrace.planner.quantisations import Candidate, bits_per_weight, experts_held, recommend
+from headrace.planner.speed import Estimator
 from headrace.sizes import format_size
 
 VERSION = 1
-HEADINGS = "QUANT", "Size", "Bits", "Context", "GPU layers", "GPU experts", "RAM experts", ""
+HEADINGS = (
+    *("QUANT", "Size", "Bits", "Context", "GPU layers", "GPU experts", "RAM experts"),
+    *("Prefill tok/s", "Decode tok/s", ""),
+)
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,15 @@ class Row:
         return Candidate(self.quant, self.bits_per_weight, self.plan)
 
 
-def show_choices(model: HubModel, plan_for: Callable[[Checkpoint], Plan], as_json: bool) -> None:
+def show_choices(
+    model: HubModel, plan_for: Callable[[Checkpoint], Plan], estimator: Estimator, as_json: bool
+) -> None:
     console = Console(stderr=True)
     choices = sorted(model.choices().items(), key=lambda choice: choice[1])
     shown = track(
         choices, "Reading headers", console=console, transient=True, disable=not console.is_terminal
     )
-    rows = [_assess(model, Row(quant, nbytes), plan_for) for quant, nbytes in shown]
+    rows = [_assess(model, Row(quant, nbytes), plan_for, estimator) for quant, nbytes in shown]
     candidates = [row.candidate for row in rows if row.candidate]
     best, reason = recommend(candidates) if candidates else (None, "")
     name = str(replace(model.name, quant=best.quant)) if best else None
@@ -58,7 +64,9 @@ def show_choices(model: HubModel, plan_for: Callable[[Checkpoint], Plan], as_jso
         raise error(f"No quantisation can run. Of {rows[0].quant}: {rows[0].problem}")
 
 
-def _assess(model: HubModel, row: Row, plan_for: Callable[[Checkpoint], Plan]) -> Row:
+def _assess(
+    model: HubModel, row: Row, plan_for: Callable[[Checkpoint], Plan], estimator: Estimator
+) -> Row:
     try:
         with model.preview(row.quant) as preview:
             try:
@@ -66,7 +74,8 @@ def _assess(model: HubModel, row: Row, plan_for: Callable[[Checkpoint], Plan]) -
             except DoesNotFit as refusal:
                 plan, problem = refusal.leanest, str(refusal)
             bits = round(bits_per_weight(preview.checkpoint), 2)
-            return replace(row, bits_per_weight=bits, plan=plan.as_dict(), problem=problem)
+            described = plan.as_dict() | {"estimate": None if problem else estimator(plan)}
+            return replace(row, bits_per_weight=bits, plan=described, problem=problem)
     except HubError:
         raise
     except ModelError as error:
@@ -81,7 +90,7 @@ def _cells(row: Row) -> tuple[str, ...]:
     bits = f"{row.bits_per_weight:.1f}" if row.bits_per_weight else "-"
     start = row.quant, format_size(row.nbytes), bits
     if not (candidate := row.candidate):
-        return *start, "-", "-", "-", "-", row.problem or ""
+        return *start, *"-" * 6, row.problem or ""
     plan = candidate.plan
     return (
         *start,
@@ -89,5 +98,6 @@ def _cells(row: Row) -> tuple[str, ...]:
         f"{plan['gpu_layers']}/{plan['gpu_layers'] + plan['cpu_layers']}",
         percent(experts_held(plan["vram"])),
         "-" if candidate.all_on_gpu else percent(experts_held(plan["ram"])),
+        *((f"~{speed:,g}" for speed in plan["estimate"].values()) if plan["estimate"] else "--"),
         "reads from disk" if candidate.needs_disk else "",
     )

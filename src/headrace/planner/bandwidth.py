@@ -1,7 +1,11 @@
 """Short measurements of how fast memory and disks are read. Rates are in bytes per second."""
 
+import os
+import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +17,7 @@ from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.errors import RequestError
 from headrace.experts.layout import least_slot_bytes
 from headrace.experts.store import QUEUE_DEPTH, ExpertStore
-from headrace.platform.disks import device_bytes_read
+from headrace.platform.disks import device_bytes_read, evict_from_page_cache
 from headrace.sizes import KIB, MIB, format_size
 
 MOST_EXPERTS = 4096  # sampled from a file
@@ -68,6 +72,21 @@ def disk_bandwidth(
         return DiskRate(nbytes / store.seconds().reading, store.direct, device, nbytes)
     finally:
         store.close()
+
+
+@contextmanager
+def sample_file(mebibytes: int) -> Iterator[Path]:
+    """A temporary one, on the disk that models are downloaded to."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    cache = Path(HF_HUB_CACHE)
+    folder = next(folder for folder in (cache, *cache.parents) if folder.is_dir())
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".headrace-sample-") as sample:
+        for _ in range(mebibytes):
+            sample.write(os.urandom(MIB))  # zeros could be compressed away
+        sample.flush()
+        evict_from_page_cache(Path(sample.name))
+        yield Path(sample.name)
 
 
 def _scattered_experts(path: Path, part_bytes: int) -> ExpertSet:

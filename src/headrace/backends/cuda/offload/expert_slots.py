@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.host_tier import MOST_ASSISTS, HostTier
-from headrace.backends.cuda.offload.link import upload_rate
 from headrace.backends.cuda.offload.slot_layout import SlotLayout, cut_of, part_offsets
 from headrace.backends.cuda.offload.streaming import FETCH_BLOCKS, LayerStream, StreamedLayer
 from headrace.backends.cuda.offload.watchdog import Watchdog
+from headrace.backends.cuda.probe import upload_rate
 from headrace.backends.cuda.runtime.arena import Arena, Ledger
 from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, template
 from headrace.backends.cuda.runtime.launcher import Launcher

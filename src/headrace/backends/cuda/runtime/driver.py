@@ -204,6 +204,9 @@ class Device:
     def replay(self, executable: Executable) -> None:
         _checked(cu.cuGraphLaunch(executable, self.main))
 
+    def cycles_per_second(self) -> float:
+        return 1e3 * self._attribute("CLOCK_RATE")
+
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_checked(cu.cuDeviceGetAttribute(attribute, self._device)))
