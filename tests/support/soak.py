@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import tempfile
 import time
 from collections import Counter
@@ -95,6 +96,7 @@ async def visit(port, seed):
     finally:
         writer.transport.abort()
     status = int(answer.split()[1])
+    answer = re.sub(rb"\r\n[0-9a-f]+\r\n", b"", answer)  # a chunk may end anywhere
     assert status in statuses, (seed, answer[-300:])
     if status == 200 and body["stream"]:
         assert any(ending in answer for ending in ENDINGS), (seed, answer[-300:])
