@@ -1,5 +1,6 @@
 #include "attention.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -34,6 +35,9 @@ Attention::Attention(AttentionShape shape, bool eight_bit, Buffer pages, int pag
               fits(shape_.key_norm) && 2 * int(shape_.frequencies.size()) <= shape_.head_dim,
           "an attention block's sizes do not fit together");
   require(shape_.sinks.empty() || int(shape_.sinks.size()) == shape_.heads, "heads lack sinks");
+  shape_.axes.resize(shape_.frequencies.size());
+  require(std::ranges::all_of(shape_.axes, [](int axis) { return axis >= 0 && axis < 3; }),
+          "a rotary pair has no such axis");
   if (shape_.normalises_values) {
     value_norm_ = {std::vector(shape_.head_dim, 1.f), shape_.key_norm.value().epsilon};
   }
@@ -132,8 +136,9 @@ void Attention::append(const Runner& runner, const Span& span, int token, float*
   const int pairs = int(shape_.frequencies.size());
   float cosines[MOST_HEAD_DIM / 2], sines[MOST_HEAD_DIM / 2];
   for (int i = 0; i < pairs; ++i) {
-    cosines[i] = shape_.rope_gain * float(std::cos(position * shape_.frequencies[i]));
-    sines[i] = shape_.rope_gain * float(std::sin(position * shape_.frequencies[i]));
+    const int turns = span.rotary.empty() ? position : span.rotary[3 * token + shape_.axes[i]];
+    cosines[i] = shape_.rope_gain * float(std::cos(turns * shape_.frequencies[i]));
+    sines[i] = shape_.rope_gain * float(std::sin(turns * shape_.frequencies[i]));
   }
   const auto orient = [&](float* head, const std::optional<RMSNorm>& norm) {
     if (norm) runner.normalise(*norm, head, head);

@@ -25,6 +25,7 @@ struct AttentionShape {
   bool normalises_values = false;
   std::vector<float> sinks{};
   bool appends = true;
+  std::vector<int> axes{};  // which of a token's three positions turns each pair; empty for one
 };
 
 class Attention {

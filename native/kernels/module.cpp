@@ -159,9 +159,11 @@ void bind_mixers(nb::module_& module) {
   nb::class_<Spans>(module, "Spans")
       .def(nb::init<>())
       .def("add", [](Spans& self, int start, int length, std::vector<int> pages, int state,
-                     std::vector<int> trail) {
+                     std::vector<int> trail, std::vector<int> rotary) {
         require(start >= 0 && length > 0, "a span is empty");
-        self.all.push_back({start, length, std::move(pages), state, std::move(trail), self.rows});
+        require(rotary.empty() || rotary.size() == 3 * size_t(length), "a span lacks positions");
+        self.all.push_back({start, length, std::move(pages), state, std::move(trail), self.rows,
+                            std::move(rotary)});
         self.rows += length;
       });
 
@@ -169,12 +171,12 @@ void bind_mixers(nb::module_& module) {
       [](Attention* self, int heads, int kv_heads, int head_dim, float score_scale,
          std::vector<double> frequencies, bool interleaved, std::optional<RMSNorm> query_norm,
          std::optional<RMSNorm> key_norm, bool gated, int window, int ring_pages, float rope_gain,
-         bool normalises_values, std::vector<float> sinks, bool appends, bool eight_bit,
-         Memory pages, int page_count) {
-        new (self) Attention(
-            {heads, kv_heads, head_dim, score_scale, frequencies, interleaved, query_norm, key_norm,
-             gated, window, ring_pages, rope_gain, normalises_values, sinks, appends},
-            eight_bit, buffer(pages), page_count);
+         bool normalises_values, std::vector<float> sinks, bool appends, std::vector<int> axes,
+         bool eight_bit, Memory pages, int page_count) {
+        new (self) Attention({heads, kv_heads, head_dim, score_scale, frequencies, interleaved,
+                              query_norm, key_norm, gated, window, ring_pages, rope_gain,
+                              normalises_values, sinks, appends, std::move(axes)},
+                             eight_bit, buffer(pages), page_count);
       };
   const auto attend = [](Attention& self, Runner& runner, const Spans& spans,
                          const Outputs& projected, const Outputs& out) {
@@ -189,7 +191,7 @@ void bind_mixers(nb::module_& module) {
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "score_scale"_a,
            "frequencies"_a, "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none(), "gated"_a,
            "window"_a, "ring_pages"_a, "rope_gain"_a, "normalises_values"_a, "sinks"_a, "appends"_a,
-           "eight_bit"_a, "pages"_a, "page_count"_a)
+           "axes"_a, "eight_bit"_a, "pages"_a, "page_count"_a)
       .def("run", attend, WithoutGil())
       .def("run_sparse", attend_blocks, WithoutGil());
 

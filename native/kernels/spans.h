@@ -12,6 +12,7 @@ struct Span {
   int state;
   std::vector<int> trail;
   int first_row;
+  std::vector<int> rotary;  // three positions for each token; empty where all are its index
 };
 
 struct Spans {

@@ -15,6 +15,7 @@ from headrace.engine import Engine, load
 from headrace.errors import ModelError, RequestError
 from headrace.frontend.batch import complete_all
 from headrace.frontend.history import Messages
+from headrace.frontend.images import ImageReader
 from headrace.frontend.job import Job
 from headrace.frontend.options import ChatOptions, Options, chat_job, text_job
 from headrace.frontend.pooling import Pooler, PoolingJob
@@ -59,6 +60,7 @@ class LLM:
         prompt_cache_size: int | str = PROMPT_CACHE_SIZE,
         chat_template: str | os.PathLike[str] | None = None,
         lora: str | os.PathLike[str] | None = None,
+        image_tokens: int | None = None,
         quiet: bool = False,
     ) -> None:
         engine_args = EngineArgs(
@@ -74,6 +76,7 @@ class LLM:
             cpu_share=cpu_share,
             speculate=speculate,
             lora=os.path.abspath(lora) if isinstance(lora, os.PathLike) else lora,
+            image_tokens=image_tokens,
             prompt_cache=None if prompt_cache is None else Path(prompt_cache),
             prompt_cache_size=parse_size(prompt_cache_size),
         )
@@ -82,7 +85,8 @@ class LLM:
         self._text.stop_ids  # noqa: B018 - builds the tokenizer, so that the plan counts it
         self._quiet = quiet
         self._engine = self._load(checkpoint, engine_args)
-        self._processor = Processor(self._text, self._engine.context)
+        images = ImageReader.of(self._engine.model, self._engine.plan, self._text, opens_files=True)
+        self._processor = Processor(self._text, self._engine.context, images=images)
         self._pooler = Pooler(self._engine.model, self._processor)
         self._close = weakref.finalize(self, self._engine.close)
 

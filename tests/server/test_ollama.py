@@ -127,7 +127,7 @@ def test_only_the_newest_question_is_refused_for_an_image(server, client):
     with pytest.raises(ollama.ResponseError, match="image"):
         client.chat("any", [shown])
     client.chat("any", [shown, {"role": "assistant", "content": "Nice"}, *HELLO])
-    assert "Look\n[An image" in server.prompt
+    assert "reads only text.]\nLook" in server.prompt
 
 
 def test_a_long_chat_loses_its_oldest_turns_unless_told_not_to(server):

@@ -19,7 +19,7 @@ from support.tiny_models import TinyModel, load_model, quick_model
 @contextmanager
 def gpu_runner(
     model, device, *, slots=1.0, ram="all", host_layers=0, cpu_share=0.0, context=192, chunk=80,
-    sequences=3, kv_type="f16", mtp=False, streams=False, **options,
+    sequences=3, kv_type="f16", mtp=False, streams=False, encoder=None, **options,
 ):  # fmt: skip
     """`slots` goes from 0, one token's experts, to 1, all resident. `ram` is "all" or "least"."""
     pages = sequences * -(-context // PAGE_TOKENS)
@@ -56,6 +56,7 @@ def gpu_runner(
             streams=streams,
             mtp=mtp,
             tiers=[gpu],
+            encoder=encoder,
         )
         gpu.prepare()
         yield runner

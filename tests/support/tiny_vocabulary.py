@@ -6,6 +6,7 @@ SPECIAL = {
     257: "<|endoftext|>", 258: "<|im_start|>", 259: "<|im_end|>", 260: "<think>", 261: "</think>",
     262: "<tool_call>", 263: "</tool_call>",
 }  # fmt: skip
+IMAGE_TOKENS = {264: "<|vision_start|>", 265: "<|image_pad|>", 266: "<|vision_end|>"}
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

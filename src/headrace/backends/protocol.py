@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from headrace.arrays import Bytes, Floats
+from headrace.arrays import Bytes, Floats, Ints
 from headrace.backends.sampling import SamplingMetadata, StepSampler
 from headrace.layers.caches import CacheSpec
 from headrace.layers.ops import Embedding
 from headrace.layers.trace import Trace
 from headrace.layers.values import Value
+from headrace.vision.images import PlacedImage, rotary_positions
 
 # The rows of a trace's lookups, and of its input unless the backend has them already.
 Inputs = Mapping[Value, Floats]
@@ -25,6 +26,8 @@ class Span:
     In a step with a `trail`, the recurrent state after token i goes to slot `trail[i]` instead, so
     that the engine can go back to any of them. In a prompt, each (position, slot) of `snapshots`
     gets a copy of the sequence's slot as it is before that position.
+
+    `images` are all of the sequence's. They change rotary positions, and nothing else.
     """
 
     start: int
@@ -33,10 +36,16 @@ class Span:
     state: int
     trail: Sequence[int] = ()
     snapshots: Sequence[tuple[int, int]] = ()
+    images: Sequence[PlacedImage] = ()
 
     @property
     def end(self) -> int:
         return self.start + self.length
+
+    @property
+    def rotary(self) -> Ints:
+        """[token, axis]."""
+        return rotary_positions(self.images, self.start, self.end)
 
 
 class Lap(NamedTuple):

@@ -88,6 +88,12 @@ def _args(
         str | None,
         _option("A LoRA adapter: a PEFT folder, its hub id, or a GGUF file.", metavar="PATH"),
     ] = None,
+    image_tokens: Annotated[
+        int | None,
+        _option(
+            "Most tokens for an image; 0 refuses images. Default: 1024 if RAM is spare.", min=0
+        ),
+    ] = None,
 ) -> EngineArgs:
     if trace:
         require_new(trace, "--trace")
@@ -105,6 +111,7 @@ def _args(
         graph_dedup=graph_dedup,
         trace=trace,
         lora=lora,
+        image_tokens=image_tokens,
         prompt_cache=prompt_cache,
         prompt_cache_size=parse_size(prompt_cache_size),
     )

@@ -1,6 +1,7 @@
 """`headrace run`: answer one prompt, or chat."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -12,11 +13,13 @@ from headrace.cli.reply import ReplyPrinter
 from headrace.engine import load
 from headrace.errors import InferenceError, PromptTooLongError, RequestError
 from headrace.frontend.history import Messages
+from headrace.frontend.images import ImageReader
 from headrace.frontend.job import Job
 from headrace.frontend.options import ChatOptions, Options, chat_job, text_job
 from headrace.frontend.processor import Processor
 from headrace.models import build_model
-from headrace.planner import EngineArgs
+from headrace.planner import EngineArgs, make_plan, probe_machine
+from headrace.planner.engine_args import IMAGE_TOKENS
 from headrace.planner.preflight import open_to_run
 from headrace.planner.search import DEFAULT_CONTEXT
 from headrace.text import load_text
@@ -40,6 +43,9 @@ def command(
     file: Annotated[
         list[Path] | None,
         typer.Option(help="Put this file's text before PROMPT; repeatable. - is standard input."),
+    ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="Show the model this image first; repeatable.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
@@ -104,10 +110,16 @@ def command(
     )
     if sys.stdout is None:
         raise RequestError("Standard output is closed, so the reply has nowhere to go.")
-    if raw and (system is not None or thinking is not None or chat_template):
-        raise RequestError("--system, --thinking and --chat-template have no meaning with --raw.")
+    if raw and (system is not None or thinking is not None or chat_template or image):
+        raise RequestError(
+            "--system, --thinking, --chat-template and --image have no meaning with --raw."
+        )
     printer = ReplyPrinter(as_json, quiet)
     question = read_question(prompt, file or [], raw, printer.note)
+    if image and question is None:
+        raise RequestError("--image needs a PROMPT to go with it.")
+    if engine_args.image_tokens is None:
+        engine_args = replace(engine_args, image_tokens=IMAGE_TOKENS if image else 0)
 
     checkpoint = open_to_run(model, engine_args)
     text = load_text(checkpoint, chat_template)
@@ -127,9 +139,15 @@ def command(
     # Whatever can be refused is refused before the weights load.
     if engine_args.ram:
         text.grammar_bytes = min(text.grammar_bytes, engine_args.ram // 16)
+    content: object = question or "?"
+    if image:
+        traced = build_model(checkpoint)
+        plan = make_plan(traced, probe_machine(engine_args), engine_args)
+        reader = ImageReader.of(traced, plan, text, opens_files=True)
+        content = [*map(reader.read, image), {"type": "text", "text": question}]
     roomiest = Processor(text, engine_args.context or DEFAULT_CONTEXT)
     try:
-        (first,) = roomiest.choices(job_for([{"role": "user", "content": question or "?"}]))
+        (first,) = roomiest.choices(job_for([{"role": "user", "content": content}]))
     except PromptTooLongError as error:
         context = min(error.limit, build_model(checkpoint).trained_context)
         raise PromptTooLongError(error.tokens, context) from None

@@ -245,12 +245,14 @@ class EngineCore:
         # On a CPU a step can be long, and the job gets as long. A GPU's step also waits for the
         # chunks queued before it, so its duration says nothing.
         on_cpu = self._runner.gpu is None and len(self.scheduler.running) > 1
+        # Its steps need not wait for the tower at all, which has threads of its own.
+        on_gpu = self._runner.gpu is not None and len(self.scheduler.running) > 1
         began = perf_counter()
         deadline = began + max(self._job_turn_seconds, self._step_seconds if on_cpu else 0)
         try:
             self.queues.deliver()
             while (unfinished := job.advance()) and not self.queues.news:
-                if perf_counter() >= deadline:
+                if perf_counter() >= deadline or (on_gpu and job.awaits_tower):
                     break
         except Exception as error:
             self._fail([job.generation], error)

@@ -218,6 +218,8 @@ class Engine:
         prompt = self._token_ids(request.prompt, "The prompt")
         if not prompt:
             raise RequestError("The prompt is empty; give at least one token.")
+        if request.images and not (self.runner.encoder and request.images[-1].end < len(prompt)):
+            raise RequestError("Images need a model that reads them, and a token after the last.")
         self._token_ids(request.forced, "The forced reply")
         self._token_ids(request.sampling.logit_bias, "logit_bias")
         if request.min_tokens:

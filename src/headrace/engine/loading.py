@@ -17,9 +17,10 @@ from headrace.engine.requests import require_context
 from headrace.engine.speculative.mtp import MtpDrafter
 from headrace.engine.speculative.speculator import Speculator
 from headrace.experts.store import ExpertStore
-from headrace.models import build_model
+from headrace.models import Model, build_model
 from headrace.planner import EngineArgs, Plan, make_plan, probe_machine
 from headrace.planner.needs import most_drafts_of
+from headrace.vision.encoder import ImageEncoder
 
 Report = Callable[[str], None]
 
@@ -64,6 +65,10 @@ def load(
             )
             opened.callback(gpu.close)
             tiers.append(gpu)
+        encoder = None
+        if model.tower and plan.image_tokens:
+            encoder = opened.enter_context(closing(ImageEncoder(model.tower, plan.threads)))
+            model.tower.checkpoint.require_same_files()
         runner = ModelRunner(
             model,
             plan.capacity,
@@ -73,6 +78,7 @@ def load(
             streams=plan.streams,
             mtp=plan.drafts_with_mtp,
             tiers=tiers,
+            encoder=encoder,
         )
         if gpu:
             gpu.prepare()
@@ -84,7 +90,8 @@ def load(
         checkpoint.require_same_files()
         disk = None
         if folder:
-            disk = DiskCache(folder, _identity(checkpoint, plan), runner.pages, runner.states)
+            identity = _identity(checkpoint, model, plan)
+            disk = DiskCache(folder, identity, runner.pages, runner.states)
             opened.callback(disk.close)
         return Engine(
             runner,
@@ -96,14 +103,16 @@ def load(
         )
 
 
-def _identity(checkpoint: Checkpoint, plan: Plan) -> str:
+def _identity(checkpoint: Checkpoint, model: Model, plan: Plan) -> str:
     """All that decides what a prompt leaves in the caches. Hashing the weights would take minutes,
     so files count as others once they have been written to, replaced or copied."""
-    statuses = (path.stat() for path in checkpoint.files)
+    paths = *checkpoint.files, *(model.tower.checkpoint.files if model.tower else ())
+    statuses = (path.stat() for path in paths)
     files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
     devices = plan.host_layers, plan.gpu_layers, plan.streams, plan.cpu_share == 0
     settings = plan.capacity.kv_type, plan.drafts_with_mtp, *devices
-    return repr((version("headrace"), files, checkpoint.config, settings))
+    colours = model.tower and (model.tower.mean, model.tower.deviation)
+    return repr((version("headrace"), files, checkpoint.config, settings, colours))
 
 
 def _open_host(

@@ -18,6 +18,7 @@ from headrace.layers.ops import Embedding
 from headrace.layers.trace import Stage, Trace
 from headrace.layers.values import Value
 from headrace.models import Model
+from headrace.vision.encoder import ImageEncoder
 
 # A shorter pass is over on the CPU before the layers have crossed the link.
 LEAST_STREAMED_TOKENS = 32
@@ -47,11 +48,13 @@ class ModelRunner:
         streams: bool = False,
         mtp: bool = False,
         tiers: Iterable[Tiers] = (),
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.model = model
         self.capacity = capacity
         self.host = host
         self.gpu = gpu
+        self.encoder = encoder
         placed = zip((host, gpu), model.stages(host_layers if gpu else None, mtp=mtp), strict=True)
         self.stages = [(backend, stage) for backend, stage in placed if backend and stage.layers]
         self._streams = streams

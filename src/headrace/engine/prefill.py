@@ -3,10 +3,12 @@ chunks, so that each layer's experts are fetched once a pass rather than once a 
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
+from headrace.arrays import Floats
 from headrace.backends.protocol import Prefill, Span
 from headrace.backends.sampling import logprobs_of
 from headrace.engine.model_runner import ModelRunner
@@ -15,6 +17,7 @@ from headrace.engine.requests import PromptScores
 from headrace.engine.sampling.sampler import not_finite_error
 from headrace.engine.speculative.mtp import MtpDrafter
 from headrace.layers.trace import Stage, Trace
+from headrace.vision.images import Image
 
 # Logits of a prompt are taken about this many at a time, to keep them out of the memory plan.
 _LOGITS_AT_ONCE = 2**21
@@ -44,6 +47,8 @@ class PrefillJob:
         self._report = report
         self._tokens = len(generation.tokens) - 1 - generation.computed
         self.tokens_done = 0.0  # a token counts by the share of the layers it has passed
+        self.awaits_tower = False
+        self._encoded: dict[Image, Floats] = {}  # the latest, which may reach into the next chunk
         self._chunks = self._run()
 
     @property
@@ -91,16 +96,32 @@ class PrefillJob:
                 # Read only now, so that it overlaps the GPU's work on the chunk before.
                 text = self.generation.tokens
                 inputs = runner.lookups(layer, text[chunk.start : chunk.end], [chunk], [text])
+                if chunk.images and layer.input is None:
+                    yield from self._insert_images(chunk, inputs[layer.lookups[0]])
                 if before and layer.input and layer is layers[0]:
                     inputs[layer.input] = before.read(chunk)
                 prefill.run(layer, chunk, inputs)
                 self.tokens_done += chunk.length / len(runner.model.layers)
                 yield
 
+    def _insert_images(self, chunk: Span, embeddings: Floats) -> Iterator[None]:
+        """The tower runs only now, so an image in the prefix cache costs nothing."""
+        assert self._runner.encoder
+        for first, image in chunk.images:
+            start, end = max(first, chunk.start), min(first + image.tokens, chunk.end)
+            if start >= end:
+                continue
+            if image not in self._encoded:
+                self._encoded, self.awaits_tower = {}, True
+                self._encoded[image] = yield from self._runner.encoder.encode(image)
+                self.awaits_tower = False
+            own = slice(start - first, end - first)
+            embeddings[start - chunk.start : end - chunk.start] = self._encoded[image][own]
+
     def _span(self, start: int, end: int) -> Span:
         generation = self.generation
         snapshots = [(at, slot) for at, slot in generation.snapshots.items() if start < at <= end]
-        return Span(start, end - start, generation.pages, generation.state, snapshots=snapshots)
+        return replace(generation.span(start, end - start), snapshots=snapshots)
 
     def _score(self, prefill: Prefill, head: Trace, chunk: Span) -> Iterator[None]:
         generation, request = self.generation, self.generation.request

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from headrace.arrays import Floats
+from headrace.backends.protocol import Span
 from headrace.engine.cache.radix import Node, Tokens
 from headrace.engine.cache.scores import Table
 from headrace.engine.cache.snapshots import Snapshot
@@ -75,10 +76,17 @@ class RequestState:
         wanted = self.request.prompt_logprobs is not None or self.request.keep_prompt_logits
         return wanted and self.scored < self.prompt_tokens - 1
 
+    def span(self, start: int, length: int) -> Span:
+        return Span(start, length, self.pages, self.state, images=self.request.images)
+
     def cache_key(self, start: int, end: int) -> Tokens:
         """What the prefix cache files these tokens under. The salt goes into the very first, so
-        sequences with different salts have no prefix in common."""
+        sequences with different salts have no prefix in common. An image's content goes into its
+        first token likewise."""
         key = self.tokens[start:end]
+        for first, image in self.request.images:
+            if start <= first < end:
+                key[first - start] += image.digest << 32
         if key and start == 0 and (salt := self.request.cache_salt):
             digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
             key[0] += int.from_bytes(digest) << 32

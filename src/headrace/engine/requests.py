@@ -18,6 +18,7 @@ from headrace.arrays import Floats
 from headrace.backends.sampling import Logprobs as Logprobs
 from headrace.errors import ContextLengthError, HeadraceError, RequestError
 from headrace.experts.counters import TierCounters
+from headrace.vision.images import PlacedImage
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -119,6 +120,7 @@ class Request:
     snapshots: Sequence[int] = ()  # prefix lengths at which later prompts may diverge
     reuse: bool = True  # read and fill the prefix cache
     cache_salt: str = ""  # only requests with the same salt share prefixes
+    images: Sequence[PlacedImage] = ()  # in order, and all before the prompt's last token
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,8 +51,12 @@ class Scheduler:
         while generation := self._candidate():
             prefix = self.memory.find(generation)
             behind = len(generation.tokens) - prefix.length
+            unseen = any(image.end > prefix.length for image in generation.request.images)
             needs_job = behind > 1 and (
-                generation.owes_scores or generation.in_step or behind > self._longest_ride()
+                unseen  # only a job reads images
+                or generation.owes_scores
+                or generation.in_step
+                or behind > self._longest_ride()
             )
             # A spare page for each running sequence keeps a newcomer from being preempted at once.
             fits = self.memory.fits(generation, prefix, spare_pages=len(self.running))
@@ -116,7 +120,7 @@ class Scheduler:
                 cuts = (end - start for end in generation.snapshots if end > start)
                 length = min(length, 1 + spare_rows, *cuts)
                 spare_rows -= length - 1
-            spans.append(Span(start, length, generation.pages, generation.state))
+            spans.append(generation.span(start, length))
         return ready, spans
 
     def room_for_drafts(

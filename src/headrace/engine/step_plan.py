@@ -54,7 +54,7 @@ class NextStep:
         step = cls(plan, {NOT_FINITE}, {})
         for row, generation in enumerate(generations):
             index, request = generation.generated_tokens, generation.request
-            plan.spans.append(Span(len(generation.tokens), 1, generation.pages, generation.state))
+            plan.spans.append(generation.span(len(generation.tokens), 1))
             plan.draws.append(generation.sampler.draw(index + 1))
             step.endings.update(request.stop_ids)
             if index < len(request.forced):

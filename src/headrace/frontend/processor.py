@@ -12,10 +12,12 @@ from headrace.errors import PromptTooLongError, RequestError
 from headrace.frontend import history
 from headrace.frontend.choice import Choice, Echo
 from headrace.frontend.events import Usage
+from headrace.frontend.images import ImageReader
 from headrace.frontend.job import NO_LIMIT, Chat, Job
 from headrace.frontend.sampling import sampling_for
 from headrace.frontend.words import Words
 from headrace.text import ChatPrompt, ReplyOptions, TextKit
+from headrace.vision.images import Image
 
 MAX_CHOICES = 128  # `n`, times the number of prompts
 MAX_TOOLS = 2048
@@ -37,6 +39,7 @@ class Processor:
         greedy: bool = True,
         defaults: Mapping[str, Any] | None = None,
         thinking: bool | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         """`defaults`, which are sampling settings and `max_tokens`, and `thinking` take the place
         of the model's own. `greedy` is for when nothing asks for sampling."""
@@ -44,6 +47,7 @@ class Processor:
         self.text = text
         self.context = context
         self.thinking = thinking
+        self.images = images or ImageReader()
         self.most_characters = max(_ALWAYS_COUNTED, _MOST_CHARACTERS_PER_TOKEN * context)
         self._greedy = greedy
         self._words = Words(text)
@@ -116,6 +120,7 @@ class Processor:
         return self._choices(job, ChatPrompt(token_ids), options, echo=echo)
 
     def _chat_choices(self, job: Job, chat: Chat) -> Iterator[Choice]:
+        chat = replace(chat, messages=self.images.read_all(chat.messages))
         prompt, dropped = self._fit(job, chat) if chat.truncates else (self.chat_prompt(chat), 0)
         room = min(self.context - len(prompt.token_ids), job.max_tokens or self.context)
         # A budget slows the engine, so leave out one that could not leave room for an answer.
@@ -168,6 +173,7 @@ class Processor:
                 snapshots=prompt.snapshots,
                 reuse=job.use_cache,
                 cache_salt=job.cache_salt,
+                images=prompt.images,
             )
             usage = Usage() if index else Usage(len(prompt.token_ids), dropped_messages=dropped)
             yield Choice(request, reply.parser(), usage, echo)
@@ -193,8 +199,10 @@ class Processor:
         return self.chat_prompt(shortened(count)), count
 
     def _tokens_of(self, message: Mapping[str, Any]) -> int:
+        parts = content if isinstance(content := message.get("content"), list) else ()
+        others = _MARKUP_TOKENS + sum(part.tokens for part in parts if isinstance(part, Image))
         try:
-            return len(self.encode(" ".join(_strings(message.values())))) + _MARKUP_TOKENS
+            return len(self.encode(" ".join(_strings(message.values())))) + others
         except PromptTooLongError:
             return self.context
 

@@ -184,11 +184,20 @@ class RoPE:
 
     Pair i is dimensions (2i, 2i + 1) when interleaved, else (i, i + len(frequencies)).
     `gain` multiplies the cosines and sines.
+
+    In an image a token has three positions, and pair i turns by that of axis i mod 3. `sections`
+    says how many pairs at most take the second and the third; the others take the first.
     """
 
     frequencies: tuple[float, ...]
     interleaved: bool = False
     gain: float = 1.0
+    sections: tuple[int, int] = (0, 0)
+
+    @property
+    def axes(self) -> list[int]:
+        counts = 0, *self.sections
+        return [i % 3 if i // 3 < counts[i % 3] else 0 for i in range(len(self.frequencies))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,6 +31,7 @@ class Decoder(ABC):
     norms_add_one: ClassVar[bool] = False  # as trained; llama.cpp's converter adds it to them
 
     def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
+        self.checkpoint = checkpoint
         self.architecture = architecture
         self.is_gguf = checkpoint.is_gguf
         self.config = ModelConfig.of(checkpoint, architecture, self.defaults)

@@ -10,6 +10,7 @@ from headrace.checkpoint.tensor import Tensor
 from headrace.layers.ops import Embedding
 from headrace.layers.trace import Stage, Trace
 from headrace.layers.values import Value
+from headrace.vision.tower import Tower
 
 
 class MTP(NamedTuple):
@@ -30,6 +31,8 @@ class Model:
     is_gguf: bool = True
     mtp: MTP | None = None
     mtp_problem: str = "This model has no MTP block."
+    tower: Tower | None = None
+    tower_problem: str = "This model reads only text."
     pooling: Pooling | None = None
     classifier: Tensor | None = None  # a reranker's few rows, which the host applies
     notes: tuple[str, ...] = ()  # for the user

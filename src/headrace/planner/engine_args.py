@@ -12,6 +12,7 @@ Device = Literal["auto", "cpu", "cuda"]
 Speculation = Literal["off", "auto", "lookup", "mtp"]
 
 PROMPT_CACHE_SIZE = 10 * GIB
+IMAGE_TOKENS, MOST_IMAGE_TOKENS = 1024, 16384
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class EngineArgs:
     graph_dedup: GraphDedup = "off"
     trace: Path | None = None  # where to record the routing
     lora: str | None = None  # an adapter's path or hub id
+    image_tokens: int | None = None  # the most that an image becomes; 0 refuses images
     spare_states: int | None = None  # slots for snapshots; fewer when memory is short
     prompt_cache: Path | None = None  # a folder in which prompts outlive the process
     prompt_cache_size: int = PROMPT_CACHE_SIZE
@@ -60,6 +62,13 @@ class EngineArgs:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= 1):
                 raise RequestError(f"{name} must be a whole number from 1 up, not {value!r}")
+        tokens = self.image_tokens
+        if tokens is not None and not (
+            isinstance(tokens, int) and 0 <= tokens <= MOST_IMAGE_TOKENS
+        ):
+            raise RequestError(
+                f"image_tokens must be from 0 to {MOST_IMAGE_TOKENS}, not {tokens!r}"
+            )
         if self.cpu_share is not None and not 0 <= self.cpu_share <= 1:
             raise RequestError(f"cpu_share must be between 0 and 1, not {self.cpu_share}")
         if self.device == "cpu" and self.vram is not None:

@@ -60,6 +60,7 @@ class Plan:
     cpu_share: float | None  # of the GPU's misses; None leaves it to calibration
     ram: Account
     vram: Account | None
+    image_tokens: int = 0  # the most that an image becomes; 0 if images have no memory
 
     @property
     def device(self) -> Literal["cpu", "cuda"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from headrace.backends.cpu import loaded as cpu
 from headrace.errors import BudgetError, DeviceError, ModelError
@@ -15,6 +16,7 @@ from headrace.planner.budgets import (
     vram_budget,
 )
 from headrace.planner.engine_args import EngineArgs
+from headrace.planner.images import plan_with_images
 from headrace.planner.machine import Machine
 from headrace.planner.needs import RESIDENT_SLACK, Needs, Sizes, least_bytes
 from headrace.planner.plan import Account, Plan
@@ -33,6 +35,10 @@ class DoesNotFit(BudgetError):
 
 def make_plan(model: Model, machine: Machine, engine_args: EngineArgs) -> Plan:
     """Reads no file and allocates nothing."""
+    return plan_with_images(partial(_plan_for_text, model, machine), model, machine, engine_args)
+
+
+def _plan_for_text(model: Model, machine: Machine, engine_args: EngineArgs) -> Plan:
     threads = engine_args.threads or machine.processors.useful_threads
     needs = Needs(model, engine_args, threads, machine.resident)
     ram, gpu = ram_budget(machine, engine_args.ram), machine.gpu

@@ -53,6 +53,7 @@ class ModelCard:
     template: str | None
     generates: bool
     embeds: bool
+    sees: bool
     thinks: bool  # can
     thinking: bool | None  # does, for a request that does not say; None leaves it to the template
     infills: bool
@@ -78,6 +79,7 @@ class ModelCard:
             template=text.template,
             generates=model.generates,
             embeds=bool(model.pooling and model.pooling.task == "embed"),
+            sees=not processor.images.problem,
             thinks=thinks,
             thinking=processor.thinking,
             infills=fim_markers(text.tokenizer) is not None,

@@ -87,6 +87,8 @@ class Exchange:
         weight = weigh(body, room.nbytes)
         rendered = min(weight.text, 4 * most_characters)  # a longer text is refused
         later = _TEXT_COPIES * rendered + token_bytes * min(len(body), self.service.most_tokens)
+        if not self.service.processor.images.problem:  # one's base64, and the files of all
+            later = max(later, 2 * weight.text)
         self.kept_bytes = weight.structure // 4 + min(weight.text, most_characters)
         with room.taken(weight.structure + weight.text + max(weight.document, later)):
             try:
@@ -233,7 +235,8 @@ def _queued_bytes(choices: Sequence[Choice]) -> int:
         total += choice.usage.prompt_tokens * (_TOKEN_BYTES + scores)
         total += _CHOICE_BYTES + _CHOICE_TOKEN_BYTES * len(request.prompt)
         total += _CONSTRAINT_BYTES if request.constraint else 0
-    return total
+    images = {placed.image for choice in choices for placed in choice.request.images}
+    return total + sum(len(image.data) for image in images)
 
 
 async def _log_progress(run: Run) -> None:

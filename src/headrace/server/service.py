@@ -8,8 +8,11 @@ from functools import cached_property
 
 from headrace.engine import Engine
 from headrace.frontend.choice import Choice
+from headrace.frontend.images import ImageReader
 from headrace.frontend.pooling import Pooler
 from headrace.frontend.processor import Processor
+from headrace.models import Model
+from headrace.planner import Plan
 from headrace.platform.processors import usable_processors
 from headrace.server.allowance import Allowance
 from headrace.server.card import ModelCard, Weights
@@ -26,9 +29,14 @@ PREPARING_THREADS = 2  # so that one slow grammar holds up nobody else
 _REMEMBERED_NOTES = 256
 
 
-def processor_for(text: TextKit, context: int, settings: Settings) -> Processor:
+def processor_for(
+    text: TextKit, context: int, settings: Settings, model: Model, plan: Plan | None
+) -> Processor:
     defaults, thinking = settings.sampling, settings.thinking
-    return Processor(text, context, greedy=False, defaults=defaults, thinking=thinking)
+    images = ImageReader.of(model, plan, text)
+    return Processor(
+        text, context, greedy=False, defaults=defaults, thinking=thinking, images=images
+    )
 
 
 class Service:
@@ -44,7 +52,7 @@ class Service:
         self.text = text
         self.name = name
         self.settings = settings
-        self.processor = processor_for(text, engine.context, settings)
+        self.processor = processor_for(text, engine.context, settings, engine.model, engine.plan)
         self.card = ModelCard.of(
             name, weights or Weights(), engine.model, engine.plan, self.processor
         )

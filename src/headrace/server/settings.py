@@ -7,6 +7,7 @@ from typing import Any
 from headrace.sizes import MIB
 
 MAX_BODY_BYTES = 32 * MIB
+MAX_IMAGES = 256
 MAX_JSON_DEPTH = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024

@@ -4,6 +4,8 @@ import json
 import threading
 from typing import Any
 
+from headrace.frontend.images import as_part
+
 _ENTRY_BYTES = 256
 
 
@@ -17,7 +19,7 @@ class Store:
 
     def put(self, caller: str, name: str, value: Any) -> bool:
         """False if it is too large to keep."""
-        data = json.dumps(value, ensure_ascii=False).encode(errors="replace")
+        data = json.dumps(value, ensure_ascii=False, default=as_part).encode(errors="replace")
         if (size := len(data) + _ENTRY_BYTES) > self._nbytes:
             return False
         with self._lock:

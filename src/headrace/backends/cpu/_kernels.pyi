@@ -118,7 +118,14 @@ class Runner:
 
 class Spans:
     def add(
-        self, start: int, length: int, pages: Sequence[int], state: int, trail: Sequence[int], /
+        self,
+        start: int,
+        length: int,
+        pages: Sequence[int],
+        state: int,
+        trail: Sequence[int],
+        rotary: Sequence[int],
+        /,
     ) -> None: ...
 
 class Attention:
@@ -139,6 +146,7 @@ class Attention:
         normalises_values: bool,
         sinks: Sequence[float],
         appends: bool,
+        axes: Sequence[int],
         eight_bit: bool,
         pages: Bytes,
         page_count: int,

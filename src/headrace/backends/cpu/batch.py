@@ -57,5 +57,6 @@ class Batch:
 def native_spans(spans: Sequence[Span]) -> _kernels.Spans:
     native = _kernels.Spans()
     for span in spans:
-        native.add(span.start, span.length, span.pages, span.state, span.trail)
+        rotary = span.rotary.ravel().tolist() if span.images else ()
+        native.add(span.start, span.length, span.pages, span.state, span.trail, rotary)
     return native

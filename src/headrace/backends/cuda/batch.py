@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from headrace.arrays import Ints
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.lowering import Buffer
 from headrace.backends.protocol import Span
@@ -12,8 +13,15 @@ from headrace.backends.protocol import Span
 if TYPE_CHECKING:
     from headrace.backends.cuda.offload.expert_slots import ExpertSlots
 
-# `Row` in runtime/common.cuh. Its padding lets Triton, which wants aligned pointers, start at any.
+# `Row` in runtime/common.cuh. Triton wants aligned pointers, and can start at any. The last
+# fields stay zero unless `set_rotary` fills them.
 ROW = struct.Struct("6i8x")
+
+
+def set_rotary(rows: Ints, span: Span) -> None:
+    """`rows` are the span's, as words."""
+    first, second, third = span.rotary.T
+    rows[:, 6], rows[:, 7] = rows[:, 0] - first, (second - first) | (third - first) << 16
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.backends.cuda.batch import ROW, Chunk, DeviceBatch
+from headrace.backends.cuda.batch import ROW, Chunk, DeviceBatch, set_rotary
 from headrace.backends.cuda.loaded import padded
 from headrace.backends.cuda.runtime.kernel import ceil_div
 from headrace.backends.placement import PAGE_TOKENS
@@ -42,6 +42,8 @@ class CudaPrefill:
         rows = np.zeros((span.length, ROW.size // 4), np.int32)
         rows[:, 0], rows[:, 3:6] = np.arange(span.start, span.end), span.state
         rows[0, 4] = span.state if span.start else -1
+        if span.images:
+            set_rotary(rows, span)
         self._device.upload(self._rows, rows)
         self._device.upload(self._clock_address, np.array([self._clock], np.int32))
         pages = span.pages[: ceil_div(span.end, PAGE_TOKENS)]

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from headrace.backends.cuda.batch import ROW
+from headrace.backends.cuda.batch import ROW, set_rotary
 from headrace.backends.cuda.lowering import Launch
 from headrace.backends.cuda.ops.sampling.launch import DRAW
 from headrace.backends.cuda.runtime.arena import Ledger
@@ -73,6 +73,9 @@ class StepBuffers:
                 length = 0 if i else span.length
                 ROW.pack_into(host, at, span.start + i, first_page, length, state, state_in, out)
                 at += ROW.size
+            if span.images:
+                own = self._host[at - span.length * ROW.size : at]
+                set_rotary(own.view(np.int32).reshape(span.length, -1), span)
         for padding in range(at, self._rows_at + rows * ROW.size, ROW.size):
             ROW.pack_into(host, padding, -1, 0, 0, 0, -1, -1)
         for row, draw in enumerate(draws):

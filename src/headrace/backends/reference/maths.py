@@ -54,10 +54,11 @@ def l2_norm(x: Floats) -> Floats:
 
 
 def rotate(heads: Floats, positions: Ints, rope: RoPE) -> Floats:
-    """`heads` is [tokens, heads, head_dim]."""
+    """`heads` is [tokens, heads, head_dim], and `positions` [tokens] or [tokens, axes]."""
     pairs = np.arange(len(rope.frequencies))
     first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
-    angles = np.outer(positions, rope.frequencies)[:, None]
+    by_pair = positions[:, rope.axes] if positions.ndim > 1 else positions[:, None]
+    angles = (by_pair * np.array(rope.frequencies))[:, None]
     turned = heads.copy()
     cosines, sines = rope.gain * np.cos(angles), rope.gain * np.sin(angles)
     turned[..., first] = heads[..., first] * cosines - heads[..., second] * sines

@@ -143,11 +143,11 @@ class ReferenceOps:
         new = np.arange(span.start, span.end, dtype=np.int32)
         cache = KeysAndValues(self.stores[op.cache], op.cache, self._capacity, span)
         if op.appends:
-            cache.write(new, np.stack([maths.rotate(keys, new, op.rope), values]))
+            cache.write(new, np.stack([maths.rotate(keys, span.rotary, op.rope), values]))
         first = max(0, span.start + 1 - op.window) if op.window else 0
         keys, values = cache.read(np.arange(first, span.end, dtype=np.int32))
 
-        queries = maths.rotate(queries, new, op.rope)
+        queries = maths.rotate(queries, span.rotary, op.rope)
         sinks = self.read(op.sinks) if op.sinks else None
         result = maths.causal_attention(
             queries, keys, values, op.score_scale, op.window, sinks, allowed

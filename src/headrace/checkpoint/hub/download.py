@@ -10,7 +10,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,10 +22,12 @@ from rich.console import Console
 from rich.markup import escape
 
 from headrace.checkpoint.gguf_files import shard_names
+from headrace.checkpoint.gguf_header import read_gguf_header
 from headrace.checkpoint.hub.cache import home, partial_path
 from headrace.checkpoint.hub.names import HubName
 from headrace.checkpoint.hub.remote import Repository
 from headrace.checkpoint.hub.selection import MODEL_CARD, choose_gguf, small_files, weight_files
+from headrace.checkpoint.projector import SEEING_ARCHITECTURES, projectors
 from headrace.errors import ModelError
 from headrace.sizes import MIB, format_size
 
@@ -47,16 +49,30 @@ def download(name: HubName, repository: Repository) -> Path:
     weights = shard_names(gguf) if gguf else weight_files(snapshot, repository.files)
     if reason := lack_of_room(repository, weights):
         raise ModelError(reason)
-    wanted = [file for file in weights if not (snapshot / file).exists()]
+    _fetch(name, repository, weights)
+    if name.revision != repository.commit:
+        _point(ref, repository.commit)
+    projector = projectors(repository.files)[:1]
+    if gguf and projector and _sees(snapshot / gguf) and not lack_of_room(repository, projector):
+        _fetch(name, repository, projector)
+    return snapshot / gguf if gguf else snapshot
+
+
+def _sees(path: Path) -> bool:
+    with suppress(ModelError):  # opening the model will say what is wrong
+        architecture = read_gguf_header(path).metadata.get("general.architecture")
+        return str(architecture) in SEEING_ARCHITECTURES
+    return False
+
+
+def _fetch(name: HubName, repository: Repository, files: list[str]) -> None:
+    wanted = [file for file in files if not (_snapshot(repository) / file).exists()]
     if large := [file for file in wanted if repository.files[file].sha256]:
         with _progress(name, repository, large) as advance:
             for file in large:
                 _fetch_resuming(repository, file, advance)
     if rest := [file for file in wanted if file not in large]:
         _fetch_whole(repository, rest)
-    if name.revision != repository.commit:
-        _point(ref, repository.commit)
-    return snapshot / gguf if gguf else snapshot
 
 
 def bytes_to_download(repository: Repository, files: Sequence[str]) -> int:

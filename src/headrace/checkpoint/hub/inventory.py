@@ -17,6 +17,7 @@ from headrace.checkpoint.hub.selection import (
     small_files,
     weight_files,
 )
+from headrace.checkpoint.projector import projectors
 from headrace.errors import ModelError
 
 
@@ -56,6 +57,7 @@ def remove(name: HubName, *, everything: bool = False) -> int:
     models = list(_models(repo))
     doomed = models if everything else _doomed(name, repo, models)
     paths = {path for model in doomed for path in model.weights | model.others}
+    paths -= {path for m in models if m.first_file and m not in doomed for path in m.others}
     kept = {path for model in models if model not in doomed for path in model.weights}
     stored = [file for revision in repo.revisions for file in revision.files]
     unfinished = paths - kept - {file.file_path for file in stored}
@@ -118,7 +120,8 @@ def _models(repo: CachedRepoInfo) -> Iterator[CachedModel]:
                 if file in listed
             }
             weights = frozenset(path for path in places if path.exists())
-            others = frozenset(snapshot / file for file in ([] if quant else small_files(present)))
+            besides = projectors(present) if quant else small_files(present)
+            others = frozenset(snapshot / file for file in besides)
             if weights:
                 for ref in revision.refs or [revision.commit_hash]:
                     name = HubName(repo.repo_id, ref, quant)

@@ -79,10 +79,7 @@ class MtpDrafter:
         return drafts
 
     def _start(self, batch: Sequence[_Rows]) -> Step:
-        spans = [
-            Span(rows.start, len(rows.tokens), rows.generation.pages, rows.generation.state)
-            for rows in batch
-        ]
+        spans = [rows.generation.span(rows.start, len(rows.tokens)) for rows in batch]
         tokens = [token for rows in batch for token in rows.tokens]
         hidden = np.stack([row for rows in batch for row in rows.hidden])
         assert self._step.input

@@ -3,14 +3,17 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from headrace.layers.ops import Concat, Embedding, GatedDeltaNet, MergedLinear, MoE
+from headrace.errors import ModelError
+from headrace.layers.ops import Concat, Embedding, GatedDeltaNet, MergedLinear, MoE, RoPE
 from headrace.layers.values import Value
 from headrace.models.config import Allowed, Key
 from headrace.models.decoder import Decoder
 from headrace.models.families.qwen3 import ROUTER
 from headrace.models.loader import Name, WeightLoader
-from headrace.models.model import MTP
+from headrace.models.model import MTP, Model
 from headrace.models.parts import ATTENTION_NORM, attention, experts, mlp, router
+from headrace.models.rope import rope
+from headrace.models.vision import image_sections, read_tower
 
 MLP_NORM = Name("post_attention_norm|ffn_norm", "post_attention_layernorm")
 QKV, Z = Name("attn_qkv", "in_proj_qkv"), Name("attn_gate", "in_proj_z")
@@ -36,6 +39,20 @@ class Qwen35(Decoder):
     )  # fmt: skip
     norms_add_one = True
     tiles_heads: ClassVar = True  # whether llama.cpp's converter reorders the value heads
+    image_problem: ClassVar[str | None] = None  # why a derived family takes no images
+    sections = 0, 0  # of its RoPE
+
+    def build(self) -> Model:
+        tower, problem = None, self.image_problem
+        if not (problem or self.pooling):
+            try:
+                tower, self.sections = (
+                    read_tower(self.checkpoint, self.hidden),
+                    image_sections(self.config),
+                )
+            except ModelError as error:  # text does not depend on the tower
+                problem = str(error)
+        return replace(super().build(), tower=tower, tower_problem=problem or Model.tower_problem)
 
     def layer(self, w: WeightLoader, h: Value) -> Value:
         h += self.mixer(w, self.norm(w, ATTENTION_NORM)(h))
@@ -47,7 +64,10 @@ class Qwen35(Decoder):
         return self.attention(w, x)
 
     def attention(self, w: WeightLoader, x: Value) -> Value:
-        return attention(self, w, x, head_norms=True, gated=True)
+        def in_sections(model: Decoder, head_dim: int) -> RoPE:
+            return replace(rope(model, head_dim), sections=self.sections)
+
+        return attention(self, w, x, rope=in_sections, head_norms=True, gated=True)
 
     def feed_forward(self, w: WeightLoader, x: Value) -> Value:
         return (self.moe(w) if w.has(ROUTER.dot("weight")) else mlp(self, w))(x)

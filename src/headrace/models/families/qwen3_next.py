@@ -17,6 +17,7 @@ class Qwen3Next(Qwen35):
     model_types = ("qwen3_next",)
     ignored = (*Qwen35.ignored, "decoder_sparse_step")
     tiles_heads = False
+    image_problem = "Qwen3-Next reads only text."
 
     def renormalises(self) -> bool:
         return bool(self.config.get(Key("norm_topk_prob"), True))

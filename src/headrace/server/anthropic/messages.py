@@ -9,7 +9,7 @@ from pydantic import Field
 
 from headrace.frontend.events import Answer, Ended, Event, Usage
 from headrace.frontend.job import Chat, Job, ToolChoice
-from headrace.server.content import MessageContent, newest_question, read_content, read_text
+from headrace.server.content import Images, MessageContent, newest_question, read_content, read_text
 from headrace.server.fields import ChatFields, Effort, Format, Items, Shape, ToolName
 from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.http.replies import Writer, dropped, dumps, named_event, new_id, quote
@@ -72,8 +72,9 @@ def read_chat(body: Body, service: Service) -> Chat:
     system = "\n".join(t for t in map(read_text, blocks) if not t.startswith(_BILLING_HEADER))
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     newest = newest_question([message.role for message in body.messages])
+    images = Images(body, service)
     for index, message in enumerate(body.messages):
-        messages += _turns(message, index == newest, service)
+        messages += _turns(message, images, index == newest, service)
     choice = body.tool_choice
     return body.chat(
         messages if body.messages else [],
@@ -102,16 +103,22 @@ def _tools(offered: list[_Tool], service: Service) -> Iterator[Tool]:
             raise unsupported(f"a tool of type {tool.type[:40]!r}", "give it an input_schema")
 
 
-def _turns(message: _Message, newest: bool, service: Service) -> Iterator[dict[str, Any]]:
+def _turns(
+    message: _Message, images: Images, newest: bool, service: Service
+) -> Iterator[dict[str, Any]]:
     """Tool results come as blocks of a user's message, and become messages of their own."""
     said, thoughts, calls, has_results = [], [], [], False
     for block in [message.content] if isinstance(message.content, str) else message.content:
         match block:
             case {"type": "tool_result", **result}:
                 has_results = True
-                content = read_content(result.get("content"))
+                content = read_content(result.get("content"), images)
                 if result.get("is_error"):
-                    content = f"Error: {read_text(content)}"
+                    content = (
+                        f"Error: {content}"
+                        if isinstance(content, str)
+                        else [{"text": "Error:"}, *content]
+                    )
                 call_id = read_text(result.get("tool_use_id"))
                 yield {"role": "tool", "content": content, "tool_call_id": call_id}
             case {"type": "tool_use", **call}:
@@ -126,7 +133,7 @@ def _turns(message: _Message, newest: bool, service: Service) -> Iterator[dict[s
     if said or not has_results:
         yield {
             "role": message.role,
-            "content": read_content(said, newest and not has_results),
+            "content": read_content(said, images, newest and not has_results),
             "reasoning_content": "\n".join(thoughts),
             "tool_calls": calls,
         }

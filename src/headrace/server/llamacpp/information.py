@@ -21,7 +21,7 @@ def props(card: ModelCard, loaded: bool) -> Json:
         "model_alias": card.name,
         "model_path": card.name,  # clients show it as the name; the path is the operator's
         "chat_template": card.template or "",
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": card.sees, "audio": False},
         "build_info": f"headrace {version('headrace')}",
         "is_sleeping": not loaded,
     }

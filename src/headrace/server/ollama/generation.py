@@ -10,7 +10,7 @@ from pydantic import Field
 
 from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
 from headrace.frontend.job import NO_PARAMETERS, Chat, Job
-from headrace.server.content import newest_question, read_content
+from headrace.server.content import Images, newest_question, read_content
 from headrace.server.fields import Items, Shape, ToolName
 from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.http.replies import Writer, dropped, dumps, new_id, scored_entry
@@ -72,7 +72,10 @@ def translate_chat(body: ChatBody, service: Service) -> tuple[Job, "LineWriter"]
     if body.messages:
         roles = [message.role.lower() for message in body.messages]
         newest = newest_question(roles)
-        messages = [_message(one, index == newest) for index, one in enumerate(body.messages)]
+        images = Images(body, service)
+        messages = [
+            _message(one, images, index == newest) for index, one in enumerate(body.messages)
+        ]
         functions = [tool.function for tool in body.tools]
         tools = [Tool(one.name, one.description, one.parameters) for one in functions]
         continues = roles[-1] == "assistant" and not body.messages[-1].tool_calls
@@ -81,16 +84,17 @@ def translate_chat(body: ChatBody, service: Service) -> tuple[Job, "LineWriter"]
 
 
 def translate_generate(body: GenerateBody, service: Service) -> tuple[Job, "LineWriter"]:
-    if body.images:
-        raise unsupported("images", "this server reads only text")
+    if body.images and (problem := service.processor.images.problem):
+        raise unsupported("images", f"send text. {problem}")
     prompt: Chat | list[str] = [body.prompt] if body.prompt or body.suffix else []
     if body.raw or body.suffix or not service.text.has_chat:
-        for name in ("system", "think"):
+        for name in ("system", "think", "images"):
             if getattr(body, name):
                 raise unsupported(name, "this prompt does not pass through a chat template")
-    elif prompt:
+    elif prompt or body.images:
         messages = [{"role": "system", "content": body.system}] if body.system else []
-        prompt = body.conversation([*messages, {"role": "user", "content": body.prompt}], service)
+        content = read_content(_parts(body.images, body.prompt), Images(body, service), True)
+        prompt = body.conversation([*messages, {"role": "user", "content": content}], service)
     job = body.answering(prompt, service)
     if body.suffix:
         job = infilling(job, service.processor, body.prompt, body.suffix)
@@ -104,11 +108,16 @@ def unloaded(model: str) -> Json:
     return {"model": model, "created_at": now, **text, "done": True, "done_reason": "unload"}
 
 
-def _message(message: _Message, newest: bool) -> Json:
-    images = [{"type": "image"}] if message.images else []
+def _parts(images: Sequence[str], text: str) -> list[Json | str]:
+    """Images come first, as in Ollama."""
+    sources = ({"type": "base64", "data": image} for image in images)
+    return [*({"type": "image", "source": source} for source in sources), text]
+
+
+def _message(message: _Message, images: Images, newest: bool) -> Json:
     return {
         "role": message.role.lower(),
-        "content": read_content([message.content, *images], newest),
+        "content": read_content(_parts(message.images, message.content), images, newest),
         "reasoning_content": message.thinking,
         "name": message.tool_name,
         "tool_call_id": message.tool_call_id,

@@ -40,6 +40,7 @@ def show(card: ModelCard) -> Json:
     able = {"embedding": card.embeds, "completion": card.generates}
     if card.generates:
         able |= {"tools": bool(card.template), "thinking": card.thinks, "insert": card.infills}
+        able["vision"] = card.sees
     return _entry(card) | {
         "template": card.template or "",
         "parameters": f"num_ctx {card.context}",

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
 from headrace.frontend.job import NO_PARAMETERS, Chat, Job, ToolChoice
-from headrace.server.content import MessageContent, newest_question, read_content, read_text
+from headrace.server.content import Images, MessageContent, newest_question, read_content, read_text
 from headrace.server.fields import ChatFields, Items, Shape, ToolName, aliased
 from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.http.replies import dumps, new_id, quote, scored_entry
@@ -95,7 +95,8 @@ def read_chat(body: Body, service: Service) -> Chat:
             raise unsupported(f"a tool of type {tool.type[:40]!r}", "declare it as a function")
     choice, names = _mode_and_tools(body.tool_choice)
     newest = newest_question([message.role for message in body.messages])
-    messages = [_message(one, index == newest) for index, one in enumerate(body.messages)]
+    images = Images(body, service)
+    messages = [_message(one, images, index == newest) for index, one in enumerate(body.messages)]
     if messages and body.system:
         messages.insert(0, {"role": "system", "content": read_text(body.system)})
     return body.chat(
@@ -115,13 +116,13 @@ def _mode_and_tools(choice: ToolChoice | _Call | _Allowed) -> tuple[ToolChoice, 
     return choice, None
 
 
-def _message(message: _Message, newest: bool) -> dict[str, Any]:
+def _message(message: _Message, images: Images, newest: bool) -> dict[str, Any]:
     calls = [(call.id, call.function) for call in message.tool_calls]
     if message.function_call and not calls:
         calls = [("", message.function_call)]
     return {
         "role": message.role,
-        "content": read_content(message.content or message.refusal, newest),
+        "content": read_content(message.content or message.refusal, images, newest),
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_calls": [

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from headrace.frontend.history import without_oldest
 from headrace.frontend.job import Job, ToolChoice
-from headrace.server.content import newest_question, read_content, read_text, tool_reference
+from headrace.server.content import Images, newest_question, read_content, read_text, tool_reference
 from headrace.server.fields import ChatFields, Format, Items, Shape
 from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.openai.response_items import Item, ResponseWriter
@@ -86,7 +86,7 @@ def translate(body: Body, service: Service) -> tuple[Job, ResponseWriter]:
         [*body.tools, *map(Offered.model_validate, earlier["first"]), *first], service
     )
     toolbox.add_late([*map(Offered.model_validate, earlier["late"])])
-    messages = earlier["messages"] + _conversation(items, toolbox, service)
+    messages = earlier["messages"] + _conversation(items, toolbox, Images(body, service), service)
 
     choice, wanted = body.tool_choice, None
     forced = isinstance(choice, _ToolChoice) and choice.type != "allowed_tools"
@@ -147,7 +147,9 @@ def _echoed(body: Body) -> dict[str, Any]:
     return {"tools": [], "tool_choice": "auto", "max_output_tokens": body.max_tokens, **sent}
 
 
-def _conversation(items: list[_Item], toolbox: Toolbox, service: Service) -> list[dict[str, Any]]:
+def _conversation(
+    items: list[_Item], toolbox: Toolbox, images: Images, service: Service
+) -> list[dict[str, Any]]:
     """One assistant turn arrives as several items: reasoning, a message and calls."""
     messages: list[dict[str, Any]] = []
     newest = newest_question([item.speaker for item in items])
@@ -165,7 +167,7 @@ def _conversation(items: list[_Item], toolbox: Toolbox, service: Service) -> lis
                 turn = assistant()
                 turn["content"] = paragraphs(turn["content"], read_text(item.content))
             case "message" if item.role:
-                content = read_content(item.content, index == newest)
+                content = read_content(item.content, images, index == newest)
                 messages.append({"role": item.role, "content": content})
             case "message" | "item_reference":
                 raise unsupported("item_reference", "send the item itself, and a message's role")
@@ -173,7 +175,7 @@ def _conversation(items: list[_Item], toolbox: Toolbox, service: Service) -> lis
                 assistant()["reasoning_content"] = read_text(item.content or item.summary)
             case "additional_tools":
                 if any(message["role"] not in ("system", "developer") for message in messages):
-                    messages.append({"role": "system", "content": read_content(late)})
+                    messages.append({"role": "system", "content": read_content(late, images)})
             case _ if is_hosted(tool) and not (tool == SEARCH and item.call_id):
                 service.note_skipped("input item of type", item.type)
             case kind if kind.endswith("_call"):
@@ -183,7 +185,10 @@ def _conversation(items: list[_Item], toolbox: Toolbox, service: Service) -> lis
                 call = {"id": item.call_id, "name": name, "arguments": arguments}
                 assistant()["tool_calls"].append(call)
             case kind if kind.endswith(_RESULT):
-                result, call_id = read_content([item.output, *late]), item.call_id or item.id
+                result, call_id = (
+                    read_content([item.output, *late], images),
+                    item.call_id or item.id,
+                )
                 messages.append({"role": "tool", "content": result, "tool_call_id": call_id})
             case "current_time_reminder":
                 now = read_text((item.model_extra or {}).get("current_time"))

@@ -49,11 +49,12 @@ def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: A
         own,
         device=plan.device,
         context=plan.capacity.context,
+        image_tokens=plan.image_tokens,
         ram=share.ram,
         vram=share.vram or None,
     )
     name, context = args.name or checkpoint.name, min(plan.capacity.context, model.trained_context)
-    processor = processor_for(text, context, args.settings)
+    processor = processor_for(text, context, args.settings, model, plan)
     notes = list(plan.notes)
     warn_of_short_context(context, model, notes.append)
     settings = replace(args.settings, request_ram=engine_args.other_ram, least_request_ram=None)

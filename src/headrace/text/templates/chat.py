@@ -16,9 +16,11 @@ from headrace.text.templates.conversation import (
     normalize,
     paragraphs,
 )
+from headrace.text.templates.images import ImageMarks
 from headrace.text.templates.probing import PROBE, QUESTION, ProbedTemplate
 from headrace.text.tokenizer.base import Tokenizer, any_of
 from headrace.text.tools import Tool
+from headrace.vision.images import PlacedImage
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
@@ -32,6 +34,7 @@ class ChatPrompt:
     starts_reply: bool = False  # and does not carry on a text
     format: ChatFormat = HERMES
     markers: tuple[str, ...] = HERMES.markers  # text whose control tokens the reply shows
+    images: tuple[PlacedImage, ...] = ()
 
 
 class ChatTemplate:
@@ -86,7 +89,8 @@ class ChatTemplate:
         options: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> ChatPrompt:
-        """Messages are in OpenAI's chat form, and `options` go to the template.
+        """Messages are in OpenAI's chat form, where a part may be an `Image`. `options` go to the
+        template.
 
         With `continues`, the reply carries on from a final assistant message.
         """
@@ -98,6 +102,8 @@ class ChatTemplate:
         if reserved := [name for name in _RESERVED if name in (options or {})]:
             raise RequestError(f"{reserved[0]!r} cannot be set as a template option")
         reasoning, guard = self.format.reasoning, self._tokenizer.guard
+        marks = ImageMarks()
+        messages = [*map(marks.marked, messages)]
         conversation = normalize(messages, tools, (reasoning.opener, reasoning.closer))
         declared = [tool.declaration for tool in tools if not tool.deferred]
         conversation, declared, variables = map_strings(
@@ -121,16 +127,22 @@ class ChatTemplate:
         text = reasoning.switched_off(rendered) if thinking is False else rendered
         ending = text.rstrip()
         text += reasoning.answer_opener + begun if begun else ""
-        token_ids = self._tokenizer.encode_guarded(text, limit)
+        token_ids = self._tokenizer.encode_guarded(marks.spelt(text), limit)
+        snapshots = self._snapshots(
+            marks.spelt_in(conversation), variables, marks.spelt(rendered), token_ids
+        )
+        controls = self._tokenizer.controls
+        token_ids, snapshots, images = marks.widen(text, token_ids, snapshots, controls, limit)
         unparsed = (self._template.call_text,) if tools and self.has_unknown_calls else ()
         return ChatPrompt(
             token_ids,
-            self._snapshots(conversation, variables, rendered, token_ids),
+            snapshots,
             opens_thinking=ending.endswith(reasoning.opener),
             may_think=self.thinks and not reasoning.is_off(ending) and not begun,
             starts_reply=not begun,
             format=self.format,
             markers=(*self.format.markers, *unparsed),
+            images=images,
         )
 
     def verbatim(

@@ -186,7 +186,7 @@ def _part_text(part: Any, undeclared: dict[str, Tool]) -> str:
         return f"This tool is available: {name}"
     if isinstance(part, Mapping) and isinstance(text := part.get("text"), str):
         return text
-    raise RequestError("a message's content must be text; images, audio and files are not read")
+    raise RequestError("a message's content must be text or images; audio and files are not read")
 
 
 def _call(call: Any) -> Message:

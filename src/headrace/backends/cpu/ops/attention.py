@@ -82,6 +82,7 @@ class CpuAttention(CpuOp[Attention]):
                 normalises_values=op.normalises_values,
                 sinks=sinks().tolist(),
                 appends=op.appends,
+                axes=op.rope.axes,
                 eight_bit=context.capacity.kv_type == "q8",
                 pages=store.memory(),
                 page_count=len(store.memory()) // store.page_bytes,

@@ -31,6 +31,8 @@ struct alignas(16) Row {
   int state;       // its sequence's slot
   int state_in;    // the slot a span starts from; negative for zeros
   int state_out;   // the slot that gets the state after this token; negative for none
+  int lag;         // how far images have put its first rotary position behind `position`
+  unsigned short down, across;  // what the other two add to that
 };
 
 template <class T>

@@ -4,9 +4,9 @@
 
 // Normalises and rotates queries and keys, and appends keys and values to their page. A warp takes
 // one head of one token. A page is [keys or values, head, token, DIM]. Where an earlier layer
-// fills the pages, KV_HEADS is 0.
+// fills the pages, KV_HEADS is 0. The last two are RoPE's `sections`.
 template <int HEADS, int KV_HEADS, int DIM, int PAIRS, bool INTERLEAVED, bool GATED, bool EIGHT_BIT,
-          bool RING, bool NORMALISES_VALUES>
+          bool RING, bool NORMALISES_VALUES, int DOWN_PAIRS = 0, int ACROSS_PAIRS = 0>
 struct PrepareAttention : Kernel {
   struct Args {
     const float* projected;
@@ -40,12 +40,16 @@ struct PrepareAttention : Kernel {
     for (int i = 0; i < EACH; ++i) x[i] *= WEIGHTED ? gain * weights[32 * i + lane()] : gain;
   }
 
-  static DEVICE void rotate(float (&x)[EACH], const float* frequencies, float gain, int position) {
+  static DEVICE void rotate(float (&x)[EACH], const float* frequencies, float gain, int first_axis,
+                            int down = 0, int across = 0) {
     float* head = &shared<float>() + warp() * DIM;
 #pragma unroll
     for (int i = 0; i < EACH; ++i) head[32 * i + lane()] = x[i];
     __syncwarp();
     for (int pair = lane(); pair < PAIRS; pair += 32) {
+      int position = first_axis;
+      if (DOWN_PAIRS && pair % 3 == 1 && pair / 3 < DOWN_PAIRS) position += down;
+      if (ACROSS_PAIRS && pair % 3 == 2 && pair / 3 < ACROSS_PAIRS) position += across;
       // Whole turns come off in float64, where a late position loses no precision.
       const double turns = (double)position * frequencies[pair] * 0.15915494309189535;
       const float angle = 6.283185307179586f * (float)(turns - rint(turns));
@@ -99,7 +103,8 @@ struct PrepareAttention : Kernel {
     if (kv_head < KV_HEADS) {
       if (const float* norm = kv_head < 0 ? args.query_norm : args.key_norm)
         normalise(x, norm, (float)args.epsilon);
-      rotate(x, args.frequencies, (float)args.rope_gain, row.position);
+      const int lag = DOWN_PAIRS || ACROSS_PAIRS ? row.lag : 0;
+      rotate(x, args.frequencies, (float)args.rope_gain, row.position - lag, row.down, row.across);
     } else if constexpr (NORMALISES_VALUES) {
       normalise<false>(x, nullptr, (float)args.epsilon);
     }

@@ -61,7 +61,9 @@ class DeviceAttention(DeviceOp[Attention]):
         }
         shape = op.heads, self._appended_heads, op.head_dim, len(frequencies)
         kinds = op.rope.interleaved, op.gated, self._eight_bit, bool(self._pages.ring)
-        prepare = template("PrepareAttention", *shape, *kinds, op.normalises_values)
+        prepare = template(
+            "PrepareAttention", *shape, *kinds, op.normalises_values, *op.rope.sections
+        )
         self._prepare = CudaKernel("attention.cuh", prepare)
 
     @staticmethod

@@ -1,0 +1,1 @@
+"""Images: reading their files, and the vision tower that turns them into embeddings."""
