@@ -5,8 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support.serving import PATIENCE, scripted_server, wait_for
+from support.serving import PATIENCE, scripted_server, serving, wait_for
+from support.vision import SeeingModel, picture
 
+from headrace import LLM
 from headrace.sizes import MIB, parse_size
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
@@ -246,3 +248,24 @@ def test_the_live_view_asks_until_the_key_is_right_and_maps_each_expert(browser)
         cells = [[x * width + 2, y * height + 2] for y in range(2) for x in range(4)]
         colours = [canvas.evaluate(pixel, cell) for cell in cells]
         assert [colours.index(colour) for colour in colours] == [0, 1, 2, 2, 2, 1, 0, 2]
+
+
+def test_an_attached_image_stays_with_its_question(browser, tmp_path):
+    picture().save(path := tmp_path / "own.png")
+    with (
+        LLM(SeeingModel(tmp_path).gguf, device="cpu", threads=1, image_tokens=100) as llm,
+        serving(llm._engine, llm._text, sampling={"max_tokens": 2}) as server,
+        opened(browser, server) as page,
+    ):
+        with page.expect_file_chooser() as chooser:
+            press(page, "Attach image")
+        chooser.value.set_files([path, path])
+        page.get_by_role("button", name="Remove own.png").nth(1).click()
+        for question in "What?", "And?":
+            ask(page, question)
+            ended(page)
+            read = page.locator("#messages .note").last.inner_text().split("after ")[1]
+            assert 64 < int(read.split()[0]) < 2 * 64 + 32  # one image, and some text
+        page.reload()
+        ended(page)
+        assert page.locator("img").count() == page.locator(".user img").count() == 1

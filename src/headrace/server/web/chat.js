@@ -1,5 +1,6 @@
 // The list of chats, the open one, and the box to write in.
 
+import { takeImages } from "./attachments.js";
 import { button, byId, element, submitOnEnter } from "./dom.js";
 import { writeReply } from "./reply.js";
 import { chooseModel, chosenModel, readSettings, showSettings } from "./settings.js";
@@ -48,7 +49,7 @@ function showLastTurn() {
 }
 
 function showChat() {
-  const views = chat.turns.map((turn, index) => new TurnView(turn, (question) => ask(question, index)));
+  const views = chat.turns.map((turn, index) => new TurnView(turn, (question) => ask(question, turn.images, index)));
   for (const view of views) view.draw(false);
   lastView = views.at(-1);
   log.replaceChildren(...views.map((view) => view.node));
@@ -75,7 +76,7 @@ function discard(unwanted) {
 }
 
 // Asks `question` as turn number `index`.
-async function ask(question, index) {
+async function ask(question, images, index) {
   if (!byId("composer").reportValidity()) return;
   // Going back past later turns starts a branch, so that they are not lost.
   if (index < chat.turns.length - 1 || writing.has(chat)) {
@@ -83,7 +84,7 @@ async function ask(question, index) {
   }
   const asked = Object.assign(chat, { model: chosenModel(), settings: readSettings(), updated: Date.now() });
   const replaced = asked.turns[index];
-  const turn = { question, reasoning: "", answer: "", note: "Interrupted.", failed: false };
+  const turn = { question, images, reasoning: "", answer: "", note: "Interrupted.", failed: false };
   asked.turns[index] = turn;
   const controller = new AbortController();
   writing.set(asked, controller);
@@ -120,7 +121,7 @@ submitOnEnter(prompt);
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   if (writing.has(chat) || !prompt.value.trim()) return;
-  ask(prompt.value, chat.turns.length);
+  ask(prompt.value, takeImages(), chat.turns.length);
   prompt.value = "";
 });
 byId("composer").addEventListener("change", keepSettings);

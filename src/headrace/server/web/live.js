@@ -1,6 +1,7 @@
 // The live view of the engine, polled from /ui/state.
 
 import { call } from "./api.js";
+import { offerImages } from "./attachments.js";
 import { byId, element } from "./dom.js";
 import { chosenModel, listModels, offerThinking } from "./settings.js";
 
@@ -123,9 +124,10 @@ function showEngine(state) {
 }
 
 // `engine` is null while the model is not loaded.
-function show({ models, thinks, thinking, engine, loading }) {
+function show({ models, sees, thinks, thinking, engine, loading }) {
   listModels(models);
   offerThinking(thinks, thinking ?? true);
+  offerImages(sees);
   byId("live").hidden = !engine;
   byId("unloaded").hidden = Boolean(engine);
   if (engine) showEngine(engine);

@@ -5,17 +5,23 @@ import { shownThinking } from "./settings.js";
 
 export const isUnanswered = (turn) => turn.failed && !turn.answer && !turn.reasoning;
 
-function asMessages({ question, reasoning, answer }) {
+function asQuestion({ question, images = [] }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length ? [...parts, { type: "text", text: question }] : question };
+}
+
+function asMessages(turn) {
+  const { reasoning, answer } = turn;
   // Templates leave out past reasoning, which is all there is of a reply that was stopped early.
   const reply = answer ? { content: answer, reasoning_content: reasoning } : { content: reasoning };
-  return [{ role: "user", content: question }, { role: "assistant", ...reply }];
+  return [asQuestion(turn), { role: "assistant", ...reply }];
 }
 
 function requestFor({ model, settings: { system, ...sampling }, turns }) {
   const messages = [
     ...(system ? [{ role: "system", content: system }] : []),
     ...turns.slice(0, -1).filter((turn) => !isUnanswered(turn)).flatMap(asMessages),
-    { role: "user", content: turns.at(-1).question },
+    asQuestion(turns.at(-1)),
   ];
   return { model, messages, truncation: "auto", ...sampling, enable_thinking: shownThinking() };
 }

@@ -10,7 +10,12 @@ from headrace.server.service import Service
 
 def offer(names: list[str], chosen: ModelCard) -> dict[str, Any]:
     """What the chat's controls show, whether or not the chosen model is loaded."""
-    return {"models": names, "thinks": chosen.thinks, "thinking": chosen.thinking}
+    return {
+        "models": names,
+        "sees": chosen.sees,
+        "thinks": chosen.thinks,
+        "thinking": chosen.thinking,
+    }
 
 
 def page_state(service: Service) -> dict[str, Any]:

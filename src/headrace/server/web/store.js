@@ -1,7 +1,7 @@
 // The chats that this browser keeps, in IndexedDB.
 //
 // A chat is { version, id, updated, model, settings, turns }, and a turn is
-// { question, reasoning, answer, note, failed }.
+// { question, images, reasoning, answer, note, failed }, where `images` may be missing.
 
 import { byId } from "./dom.js";
 

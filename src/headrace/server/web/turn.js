@@ -1,5 +1,6 @@
 // One question and its reply, on screen.
 
+import { thumbnail } from "./attachments.js";
 import { button, copyButton, element, submitOnEnter } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
 
@@ -23,7 +24,7 @@ export class TurnView {
   constructor(turn, ask) {
     this.#turn = turn;
     this.#ask = ask;
-    this.#question.textContent = turn.question;
+    this.#question.append(...(turn.images ?? []).map(thumbnail), turn.question);
   }
 
   draw(writing) {
