@@ -4,14 +4,17 @@ import base64
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.mock_hub import mock_hub
-from support.serving import serving
+from support.serving import peak_bytes, serve_command, serving
 from support.tiny_models import load_model, quick_model
 from support.vision import MOST_TOKENS, PAD, SeeingModel, picture, saved, write_projector
 
@@ -21,6 +24,7 @@ from headrace.checkpoint.hub.inventory import remove
 from headrace.checkpoint.hub.names import HubName
 from headrace.cli.main import main
 from headrace.models.vision import read_tower
+from headrace.sizes import MIB
 from headrace.vision.decoding import ImageDecoder
 
 ENCODED = base64.b64encode(saved(picture())).decode()
@@ -131,6 +135,35 @@ def test_files_as_people_save_them():
     assert read(saved(PIL.Image.new("L", (9000, 1)))).tokens == MOST_TOKENS
     with pytest.raises(RequestError, match="6000 x 6000"):
         read(saved(PIL.Image.new("1", (6000, 6000)))[:100])
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "GIF", "BMP"]), st.randoms(use_true_random=True))
+def test_a_damaged_file_gives_pixels_or_one_line(kind, random):
+    data = bytearray(saved(picture(), kind))
+    for _ in range(random.randint(1, 3)):
+        data[random.randrange(random.choice([40, len(data)]))] = random.randrange(256)
+    try:
+        image = ImageDecoder(32, 4).read(bytes(data[: random.choice([None, len(data) // 2])]))
+    except RequestError as error:
+        assert str(error).isprintable()
+    else:
+        assert 0 < image.rows * image.columns <= 4
+
+
+def test_the_largest_images_stay_within_the_budget(seeing, tmp_path):
+    def ask(data):
+        url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+        return server.post("/v1/chat/completions", messages=user(linked(url)), max_tokens=1)
+
+    options = "--device", "cpu", "--threads", 1, "--context", 2048, "--image-tokens", 1024
+    with serve_command(tmp_path / "log", seeing.gguf, *options, "--ram", "470MiB") as started:
+        process, server = started
+        files = [saved(PIL.Image.new("RGBA", (5790, 5790), (n, 0, 0, 9))) for n in range(3)]
+        with ThreadPoolExecutor() as clients:
+            assert [reply.status_code for reply in clients.map(ask, files)] == [200] * 3
+        print(peak_bytes(process) / MIB)
+        assert peak_bytes(process) <= 470 * MIB
 
 
 def test_a_tower_that_cannot_be_used_refuses_only_images(seeing, tmp_path):
