@@ -21,6 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from headrace.errors import ModelError, RequestError
+from headrace.text.templates.early_exits import add_early_exits
 
 _MAX_SOURCE = 256 * 1024
 _STEP = 64  # the price of a loop step or an object, in characters
@@ -296,7 +297,7 @@ class Template:
         try:
             if len(source) > _MAX_SOURCE:
                 raise OverflowError("it is too long")
-            tree = _Meter().visit(environment.parse(source))
+            tree = _Meter().visit(add_early_exits(environment.parse(source)))
             self._compiled = environment.from_string(tree.set_environment(environment))
         except Exception as error:
             raise _unusable(error) from None
