@@ -40,11 +40,11 @@ def row(
 ) -> list[str]:
     gpu = engine.runner.gpu
     gpu.slots.link_bytes_per_second = link_gb_s and link_gb_s * 1e9
-    gpu.calibrate()
-    default = gpu.cpu_share, gpu.rival_share
+    gpu.cpu_share.calibrate(gpu)
+    default = gpu.cpu_share.share, gpu.cpu_share.rival
     runs = {shares: [] for shares in (default, *((share, None) for share in SHARES))}
     for shares in [*runs] * rounds:
-        gpu.cpu_share, gpu.rival_share = shares
+        gpu.cpu_share.share, gpu.cpu_share.rival = shares
         gpu.slots.empty()
         with busy_cores(busy):
             runs[shares] += bench(engine, workload, 1).decode_tok_s

@@ -78,7 +78,7 @@ def test_calibrating_leaves_no_trace(new_device, tmp_path, monkeypatch):
     def run(cpu_share):
         options = {"context": 64, "slots": 0.7, "cpu_share": cpu_share, "report": said.append}
         with gpu_runner(model, new_device(), **options) as runner:
-            runner.gpu.cpu_share, runner.gpu.rival_share = 0.0, None
+            runner.gpu.cpu_share.share, runner.gpu.cpu_share.rival = 0.0, None
             return step(runner, [span_of(runner, 0, 0, 2)], [3, 4])
 
     assert np.array_equal(run(None), run(0.0))
@@ -93,5 +93,5 @@ def test_a_card_on_another_link_is_calibrated_again(new_device, tmp_path, monkey
         assert runner.gpu.slots.link_bandwidth() > 0
         for rate in 25e9, 22e9, 3.2e9:
             monkeypatch.setattr(runner.gpu.slots, "link_bandwidth", lambda rate=rate: rate)
-            runner.gpu.calibrate()
+            runner.gpu.cpu_share.calibrate(runner.gpu)
     assert settings[0] == settings[1] != settings[2]

@@ -1,12 +1,11 @@
 """The CUDA backend: steps as replayed graphs, and prompts as launches chunk by chunk."""
 
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise, product
+from itertools import pairwise, product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,11 +15,11 @@ from headrace.arrays import Bytes, Floats
 from headrace.backends.cuda import steps
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.loaded import Loaded, footprint
-from headrace.backends.cuda.offload import calibration, prefetch
+from headrace.backends.cuda.offload import prefetch
+from headrace.backends.cuda.offload.cpu_share import CpuShare
 from headrace.backends.cuda.offload.dense_streaming import StreamedLayers
 from headrace.backends.cuda.offload.expert_slots import ExpertSlots
 from headrace.backends.cuda.offload.host_tier import HostTier
-from headrace.backends.cuda.offload.share_trials import ShareTrials
 from headrace.backends.cuda.offload.slot_layout import cut_slots, full_bytes, least_bytes
 from headrace.backends.cuda.ops.sampling.launch import DeviceSampler, DeviceStepSampler
 from headrace.backends.cuda.prefill import CHUNKS_IN_FLIGHT, CudaPrefill
@@ -30,7 +29,7 @@ from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.lowering import ALIGNMENT
 from headrace.backends.placement import GraphDedup, Placement
 from headrace.backends.protocol import Inputs, Lap, Span
-from headrace.backends.sampling import GREEDY, SamplingMetadata
+from headrace.backends.sampling import SamplingMetadata
 from headrace.experts.counters import TierCounters
 from headrace.layers.trace import Trace
 from headrace.platform.gpus import process_gpu_bytes
@@ -108,15 +107,10 @@ class CudaBackend:
             self._owned = opened.pop_all()
         self.stores = self.loaded.context.stores
         self.sampler = DeviceSampler(self.launcher, self.loaded.sampler, self.loaded.buffers.draws)
-        self.cpu_share = (cpu_share or 0.0) if self.host else 0.0
-        self.rival_share: float | None = None
-        self.trials: dict[tuple[Trace, int], ShareTrials] = {}
-        self._timed: tuple[ShareTrials, float] | None = None  # the running step, and its start
+        self.cpu_share = CpuShare(cpu_share if self.host else 0.0, threads)
         self.prefetches = True
         self.graphs = Graphs(device, graph_dedup)
         self.chunks_done = [device.new_event() for _ in range(CHUNKS_IN_FLIGHT)]
-        self._threads = threads
-        self._uncalibrated = self.host is not None and cpu_share is None
         self._buckets = steps.buckets(placement.capacity.step_rows)
         # In tokens. Unused experts start at warmth 0, which must lie well in the past.
         self._clock = 1 << 12
@@ -129,50 +123,14 @@ class CudaBackend:
         kernels = [launch.kernel for launch in self.launcher.rehearse(self._everything)]
         self._stop_streaming()
         self._device.load([*dict.fromkeys(kernels)], self.launcher.report)
-        if self._uncalibrated:
-            self._uncalibrated = False
-            self.calibrate()
+        if not self.cpu_share.is_calibrated:
+            self.cpu_share.calibrate(self)
         stage = self.placement.stage
-        shares = [share for share in (self.cpu_share, self.rival_share) if share is not None]
         traces = filter(None, (stage.step, stage.mtp_step))
-        for trace, rows, share in product(traces, self._buckets, shares):
-            self._capture(trace, rows, share)
+        for trace, rows, share in product(traces, self._buckets, self.cpu_share.candidates):
+            self.capture(trace, rows, share)
         if self.graphs.dedup != "off":
             self.launcher.report(self.graphs.describe())
-
-    def calibrate(self) -> None:
-        """Set `cpu_share` by timing steps. They overwrite the first page and the first state."""
-        trace = self.placement.stage.step
-        assert self.slots and self.host and trace
-        slots, store, values = self.slots, self.host.store, self.loaded.steps[trace].inputs
-        *cuts, width = accumulate(value.width for value in values)
-
-        def seconds_not_on_disk() -> float:
-            return time.perf_counter() - store.seconds().waiting
-
-        def step(row: Floats, cpu_share: float) -> calibration.Timed:
-            self.cpu_share = cpu_share
-            self._capture(trace, 1, cpu_share)
-            inputs = dict(zip(values, np.hsplit(row, cuts), strict=True))
-            before, started = slots.counters(), seconds_not_on_disk()
-            self.start_step(trace, [Span(0, 1, (0,), 0)], inputs, [GREEDY]).tokens()
-            seconds, counted = seconds_not_on_disk() - started, slots.counters() - before
-            return calibration.Timed(seconds, counted.uses - counted.gpu_hits)
-
-        gate = self.placement.moes[0].experts.gate[0]
-        link = calibration.link_class(slots.link_bandwidth())
-        machine = self._device.name, self._threads, link, slots.link_bytes_per_second
-        setting = machine, store.mapped, gate.shape, gate.quant_type.name
-        self.rival_share = None
-        self.trials.clear()
-        self.prefetches = False  # the share is of the misses that nobody foresaw
-        costs = calibration.miss_costs(step, width, setting, in_ram=store.mapped)
-        self.prefetches = True
-        slots.empty()
-        self.cpu_share = costs.best_share(slots.resident_share) if costs else 0.0
-        if costs:
-            self.rival_share = 0.0 if self.cpu_share else calibration.RIVAL_SHARE
-            self.launcher.report(costs.describe(self.cpu_share))
 
     def start_step(
         self,
@@ -186,11 +144,11 @@ class CudaBackend:
         self._clock = (self._clock + 1) % CLOCK_PERIOD
         self.loaded.buffers.write(self.loaded.steps[trace], spans, inputs, draws, rows, self._clock)
         self._stop_streaming()
-        share = self._next_share(trace, rows)
+        share = self.cpu_share.begin_step((trace, rows), in_prefill=self._in_prefill)
         if self.host and (share or self.host.serves_fetches):
             self.host.wake()
         if self._profile is None:
-            self.graphs.replay(self._capture(trace, rows, share))
+            self.graphs.replay(self.capture(trace, rows, share))
             self._stage_guesses(trace)
         else:
             self._profile += self._time_kernels(trace, rows, share)
@@ -233,13 +191,20 @@ class CudaBackend:
             prefetches=self._can_prefetch(trace),
         )
 
+    def capture(self, trace: Trace, rows: int, cpu_share: float) -> Hashable:
+        """The key of the step's graph."""
+        key = trace, rows, cpu_share, self.slots and self.slots.link_bytes_per_second
+        if key not in self.graphs:
+            work = partial(self._step, trace, rows, cpu_share)
+            kernels = [launch.kernel for launch in self.launcher.rehearse(work)]
+            self._device.load(kernels, self.launcher.report)
+            self.graphs.add(key, *self.launcher.capture(self._upload(trace, rows), work))
+        return key
+
     def finish(self) -> None:
         """Wait for the GPU, and raise what went wrong meanwhile."""
-        timed, self._timed = self._timed, None
         self._device.synchronize()
-        if timed:
-            trials, started = timed
-            trials.record(time.perf_counter() - started)
+        self.cpu_share.end_step()
         if self.host and not self._in_prefill:
             self.host.rest()
         if self.slots:
@@ -311,25 +276,15 @@ class CudaBackend:
             opened.callback(self._device.synchronize_all)
             opened.callback(self._device.bind)
 
-    def _next_share(self, trace: Trace, rows: int) -> float:
-        if self.rival_share is None:
-            return self.cpu_share
-        if (trace, rows) not in self.trials:
-            self.trials[trace, rows] = ShareTrials(self.cpu_share, self.rival_share)
-        trials = self.trials[trace, rows]
-        # Beside a prompt, a step first waits for the chunks ahead of it.
-        self._timed = None if self._in_prefill else (trials, time.perf_counter())
-        return trials.share
-
     def _everything(self) -> None:
         """Launch every kernel that a request may need."""
         for trace in self.loaded.steps:
             for rows in self._buckets:
-                self._step(trace, rows, self.cpu_share)
+                self._step(trace, rows, self.cpu_share.share)
         self.sampler.rehearse()
         if self.slots:
             self.slots.rehearse()
-        if self._uncalibrated and self.placement.stage.step:
+        if not self.cpu_share.is_calibrated and self.placement.stage.step:
             self._step(self.placement.stage.step, 1, 1.0)
         longest = Span(0, self.placement.capacity.pass_tokens, (), 0)
         prefill = CudaPrefill(self, longest, 1, self._pool_end, self._clock)
@@ -352,16 +307,6 @@ class CudaBackend:
         for kernel in program.kernels:
             kernel(batch)
         self.sampler.draw(batch[program.outputs[0]], rows)
-
-    def _capture(self, trace: Trace, rows: int, cpu_share: float) -> Hashable:
-        """The key of the step's graph."""
-        key = trace, rows, cpu_share, self.slots and self.slots.link_bytes_per_second
-        if key not in self.graphs:
-            work = partial(self._step, trace, rows, cpu_share)
-            kernels = [launch.kernel for launch in self.launcher.rehearse(work)]
-            self._device.load(kernels, self.launcher.report)
-            self.graphs.add(key, *self.launcher.capture(self._upload(trace, rows), work))
-        return key
 
     def _upload(self, trace: Trace, rows: int) -> Callable[[], None]:
         return partial(self.loaded.buffers.upload, self.loaded.steps[trace], rows)
