@@ -1,6 +1,7 @@
 #include "indexer.h"
 
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <numeric>
 
@@ -9,6 +10,7 @@ namespace {
 
 constexpr int MOST_INDEX_HEADS = 32;
 constexpr int TASK_PAGES = 32;
+constexpr int START_HALVES = 8;
 
 }  // namespace
 
@@ -19,13 +21,21 @@ Indexer::Indexer(IndexerShape shape, Buffer pages)
               2 * int(shape_.frequencies.size()) <= dim_ && shape_.block > 0 &&
               PAGE_TOKENS % shape_.block == 0,
           "an indexer's sizes do not fit together");
-  page_halves_ = size_t(PAGE_TOKENS + page_blocks()) * dim_;
+  require(shape_.axes.size() == shape_.frequencies.size() &&
+              std::ranges::all_of(shape_.axes, [](int axis) { return axis >= 0 && axis < 3; }),
+          "a rotary pair has no such axis");
+  page_halves_ = size_t(PAGE_TOKENS + page_blocks()) * dim_ + page_blocks() * START_HALVES;
   page_count_ = int(pages.bytes / sizeof(uint16_t) / page_halves_);
   pages_ = pages.as<uint16_t>(page_count_ * page_halves_);
 }
 
 uint16_t* Indexer::key(const Token& token, int page, int row) const {
   return pages_ + token.span->pages[page] * page_halves_ + row * dim_;
+}
+
+uint16_t* Indexer::start_of_block(const Token& token) const {
+  return key(token, token.position / PAGE_TOKENS, PAGE_TOKENS + page_blocks()) +
+         token.position % PAGE_TOKENS / shape_.block * START_HALVES;
 }
 
 Matrix Indexer::keys(const uint16_t* first, int count) const {
@@ -62,7 +72,14 @@ void Indexer::choose(Runner& runner, const Spans& spans, Table projected, Table 
     for (int i = 0; i < shape_.heads; ++i, head += dim_) {
       runner.normalise(shape_.query_norm, head, head);
     }
-    rotate(projected[row], shape_.heads, token.position);
+    Rotary positions{token.position, token.position, token.position};
+    if (const Span& span = *token.span; !span.rotary.empty()) {
+      std::copy_n(&span.rotary[3 * (token.position - span.start)], 3, positions.begin());
+    }
+    rotate(projected[row], shape_.heads, positions);
+    if (token.position % shape_.block == 0) {
+      std::memcpy(start_of_block(token), &positions, sizeof(positions));
+    }
     uint16_t* stored = key(token, token.position / PAGE_TOKENS, token.position % PAGE_TOKENS);
     runner.kernels.to_halves(head, dim_, stored);
   });
@@ -87,11 +104,12 @@ void Indexer::choose(Runner& runner, const Spans& spans, Table projected, Table 
   }
 }
 
-void Indexer::rotate(float* heads, int count, int position) const {
+void Indexer::rotate(float* heads, int count, const Rotary& positions) const {
   const int pairs = int(shape_.frequencies.size());
   for (int pair = 0; pair < pairs; ++pair) {
-    const float cosine = shape_.rope_gain * float(std::cos(position * shape_.frequencies[pair]));
-    const float sine = shape_.rope_gain * float(std::sin(position * shape_.frequencies[pair]));
+    const double angle = positions[shape_.axes[pair]] * shape_.frequencies[pair];
+    const float cosine = shape_.rope_gain * float(std::cos(angle));
+    const float sine = shape_.rope_gain * float(std::sin(angle));
     for (int at = pair; at < count * dim_; at += dim_) {
       const float x = heads[at], y = heads[at + pairs];
       heads[at] = x * cosine - y * sine;
@@ -111,7 +129,9 @@ void Indexer::finish_block(const Runner& runner, const Token& last) const {
     kernels.add_scaled(one, 1.f / shape_.block, dim_, mean);
   }
   runner.normalise(shape_.key_norm, mean, mean);
-  rotate(mean, 1, first);
+  Rotary positions;
+  std::memcpy(&positions, start_of_block(last), sizeof(positions));
+  rotate(mean, 1, positions);
   kernels.to_halves(mean, dim_, key(last, page, PAGE_TOKENS + slot / shape_.block));
 }
 

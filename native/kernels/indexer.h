@@ -1,6 +1,8 @@
 // Chooses the blocks of tokens that sparse attention reads.
 #pragma once
 
+#include <array>
+
 #include "runner.h"
 #include "spans.h"
 
@@ -13,19 +15,21 @@ struct IndexerShape {
   int top_blocks;
   std::vector<double> frequencies;
   float rope_gain;
+  std::vector<int> axes;  // which of a token's three positions turns each pair
   RMSNorm query_norm;
   RMSNorm key_norm;
 };
 
 class Indexer {
  public:
-  // `pages` must outlive it. Each has its tokens' keys and then its blocks', in float16.
+  // `pages` must outlive it. They are laid out as backends/caches.py says.
   Indexer(IndexerShape shape, Buffer pages);
 
   // Appends the spans' keys, and lists each token's blocks. Overwrites `projected`.
   void choose(Runner& runner, const Spans& spans, Table projected, Table chosen) const;
 
  private:
+  using Rotary = std::array<int, 4>;
   struct Token {
     const Span* span;
     int position;
@@ -35,7 +39,8 @@ class Indexer {
   int finished(const Token& token) const { return (token.position + 1) / shape_.block; }
   uint16_t* key(const Token& token, int page, int row) const;
   Matrix keys(const uint16_t* first, int count) const;
-  void rotate(float* heads, int count, int position) const;
+  uint16_t* start_of_block(const Token& token) const;
+  void rotate(float* heads, int count, const Rotary& positions) const;
   void finish_block(const Runner& runner, const Token& last) const;
   void score(const Kernels& kernels, const Token& token, const float* queries, int first_page,
              float* scores) const;

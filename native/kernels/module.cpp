@@ -237,10 +237,11 @@ void bind_latent_attention(nb::module_& module) {
 
 void bind_indexer(nb::module_& module) {
   const auto make = [](Indexer* self, int heads, int block, int top_blocks,
-                       std::vector<double> frequencies, float rope_gain, const RMSNorm& query_norm,
-                       const RMSNorm& key_norm, Memory pages) {
-    new (self) Indexer({heads, block, top_blocks, frequencies, rope_gain, query_norm, key_norm},
-                       buffer(pages));
+                       std::vector<double> frequencies, float rope_gain, std::vector<int> axes,
+                       const RMSNorm& query_norm, const RMSNorm& key_norm, Memory pages) {
+    new (self)
+        Indexer({heads, block, top_blocks, frequencies, rope_gain, axes, query_norm, key_norm},
+                buffer(pages));
   };
   const auto choose = [](const Indexer& self, Runner& runner, const Spans& spans,
                          const Outputs& projected, const Outputs& chosen) {
@@ -248,7 +249,7 @@ void bind_indexer(nb::module_& module) {
   };
   nb::class_<Indexer>(module, "Indexer")
       .def("__init__", make, "heads"_a, "block"_a, "top_blocks"_a, "frequencies"_a, "rope_gain"_a,
-           "query_norm"_a, "key_norm"_a, "pages"_a)
+           "axes"_a, "query_norm"_a, "key_norm"_a, "pages"_a)
       .def("run", choose, WithoutGil());
 }
 

@@ -11,6 +11,7 @@ from support.vision import MOST_TOKENS, SeeingModel, picture, prompt_with, reply
 
 from headrace.backends import protocol
 from headrace.backends.reference.backend import ReferenceBackend
+from headrace.backends.reference.sparse import index
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import Engine, load
 from headrace.engine.requests import Request
@@ -47,6 +48,29 @@ def test_logits_match_transformers(seeing, container):
     with load(open_checkpoint(path), replace(ARGS, speculate="mtp")) as engine:
         reply = reply_to(engine, *PICTURES)
     assert reply.stats.drafted_tokens and seeing.error(reply, *PICTURES) < BOUND
+
+
+@pytest.fixture(scope="module")
+def sparse(tmp_path_factory):
+    return SeeingModel(tmp_path_factory.mktemp("sparse"), "qwen4exp", indexer_budget=16)
+
+
+@pytest.mark.parametrize("container", ["gguf", "safetensors"])
+def test_flash_next_matches_transformers(sparse, container):
+    """Chunks of 7 cut the indexer's blocks, and drafts finish some."""
+    path = getattr(sparse, container)
+    assert sparse.error(reference_reply(path), *PICTURES) < 1e-3
+    with load(open_checkpoint(path), replace(ARGS, speculate="mtp", chunk=7)) as engine:
+        reply = reply_to(engine, *PICTURES)
+    assert reply.stats.drafted_tokens and sparse.error(reply, *PICTURES) < BOUND
+
+
+def test_an_indexer_that_took_images_for_text_would_show(sparse, monkeypatch):
+    def as_text(op, normalise, store, span, projected):
+        return index(op, normalise, store, replace(span, images=()), projected)
+
+    monkeypatch.setattr("headrace.backends.reference.sparse.index", as_text)
+    assert sparse.error(reference_reply(sparse.gguf), *PICTURES) > 3 * BOUND
 
 
 BREAKS = {

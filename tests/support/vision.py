@@ -1,4 +1,4 @@
-"""A small Qwen3.5 with a vision tower, in both containers, and what transformers makes of it."""
+"""A small Qwen with a vision tower, in both containers, and what transformers makes of it."""
 
 import io
 from functools import cached_property
@@ -93,14 +93,12 @@ def write_projector(path, kind="qwen3vl_merger", name="tiny"):
 
 
 class SeeingModel:
-    def __init__(self, directory):
-        rope = {"rope_theta": 30.0, "rope_parameters": {"mrope_section": [4, 2, 2]}}
-        tiny = TinyModel(
-            directory, "qwen35moe", num_hidden_layers=2, mtp_num_hidden_layers=1, **rope
-        )
+    def __init__(self, directory, architecture="qwen35moe", **overrides):
+        settings = {"rope_theta": 30.0, "rope_parameters": {"mrope_section": [4, 2, 2]}}
+        settings |= {"num_hidden_layers": 2, "mtp_num_hidden_layers": 1}
+        tiny = TinyModel(directory, architecture, **settings | overrides)
         config = {
-            "model_type": "qwen3_5_moe",
-            "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+            "model_type": tiny.config["model_type"].removesuffix("_text"),
             "text_config": tiny.config,
             "vision_config": VISION,
             "image_token_id": PAD,
@@ -114,7 +112,7 @@ class SeeingModel:
 
     @cached_property
     def transformers(self):
-        from transformers import Qwen3_5MoeForConditionalGeneration as Model
+        from transformers import AutoModelForImageTextToText as Model
 
         options = {"attn_implementation": "eager", "use_kernels": False}
         model, report = Model.from_pretrained(self.safetensors, output_loading_info=True, **options)

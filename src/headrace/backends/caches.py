@@ -56,9 +56,11 @@ def page_dtype(cache: Full | Window | Latent, kv_type: KvType) -> np.dtype[np.vo
 
 
 def index_page_dtype(cache: IndexKeys) -> np.dtype[np.void]:
-    """Float16 whatever the keys and values are, since rounding changes which blocks are chosen."""
-    rows = {"tokens": PAGE_TOKENS, "blocks": PAGE_TOKENS // cache.block}
-    return np.dtype([(name, "<f2", (count, cache.head_dim)) for name, count in rows.items()])
+    """Float16 whatever the keys and values are, since rounding changes which blocks are chosen.
+    `starts` has the three rotary positions of each block's first token, and a zero."""
+    blocks, dim = PAGE_TOKENS // cache.block, cache.head_dim
+    keys = [("tokens", "<f2", (PAGE_TOKENS, dim)), ("blocks", "<f2", (blocks, dim))]
+    return np.dtype([*keys, ("starts", "<i4", (blocks, 4))])
 
 
 def exported_bytes(cache: CacheSpec, capacity: Capacity) -> int:

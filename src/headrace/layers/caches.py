@@ -42,8 +42,8 @@ class Latent:
 
 @dataclass(frozen=True, eq=False)
 class IndexKeys:
-    """An indexer's key for each finished `block` of tokens. Each token's own is kept too, so that
-    a sequence can resume inside any block."""
+    """An indexer's key for each finished `block` of tokens. Each token's own is kept too, and the
+    rotary positions at which each block starts, so that a sequence can resume inside any block."""
 
     paged: ClassVar = True
     head_dim: int

@@ -171,6 +171,7 @@ class Indexer:
         top_blocks: int,
         frequencies: Sequence[float],
         rope_gain: float,
+        axes: Sequence[int],
         query_norm: RMSNorm,
         key_norm: RMSNorm,
         pages: Bytes,

@@ -23,17 +23,19 @@ def index(
     size, table = op.cache.block, np.array(span.pages)
     pages = store.data.view(index_page_dtype(op.cache)).ravel()
     heads = projected.reshape(span.length, op.heads + 1, -1)
-    positions = np.arange(span.start, span.end, dtype=np.int32)
-    queries = rotate(normalise(op.query_norm, heads[:, :-1]), positions, op.rope)
+    rotary = span.rotary
+    queries = rotate(normalise(op.query_norm, heads[:, :-1]), rotary, op.rope)
     chosen = np.tile(np.arange(op.width(), dtype=np.float32), (span.length, 1))
-    for row, position in enumerate(positions):
+    for row, position in enumerate(range(span.start, span.end)):
         page, slot = pages[table[position // PAGE_TOKENS]], position % PAGE_TOKENS
         page["tokens"][slot] = heads[row, -1]
+        if position % size == 0:
+            page["starts"][slot // size] = *rotary[row], 0
         finished, unfinished = divmod(position + 1, size)
         if not unfinished:
             mean = page["tokens"][slot + 1 - size : slot + 1].astype(np.float32).mean(axis=0)
             key = normalise(op.key_norm, mean)[None, None]
-            page["blocks"][slot // size] = rotate(key, np.array([position + 1 - size]), op.rope)
+            page["blocks"][slot // size] = rotate(key, page["starts"][None, slot // size], op.rope)
         if finished > op.top_blocks:
             keys = pages["blocks"][table].reshape(-1, op.cache.head_dim)[:finished]
             scores = np.maximum(keys.astype(np.float32) @ queries[row].T, 0).sum(axis=1)

@@ -46,7 +46,6 @@ class Qwen4(Qwen35):
         "make_ngram_vocab_size_divisible_by", "split_ngram_parts", "number_of_conv_states",
         "mtp", "num_mtp_layers", "mtp_layer_types",
     )  # fmt: skip
-    image_problem = "They are not supported with the sparse attention of Flash-Next and Qwen4."
 
     @property
     def streams(self) -> int:

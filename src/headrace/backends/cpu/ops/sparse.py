@@ -27,6 +27,7 @@ class CpuIndexer(CpuOp[Indexer]):
                 top_blocks=op.top_blocks,
                 frequencies=op.rope.frequencies,
                 rope_gain=op.rope.gain,
+                axes=op.rope.axes,
                 query_norm=query_norm(),
                 key_norm=key_norm(),
                 pages=store.memory(),

@@ -3,8 +3,8 @@
 #include "attention.cuh"
 
 // Normalises and rotates the queries, appends the token's key, and pools a block that it finishes.
-// A warp takes one head of one token. A page has its tokens' keys, and then its blocks'.
-template <int HEADS, int DIM, int PAIRS, int BLOCK>
+// A warp takes one head of one token. A page is as backends/caches.py says.
+template <int HEADS, int DIM, int PAIRS, int BLOCK, int DOWN_PAIRS, int ACROSS_PAIRS>
 struct PrepareIndex : Kernel {
   struct Args {
     const float* projected;
@@ -18,9 +18,16 @@ struct PrepareIndex : Kernel {
     const int* page_table;
     half* pages;
   };
-  using Head = PrepareAttention<HEADS, 1, DIM, PAIRS, false, false, false, false, false>;
+  using Head = PrepareAttention<HEADS, 1, DIM, PAIRS, false, false, false, false, false, DOWN_PAIRS,
+                                ACROSS_PAIRS>;
   static constexpr int THREADS = Head::THREADS, SHARED_BYTES = Head::SHARED_BYTES;
   static constexpr int EACH = Head::EACH, PAGE_KEYS = PAGE_TOKENS + PAGE_TOKENS / BLOCK;
+  static constexpr int PAGE_HALVES = PAGE_KEYS * DIM + 8 * (PAGE_TOKENS / BLOCK);
+
+  static DEVICE uint4 rotary(const Row& row) {
+    const u32 first = row.position - row.lag;
+    return {first, first + row.down, first + row.across, 0};
+  }
 
   static DEVICE void run(const Args& args) {
     let_next_kernel_start();
@@ -34,19 +41,22 @@ struct PrepareIndex : Kernel {
 #pragma unroll
     for (int i = 0; i < EACH; ++i) x[i] = own[32 * i];
     half* to = args.queries + (token * HEADS + head) * DIM;
-    int position = row.position;
+    uint4 turns = rotary(row);
 
     if (head == HEADS) {
-      const int slot = position % PAGE_TOKENS;
+      const int position = row.position, slot = position % PAGE_TOKENS;
       const i64 number = args.page_table[row.first_page + position / PAGE_TOKENS];
-      half* page = args.pages + number * PAGE_KEYS * DIM;
+      half* page = args.pages + number * PAGE_HALVES;
       Head::store(x, page + slot * DIM);
+      uint4& start = reinterpret_cast<uint4*>(page + PAGE_KEYS * DIM)[slot / BLOCK];
+      if (position % BLOCK == 0 && lane() == 0) start = turns;
       if ((position + 1) % BLOCK) return;
 #pragma unroll
       for (int i = 0; i < EACH; ++i) x[i] = 0;
       for (int age = BLOCK - 1; age >= 0; --age) {
         // A key of this very batch may not have reached its page yet.
         const bool is_new = age <= token && args.rows[token - age].first_page == row.first_page;
+        if (age == BLOCK - 1) turns = is_new ? rotary(args.rows[token - age]) : start;
 #pragma unroll
         for (int i = 0; i < EACH; ++i)
           x[i] += to_float(is_new ? to_half(own[32 * i - age * (HEADS + 1) * DIM])
@@ -54,10 +64,10 @@ struct PrepareIndex : Kernel {
                   BLOCK;
       }
       to = page + (PAGE_TOKENS + slot / BLOCK) * DIM;
-      position -= BLOCK - 1;
     }
     Head::normalise(x, head == HEADS ? args.key_norm : args.query_norm, (float)args.epsilon);
-    Head::rotate(x, args.frequencies, (float)args.rope_gain, position);
+    Head::rotate(x, args.frequencies, (float)args.rope_gain, turns.x, turns.y - turns.x,
+                 turns.z - turns.x);
     Head::store(x, to);
   }
 };

@@ -37,7 +37,7 @@ class DeviceIndexer(DeviceOp[Indexer]):
             "frequencies": context.arena.floats(len(frequencies), lambda: np.array(frequencies)),
             "rope_gain": op.rope.gain,
         }
-        shape = op.heads, op.cache.head_dim, len(frequencies), op.cache.block
+        shape = op.heads, op.cache.head_dim, len(frequencies), op.cache.block, *op.rope.sections
         self._prepare = CudaKernel("indexer.cuh", template("PrepareIndex", *shape))
         choose = template("ChooseBlocks", op.top_blocks, op.cache.block)
         self._choose = CudaKernel("indexer.cuh", choose)

@@ -42,12 +42,13 @@ def score_blocks(
     scored = first + tl.arange(0, TOKENS)[:, None]
 
     PER_PAGE: tl.constexpr = PAGE // BLOCK
+    PAGE_HALVES: tl.constexpr = (PAGE + PER_PAGE) * DIM + 8 * PER_PAGE
     tiles = tl.where(finished > TOP, tl.cdiv(finished, KEYS), 0)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         block = tile * KEYS + tl.arange(0, KEYS)
         exists = block < finished
         page = tl.load(own_pages + block // PER_PAGE, exists, other=0).to(tl.int64)
-        entry = (page * (PAGE + PER_PAGE) + PAGE + block % PER_PAGE)[:, None] * DIM
+        entry = (page * PAGE_HALVES + (PAGE + block % PER_PAGE) * DIM)[:, None]
         keys = tl.load(pages + entry + dimension, exists[:, None] & (dimension < DIM), other=0.0)
         products = tl.dot(query, tl.trans(keys))
         products = tl.where(products > 0, products, 0.0)  # neither NaN nor minus zero
