@@ -1,6 +1,7 @@
 """What the fast backends share in turning a trace into kernels: who reads each value, which sums
 can be made in place, and where buffers lie in the workspace."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ ALIGNMENT = 256
 ON_DEMAND = RMSNorm, Concat
 
 Kernel = TypeVar("Kernel")
+OpT = TypeVar("OpT", bound=Op)
+ContextT = TypeVar("ContextT")
+LoweringT = TypeVar("LoweringT")
 
 
 def aligned(nbytes: int) -> int:
@@ -51,6 +55,23 @@ class Program(Generic[Kernel]):
 
     def workspace_bytes(self, rows: int) -> int:
         return self.fixed_bytes + rows * self.row_bytes
+
+
+class BackendOp(ABC, Generic[OpT, ContextT, LoweringT]):
+    """One operation on one backend. Its constructor declares the memory that it keeps, and `lower`
+    emits its kernels. Neither may touch the device, since the planner runs them too."""
+
+    def __init__(self, op: OpT, context: ContextT) -> None:
+        self.op = op
+        self.context = context
+
+    @staticmethod
+    def unsupported(op: OpT) -> str | None:
+        """Beyond the shapes of its dense matrices."""
+        return None
+
+    @abstractmethod
+    def lower(self, lowering: LoweringT, value: Value) -> None: ...
 
 
 class Lowering(Generic[Kernel]):

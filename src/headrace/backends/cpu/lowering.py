@@ -1,9 +1,8 @@
 """From a trace to native calls. A product takes in the norm before it and the sum after it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +10,13 @@ from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.batch import Batch, Rows
 from headrace.backends.cpu.memory import FLOAT_BYTES, Later, Memory
 from headrace.backends.cpu.weights import Weights
-from headrace.backends.lowering import Lowering
+from headrace.backends.lowering import BackendOp, Lowering, OpT
 from headrace.backends.placement import Capacity
 from headrace.backends.protocol import CacheStore
 from headrace.layers.caches import CacheSpec
 from headrace.layers.ops import RMSNorm
 from headrace.layers.trace import Trace
-from headrace.layers.values import Op, Value
-
-OpT = TypeVar("OpT", bound=Op)
+from headrace.layers.values import Value
 
 
 class Call(NamedTuple):
@@ -43,21 +40,6 @@ class Context:
     @property
     def rows(self) -> int:
         return max(self.capacity.chunk, self.capacity.step_rows)
-
-
-class CpuOp(ABC, Generic[OpT]):
-    """Its constructor declares what it keeps in memory, and the scratch that it needs."""
-
-    def __init__(self, op: OpT, context: Context) -> None:
-        self.op = op
-        self.context = context
-
-    @staticmethod
-    def unsupported(op: OpT) -> str | None:
-        return None
-
-    @abstractmethod
-    def lower(self, lowering: "CpuLowering", value: Value) -> None: ...
 
 
 class Target(NamedTuple):
@@ -106,3 +88,6 @@ class CpuLowering(Lowering[Call]):
         residual, total, scale = found
         self.fused.add(total)
         return Target(self.write(total, self.read(residual)), scale, True)
+
+
+CpuOp = BackendOp[OpT, Context, CpuLowering]

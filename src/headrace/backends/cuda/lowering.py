@@ -5,25 +5,22 @@ residual as it ends, and the kernel that sums rows also writes every norm of tha
 fits, plain kernels run.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.ops.norm.launch import F16, F32, DType, Norm, SumAndNorm, copy_rows
 from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.weights import Weights
-from headrace.backends.lowering import Buffer, Lowering
+from headrace.backends.lowering import BackendOp, Buffer, Lowering, OpT
 from headrace.backends.placement import Capacity
 from headrace.backends.protocol import CacheStore
 from headrace.layers.caches import CacheSpec
 from headrace.layers.ops import MLP, Linear, MergedLinear, MoE, RMSNorm
 from headrace.layers.streams import MixStreams
 from headrace.layers.trace import Trace
-from headrace.layers.values import Op, Value
+from headrace.layers.values import Value
 
-OpT = TypeVar("OpT", bound=Op)
 Launch = Callable[[DeviceBatch], None]
 READ_HALVES = Linear, MergedLinear, MLP, MoE, MixStreams
 
@@ -37,23 +34,6 @@ class Context:
     capacity: Capacity
     moes: tuple[MoE, ...]  # in the order of the expert slots' layers
     stores: dict[CacheSpec, CacheStore]
-
-
-class DeviceOp(ABC, Generic[OpT]):
-    """Its constructor takes what it keeps from the arena, and `lower` its scratch from the
-    workspace. Neither may touch the device, since the planner runs them too."""
-
-    def __init__(self, op: OpT, context: Context) -> None:
-        self.op = op
-        self.context = context
-
-    @staticmethod
-    def unsupported(op: OpT) -> str | None:
-        """Beyond the shapes of its dense matrices."""
-        return None
-
-    @abstractmethod
-    def lower(self, lowering: "CudaLowering", value: Value) -> None: ...
 
 
 class CudaLowering(Lowering[Launch]):
@@ -119,3 +99,6 @@ class CudaLowering(Lowering[Launch]):
         )
         self.emit_ahead(copy_rows(source, other, value.width, target, dtype, value.width))
         return target
+
+
+DeviceOp = BackendOp[OpT, Context, CudaLowering]
