@@ -5,6 +5,7 @@ import pickle
 import runpy
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from support.evidence import CALM, Machine, simulated_comparison, with_cases
 from support.scripted import ScriptedEngine
 from support.tiny_models import quick_model
 
+from headrace.checkpoint import open_checkpoint
 from headrace.cli.evidence import parse_counts
 from headrace.cli.main import main
 from headrace.errors import RequestError
@@ -27,6 +29,7 @@ from headrace.measure.timing import run_pass
 from headrace.measure.verify import verify
 from headrace.measure.workload import Workload
 from headrace.platform.memory import ProcessMemory
+from headrace.text.loading import load_text
 
 GPU_TABLE = Path(__file__).parents[2] / "benchmarks/gpu_table.py"
 CPU = "--device cpu --threads 1 --context 512"
@@ -96,6 +99,25 @@ def test_bench_samples_as_asked_and_times_an_append(headrace, model):
     assert sampled["generated_ids"] != greedy["generated_ids"]
     assert greedy["append_s"] == [] and len(sampled["append_s"]) == 2
     assert min(sampled["append_s"]) < 200 / max(sampled["prefill_tok_s"])
+
+
+def test_bench_holds_replies_to_one_document_after_another(headrace, model):
+    work = "--prompt", 8, "--decode", 40, "--repeats", 1, "--sequences", 2, *CPU.split(), "--json"
+    output = headrace("bench", model, *work, "--json-schema", '{"enum": [71, 82]}')[1]
+    text = load_text(open_checkpoint(model))
+    for ids in json.loads(output)["generated_ids"][0]:
+        runs = groupby(ids, text.stop_ids.__contains__)
+        *whole, _ = (text.tokenizer.decode([*run]) for is_stop, run in runs if not is_stop)
+        assert len(whole) > 3 and set(map(json.loads, whole)) <= {71, 82}
+
+
+def test_bench_counts_drafts_and_the_steps_that_they_save(headrace, model):
+    work = "--prompt", 8, "--decode", 40, "--repeats", 1, *CPU.split(), "--speculate", "lookup"
+    work += "--json-schema", '{"const": 7}'
+    result = json.loads(headrace("bench", model, *work, "--json")[1])
+    (drafted,), (accepted,) = result["drafted_tokens"], result["accepted_tokens"]
+    assert 20 < accepted <= drafted and result["decode_steps"] == [40 - accepted]
+    assert f"{accepted}/{drafted}" in headrace("bench", model, *work)[1]
 
 
 def test_the_bench_table_says_what_was_not_measured(headrace, model):

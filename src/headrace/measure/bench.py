@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from headrace.engine import Engine
-from headrace.engine.requests import SamplingParams
+from headrace.engine.requests import Constraint, SamplingParams
 from headrace.experts.counters import TierCounters
 from headrace.measure.timing import run_pass, seconds_to_append
 from headrace.measure.traffic import GB, hit_rates, weight_bytes
@@ -22,6 +22,9 @@ class Bench:
     prefill_tok_s: list[float]
     decode_tok_s: list[float]
     append_s: list[float]
+    drafted_tokens: list[int]
+    accepted_tokens: list[int]
+    decode_steps: list[int]
     peak_ram_bytes: int
     peak_vram_bytes: int | None
     hit_rate: dict[str, float] | None
@@ -42,6 +45,7 @@ def bench(
     *,
     sampling: SamplingParams | None = None,
     logprobs: int | None = None,
+    constraint: Constraint | None = None,
     append: int = 0,
 ) -> Bench:
     vocabulary = engine.model.vocabulary_size
@@ -52,6 +56,7 @@ def bench(
             workload.ids(repeat, vocabulary, first_id),
             sampling=sampling,
             logprobs=logprobs,
+            constraint=constraint,
         )
         for repeat in range(repeats)
     ]
@@ -61,8 +66,9 @@ def bench(
     timings = [one.timing for one in passes]
     counters = sum((timing.decode_counters for timing in warm(timings)), TierCounters())
     seconds = sum(timing.decode_s for timing in warm(timings))
+    steps = [one.decode_steps for one in passes]
     moved = {
-        "weights": weight_bytes(engine.model, workload.decode * len(warm(timings)), counters),
+        "weights": weight_bytes(engine.model, sum(warm(steps)), counters),
         "link": counters.link_bytes if engine.runner.gpu else None,
         "disk": counters.disk_bytes,
     }
@@ -72,6 +78,9 @@ def bench(
         prefill_tok_s=[round(prompt_tokens / timing.prefill_s, 2) for timing in timings],
         decode_tok_s=[round(decoded_tokens / timing.decode_s, 2) for timing in timings],
         append_s=append_s,
+        drafted_tokens=[one.drafted_tokens for one in passes],
+        accepted_tokens=[one.accepted_tokens for one in passes],
+        decode_steps=steps,
         peak_ram_bytes=peak_resident_bytes(),
         peak_vram_bytes=engine.peak_gpu_bytes(),
         hit_rate=hit_rates(counters),

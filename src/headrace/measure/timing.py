@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 
 from headrace.arrays import Floats
 from headrace.engine import Engine
-from headrace.engine.requests import Event, Failed, Finished, Request, SamplingParams, Token
+from headrace.engine.requests import (
+    Constraint,
+    Event,
+    Failed,
+    Finished,
+    Request,
+    SamplingParams,
+    Token,
+)
 from headrace.errors import InferenceError, RequestError
 from headrace.experts.counters import TierCounters
 from headrace.measure.records import Record
@@ -45,7 +53,10 @@ class Timing(Record):
 class Pass:
     started: float  # `time.perf_counter()`
     timing: Timing
-    drawn: list[list[int]]  # by sequence, then step
+    drawn: list[list[int]]  # by sequence, then token
+    decode_steps: int  # fewer than the tokens, where drafts were accepted
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 @dataclass
@@ -83,6 +94,7 @@ def run_pass(
     *,
     sampling: SamplingParams | None = None,
     logprobs: int | None = None,
+    constraint: Constraint | None = None,
     forced: bool = False,
     read_logits: LogitsReader | None = None,
 ) -> Pass:
@@ -95,6 +107,7 @@ def run_pass(
             row[: workload.prompt],
             sampling or SamplingParams(),
             max_tokens=workload.decode + 1,
+            constraint=constraint and constraint.fork(),
             logprobs=logprobs,
             forced=row[workload.prompt :] if forced else (),
             keep_logits=read_logits is not None,
@@ -115,7 +128,15 @@ def run_pass(
     whole = stats[0].prefill_counters + stats[0].decode_counters
     decode = min(stats, key=lambda one: one.decode_seconds).decode_counters
     drawn = [[token.drawn for token in reply.tokens] for reply in replies]
-    return Pass(started, Timing(step_ends, whole - decode, whole), drawn)
+    decoding_from = max(steps[0])
+    return Pass(
+        started,
+        Timing(step_ends, whole - decode, whole),
+        drawn,
+        decode_steps=len({moment for step in steps for moment in step if moment > decoding_from}),
+        drafted_tokens=sum(one.drafted_tokens for one in stats),
+        accepted_tokens=sum(one.accepted_tokens for one in stats),
+    )
 
 
 def seconds_to_append(engine: Engine, cached: Sequence[int], appended: Sequence[int]) -> float:
