@@ -11,6 +11,7 @@ from support.tiny_models import TinyModel, load_model, quick_model
 
 from headrace.backends.cpu.loaded import Loaded
 from headrace.backends.cuda.loaded import footprint as gpu_footprint
+from headrace.backends.cuda.offload.slot_layout import full_bytes
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.cli.main import main
 from headrace.errors import BudgetError, DeviceError, RequestError
@@ -82,6 +83,21 @@ def test_a_gpu_is_preferred_and_gets_large_chunks(moe):
         "Running on Card, the fastest device here.",
         "The GPU holds every expert of its layers.",
     )
+
+
+def test_a_window_gives_way_to_the_layer_of_experts_that_it_is_for(moe):
+    def kept_layers(made):
+        lent = made.vram.footprint.full_slot_bytes - full_bytes(made.gpu.moes)
+        return (made.gpu.slot_bytes - lent) // full_bytes(made.gpu.moes[:1])
+
+    roomy = plan(moe, DESKTOP, vram=16 * GIB, spare_states=0, chunk=2048)
+    lent = roomy.vram.footprint.full_slot_bytes - full_bytes(roomy.gpu.moes)
+    assert (roomy.capacity.pass_tokens, kept_layers(roomy)) == (32768, 2)
+    for layers in 1, 2:
+        budget = roomy.vram.footprint.fixed + lent + layers * full_bytes(roomy.gpu.moes[:1])
+        made = plan(moe, DESKTOP, vram=budget - 100 * MIB, spare_states=0, chunk=2048)
+        check(made, moe)
+        assert (made.capacity.pass_tokens, kept_layers(made)) == (16384, layers)
 
 
 def test_a_smaller_context_is_announced_and_a_given_one_is_kept(moe):

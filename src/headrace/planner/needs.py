@@ -80,6 +80,17 @@ class Needs:
         at_once = max(min(len(moe.experts), moe.top_k * rows) for moe in gpu.moes)
         return least_slot_bytes(experts_of(gpu), at_once), full_slot_bytes(experts_of(gpu))
 
+    def layers_held(self, sizes: Sizes, vram: int) -> int:
+        """How many layers' experts fit the GPU beside a pass. Two are as good as all."""
+        from headrace.backends.cuda.offload import prefetch, slot_layout
+
+        gpu, footprint = self.placements(sizes)[1], self.vram(sizes)
+        if not (gpu and gpu.moes) or footprint.fixed + footprint.full_slot_bytes <= vram:
+            return 2
+        lent = footprint.full_slot_bytes - slot_layout.full_bytes(gpu.moes)
+        room = vram - footprint.fixed - lent - prefetch.staging_bytes(gpu.moes)
+        return min(2, room // max(slot_layout.full_bytes([moe]) for moe in gpu.moes))
+
     def _ram(self, sizes: Sizes) -> Footprint:
         """The whole process, with the slots of the CPU's layers and those behind the GPU."""
         host, gpu = self.placements(sizes)

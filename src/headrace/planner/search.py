@@ -21,6 +21,8 @@ GPU_CHUNKS = (4096, 2048, 1024, 512, 256, 128, 64)
 # The most of the experts' room that a faster prefill, and then the prefix cache, may take.
 PREFILL_SHARE = 1 / 4
 SNAPSHOT_SHARE = 1 / 8
+CHUNKS_FOR_FEW_SLOTS = (4096, 2048, 8192)  # shorter ones give each expert too few tokens
+AMPLE_PASS = 16384  # tokens, whose products take about as long as their experts' transfer
 STREAMED_PASS = 4096  # tokens, over which a streamed layer's trip takes little of the time
 SNAPSHOTS = 4  # serve one conversation
 # For more conversations. They take RAM that is spare, or in a server a little of the experts'.
@@ -54,7 +56,8 @@ class Search:
             ceiling = SMALL_CONTEXT if floor == LEAST_CONTEXT else self.wanted_context
             if sizes := self._longest(self._contexts(floor, ceiling), chunk, suits):
                 sizes = self._with_streaming(self._split(sizes))
-                return self._with_snapshots(self._with_faster_prefill(sizes))
+                sizes = self._with_snapshots(self._with_faster_prefill(sizes))
+                return self._with_fewer_transfers(sizes)
         return None
 
     def leanest(self) -> Sizes:
@@ -170,6 +173,31 @@ class Search:
             ]
             if found := self._affordable(sizes, richer, PREFILL_SHARE):
                 return found
+        return sizes
+
+    def _with_fewer_transfers(self, sizes: Sizes) -> Sizes:
+        """A pass borrows from the slots. If they cannot keep a layer's experts beside it, those
+        cross the link again for every chunk, so a shorter pass or a longer chunk is faster."""
+        needs, vram, context = self._needs, self._vram, sizes.context
+        if vram is None or needs.layers_held(sizes, vram) == 2:
+            return sizes
+        if needs.ram(sizes).fixed + needs.ram(sizes).full_slot_bytes > self._ram:
+            return sizes  # the disk is slower than the link, and is read once a pass
+
+        def merit(each: Sizes) -> tuple[int, int]:
+            """The tokens that one transfer serves, and then whether it overlaps their work."""
+            held = needs.layers_held(each, vram)
+            return min(each.pass_tokens if held else each.chunk, AMPLE_PASS), held
+
+        chunks = self._chunks if needs.engine_args.chunk else CHUNKS_FOR_FEW_SLOTS
+        tokens = min(AMPLE_PASS, context)
+        while tokens >= max(merit(sizes)[0], min(chunks)):
+            others = (
+                replace(sizes, chunk=chunk, pass_tokens=_whole_chunks(tokens, chunk, context))
+                for chunk in chunks
+                if chunk <= tokens
+            )
+            sizes, tokens = max((sizes, *filter(self._fits, others)), key=merit), tokens // 2
         return sizes
 
     def _with_snapshots(self, sizes: Sizes) -> Sizes:
