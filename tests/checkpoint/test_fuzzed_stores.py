@@ -93,7 +93,11 @@ def test_a_trace_is_simulated_or_refused(tmp_path, data):
 
 
 @fuzz
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+@given(
+    st.text(
+        st.characters(codec="utf-8", exclude_characters="\0\r\ufeff", exclude_categories=["Cn"])
+    )
+)
 def test_any_marked_or_utf8_text_reads_back(text):
     for encoding in "utf-8", "utf-8-sig", "utf-16":
         assert decode_text(text.encode(encoding), "text") == text

@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from headrace.checkpoint.textfiles import read_json, read_json_object, read_text
+from headrace.checkpoint.textfiles import decode_text, read_json, read_json_object, read_text
 from headrace.errors import ModelError, RequestError
 
 TEXT = '{\n  "name": "Zoë 你好 🙂"\n}\n'
@@ -31,7 +31,7 @@ def test_saved_any_way(tmp_path, mark, encoding, ending):
 @pytest.mark.parametrize(
     ("data", "phrase"),
     [
-        ('{"a": "é"}'.encode("cp1252"), "not UTF-8 or UTF-16 text. Save it as UTF-8"),
+        ('{"a": "é"}'.encode("cp1252"), "not UTF-8.* Save it as UTF-8"),
         (b'{\n"a": 1,\n}', "not valid JSON: .* at line [23]"),
         (b"", "not valid JSON"),
         (b"[" * 100_000, "nested too deeply"),
@@ -47,6 +47,15 @@ def test_faults_are_named(tmp_path, data, phrase):
     (tmp_path / "config.json").write_bytes(data)
     with pytest.raises(ModelError, match=rf"config\.json .*{phrase}"):
         read_json_object(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_is_read_right_or_refused(encoding):
+    for text in "a", "hi", "2+2=?\n", "{}", "Ça va?", "a一", "A: 你好\n", "\x1b[31mred":
+        assert decode_text(text.encode(encoding), "it") == text
+    for text in "“Hi”", "你好\n", "Привет, мир", "一二三\n", "开始吗\uff1f", "🙂":
+        with pytest.raises(ModelError, match="UTF-16 with a byte-order mark"):
+            decode_text(text.encode(encoding), "it")
 
 
 def test_caller_chooses_the_error(tmp_path):

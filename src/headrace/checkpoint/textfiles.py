@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,20 +12,16 @@ from headrace.errors import HeadraceError, ModelError, RequestError
 # Room for any model's settings and tokenizer, and for any prompt.
 MAX_BYTES = 64 << 20
 MAX_JSON_VALUES = 400_000
+# NUL, and the unassigned characters that LF and the CJK comma, colon and question mark
+# become when their bytes are swapped.
+_NEVER_IN_TEXT = re.compile("[\0\u0a00\u0cff\u1aff\u1fff]")
 
 
 def decode_text(data: bytes, source: object, error: type[HeadraceError] = ModelError) -> str:
     """Decode a file's bytes, with every line ending as LF. `source` names it in messages."""
-    from charset_normalizer import from_bytes
-
     if len(data) > MAX_BYTES:
         raise _too_large(source, error)
-    # Given more choices, it takes some valid UTF-8, such as a coloured log, for other encodings.
-    unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in data else []
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32", *unmarked]).best()
-    if text is None:
-        raise _not_unicode(source, error)
-    return str(text).replace("\r\n", "\n").replace("\r", "\n")
+    return _decode(data, source, error).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parsed_bytes(json_text: bytes) -> int:
@@ -47,10 +44,7 @@ def read_json_text(
     data = _read(path, error, most_bytes)
     if parsed_bytes(data) > most_bytes or sum(map(data.count, b",[{")) > most_values:
         raise _too_large(path, error)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise _not_unicode(path, error) from None
+    return _decode(data, path, error)
 
 
 def read_json(path: Path, error: type[HeadraceError] = ModelError) -> Any:
@@ -110,5 +104,14 @@ def _too_large(source: object, error: type[HeadraceError]) -> HeadraceError:
     return error(f"{source} is too large for a text of its kind. Check that it is the right one.")
 
 
-def _not_unicode(source: object, error: type[HeadraceError]) -> HeadraceError:
-    return error(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+def _decode(data: bytes, source: object, error: type[HeadraceError]) -> str:
+    """By its byte-order mark, or without one by its first character, as RFC 4627 does."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+        if not _NEVER_IN_TEXT.search(text):
+            return text
+    except UnicodeDecodeError:
+        pass
+    raise error(
+        f"{source} is binary, or is not UTF-8, or UTF-16 with a byte-order mark. Save it as UTF-8."
+    )

@@ -69,8 +69,6 @@ def _read_stdin(note: Callable[[str], None]) -> str:
 
 
 def _checked(document: str, source: str) -> str:
-    if "\0" in document:
-        raise RequestError(f"{source} holds binary data; give plain text.")
     if not document.strip():
         raise RequestError(f"{source} is empty; give some text.")
     return document
