@@ -21,8 +21,10 @@ from support.vision import MOST_TOKENS, PAD, SeeingModel, picture, saved, write_
 from headrace import LLM, ModelError, RequestError
 from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.hub.inventory import remove
+from headrace.checkpoint.hub.model import HubModel
 from headrace.checkpoint.hub.names import HubName
 from headrace.cli.main import main
+from headrace.models import build_model
 from headrace.models.vision import read_tower
 from headrace.sizes import MIB
 from headrace.vision.decoding import ImageDecoder
@@ -190,6 +192,9 @@ def test_a_hub_model_comes_and_goes_with_its_projector(seeing, tmp_path, monkeyp
     files["mmproj-F32.gguf"] = seeing.gguf.with_name("mmproj-F32.gguf").read_bytes()
     with mock_hub(tmp_path, monkeypatch) as hub:
         hub.publish("own/m", files)
+        with HubModel(HubName("own/m", quant="F16")).preview() as preview:
+            assert preview.bytes_to_download == len(files["m-F16.gguf"] + files["mmproj-F32.gguf"])
+            assert build_model(preview.checkpoint).tower
         assert load_model("own/m:F16").tower and load_model("own/m:F32").tower
         remove(HubName("own/m", quant="F16"))
         assert load_model("own/m:F32").tower

@@ -52,17 +52,19 @@ def download(name: HubName, repository: Repository) -> Path:
     _fetch(name, repository, weights)
     if name.revision != repository.commit:
         _point(ref, repository.commit)
-    projector = projectors(repository.files)[:1]
-    if gguf and projector and _sees(snapshot / gguf) and not lack_of_room(repository, projector):
+    projector = projector_of(snapshot / gguf, repository) if gguf else []
+    if projector and not lack_of_room(repository, projector):
         _fetch(name, repository, projector)
     return snapshot / gguf if gguf else snapshot
 
 
-def _sees(path: Path) -> bool:
+def projector_of(gguf: Path, repository: Repository) -> list[str]:
+    """The file, if any, that comes with this model for its images."""
     with suppress(ModelError):  # opening the model will say what is wrong
-        architecture = read_gguf_header(path).metadata.get("general.architecture")
-        return str(architecture) in SEEING_ARCHITECTURES
-    return False
+        architecture = read_gguf_header(gguf).metadata.get("general.architecture")
+        if str(architecture) in SEEING_ARCHITECTURES:
+            return projectors(repository.files)[:1]
+    return []
 
 
 def _fetch(name: HubName, repository: Repository, files: list[str]) -> None:

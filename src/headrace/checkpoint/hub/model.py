@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -68,7 +68,7 @@ class HubModel:
 
     @contextmanager
     def preview(self, quant: str | None = None) -> Iterator[Preview]:
-        from headrace.checkpoint.hub.download import bytes_to_download, lack_of_room
+        from headrace.checkpoint.hub.download import bytes_to_download, lack_of_room, projector_of
 
         name, repository = replace(self.name, quant=quant or self.name.quant), self._repository
         gguf = choose_gguf(name, repository.files)
@@ -76,9 +76,13 @@ class HubModel:
             try:
                 with explained(name.repo, self._cached.missing):
                     files = self._headers.fetch(gguf, Path(folder))
+                    projector = projector_of(Path(folder, gguf), repository) if gguf else []
+                    for file in projector:
+                        with suppress(ModelError):  # a bad one costs only the images
+                            self._headers.fetch(file, Path(folder))
                 yield Preview(
                     _open(Path(folder, gguf or ""), name),
-                    bytes_to_download(repository, files),
+                    bytes_to_download(repository, files + projector),
                     lack_of_room(repository, files),
                 )
             except ModelError as error:
