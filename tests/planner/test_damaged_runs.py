@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from queue import SimpleQueue
 
 import pytest
 from support.engines import ask
@@ -9,7 +10,7 @@ from support.tiny_models import CONTAINERS, TinyModel, load_model, quick_model, 
 
 from headrace.checkpoint import Checkpoint, open_checkpoint
 from headrace.engine import load, loading
-from headrace.engine.requests import Failed, Request
+from headrace.engine.requests import Failed, Finished, Request, Token
 from headrace.errors import InferenceError, ModelError
 from headrace.planner import EngineArgs, make_plan, probe_machine
 from headrace.planner.planning import RESIDENT_SLACK
@@ -63,6 +64,29 @@ def test_a_file_overwritten_in_place_fails_by_name(tmp_path, architecture, conta
         with pytest.raises(InferenceError, match=f"{ours.files[0].name} was changed"):
             ask(engine, REQUEST)
         assert "was changed" in engine.status().problem
+
+
+@pytest.mark.parametrize("tokens_before", [0, 3, 11])
+def test_no_token_follows_an_overwrite_during_a_reply(tmp_path, tokens_before):
+    ours, other = two_seeds(tmp_path)
+    path, request = ours.files[0], Request(random_tokens(20), max_tokens=12, reuse=False)
+    loaded, events, ids = path.stat(), SimpleQueue(), []
+
+    def listen(event):  # on the engine's thread, so between two steps
+        if isinstance(event, Finished | Failed):
+            return events.put(event)
+        ids.extend([event.id] if isinstance(event, Token) else [])
+        if len(ids) == tokens_before:
+            shutil.copyfile(other.files[0], path)
+
+    with load(ours, SMALL) as engine:
+        right = ask(engine, request).ids
+        engine.submit(request, listen)
+        assert f"{path.name} was changed" in str(events.get().error)
+        assert ids == right[:tokens_before]
+        os.utime(path, ns=(loaded.st_atime_ns, loaded.st_mtime_ns))
+        with pytest.raises(InferenceError, match="was changed"):
+            ask(engine, request)
 
 
 def test_a_file_that_is_replaced_or_deleted_goes_on_answering_the_same(tmp_path):

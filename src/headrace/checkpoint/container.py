@@ -1,5 +1,6 @@
 """What opening a model's files yields, whichever container they use."""
 
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -59,9 +60,13 @@ class Checkpoint:
     def require_unchanged(self) -> None:
         """For a loaded model, at one `stat` a file. Its readers hold their files open, so only
         writing in place can harm it: deleting a file, or renaming another over it, does not."""
-        for path, now in stamps_of(self.stamps).items():
-            then = self.stamps[path]
-            if now.identity == then.identity and now.state != then.state:
+        for path, then in self.stamps.items():
+            try:
+                now = os.stat(path)
+            except OSError:
+                continue
+            written = (now.st_size, now.st_mtime_ns) != then.state
+            if written and (now.st_dev, now.st_ino) == then.identity:
                 raise InferenceError(
                     f"{path} was changed after it was loaded. Load the model again."
                 )

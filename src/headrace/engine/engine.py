@@ -93,7 +93,7 @@ class Engine:
         self._queues = self._loop.queues
         self._refusal: str | None = None  # why no more requests are taken
         self._resources = resources or ExitStack()
-        self._check_files = check_files
+        self._queues.check_files = check_files
         self._measured = perf_counter(), 0.0, 0
         self._status = self._take_status()
         self._thread = threading.Thread(target=self._serve, name="headrace-engine", daemon=True)
@@ -112,7 +112,7 @@ class Engine:
         """Queue all of the requests or none. With `in_step`, none starts to decode while another
         is being prefilled. With `shed_load`, they are refused if over `max_waiting` would wait."""
         self.require_own_process()
-        self._require_sound_files()
+        self._queues.require_sound_files()
         generations = [self._accept(request, listener, in_step) for request, listener in requests]
         scheduler = self._loop.scheduler
         with self._queues.lock:
@@ -176,7 +176,8 @@ class Engine:
     def status(self) -> Status:
         scheduler = self._loop.scheduler
         waiting = len(scheduler.waiting) + len(self._queues.arrivals)
-        return replace(self._status, running=len(scheduler.running), waiting=waiting)
+        running, problem = len(scheduler.running), self._queues.spoilt or self._status.problem
+        return replace(self._status, running=running, waiting=waiting, problem=problem)
 
     def peak_gpu_bytes(self) -> int | None:
         measure: Callable[[], int | None] | None = getattr(self.runner.gpu, "peak_bytes", None)
@@ -200,13 +201,6 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _require_sound_files(self) -> None:
-        try:
-            self._check_files()
-        except InferenceError as error:
-            self._status = replace(self._status, problem=str(error))
-            raise
 
     def _accept(self, request: Request, listener: Listener, in_step: bool) -> RequestState:
         if not (self.model.generates or request.pools):
