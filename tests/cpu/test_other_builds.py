@@ -75,7 +75,7 @@ def test_the_thread_pool_is_clean_under_the_thread_sanitizer(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.skipif(not ARM_PYTHON, reason="set HEADRACE_ARM_PYTHON; see docs/performance-cpu.md")
+@pytest.mark.skipif(not ARM_PYTHON, reason="set HEADRACE_ARM_PYTHON; see CONTRIBUTING.md")
 def test_the_neon_kernels_pass_under_emulation(tmp_path):
     python = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu", ARM_PYTHON]
     query = "import sysconfig; print(sysconfig.get_path('include'))"
