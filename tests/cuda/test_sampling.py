@@ -40,6 +40,8 @@ FILTERS = [
     {"temperature": 1.0, "top_k": 40, "typical_p": 0.5, "top_p": 0.9, "min_p": 0.3},
     {"temperature": 0.8, "top_k": 40, "xtc_threshold": 0.03},
     {"temperature": 1.0, "xtc_threshold": 0.99},
+    {"temperature": 1.0, "top_k": 4, "top_p": 0.95, "last_temperature": 3.0},
+    {"temperature": 1.0, "xtc_threshold": 0.03, "last_temperature": 1e-5},
 ]
 
 

@@ -185,6 +185,15 @@ def test_a_filter_keeps_what_its_definition_says(setting, survivors):
     assert {draw_token(logits, draw) for draw in draws} == survivors
 
 
+@pytest.mark.parametrize(("last", "shares"), [(0.5, [64, 36]), (2, [54, 46]), (1e-5, [100])])
+def test_the_last_temperature_weighs_only_what_the_filters_leave(last, shares):
+    logits = np.log([0.4, 0.3, 0.15, 0.1, 0.05], dtype=np.float32)
+    sampling = SamplingParams(last, top_p=0.6, temperature_last=True)
+    draw = Sampler(Request([1], sampling), [1]).draw(0)
+    drawn = [draw_token(logits, draw._replace(uniform=(step + 0.5) / 100)) for step in range(100)]
+    assert np.bincount(drawn).tolist() == shares
+
+
 def test_xtc_excludes_as_often_as_asked(engine):
     """Of two tokens that are left, it then takes the less likely."""
     settings = {"temperature": 1, "top_k": 2, "xtc_threshold": 0.3, "seed": 0}

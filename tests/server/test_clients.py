@@ -67,7 +67,7 @@ def test_llama_cpps_values_mean_what_they_mean_there(server, route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_what_would_change_the_output_is_named(server, route):
-    changing = {"samplers": ["top_k"], "min_keep": 2, "n_probs": 3, "n_indent": 4}
+    changing = {"samplers": ["top_a"], "min_keep": 2, "adaptive_target": 0.3, "n_indent": 4}
     changing |= {"t_max_predict_ms": 5, "reasoning_format": "none", "logit_bias": [["Hi", 1]]}
     for name, value in changing.items():
         assert name in refusal(ask(server, route, **{name: value}))

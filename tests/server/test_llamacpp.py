@@ -45,9 +45,64 @@ def test_only_the_listed_samplers_apply(coder):
 
 
 @pytest.mark.parametrize(
+    ("samplers", "last"),
+    [
+        ("edskypmxt", True),
+        (["Top-K", "temp", "min_p"], False),
+        (["min_p", "top_k", "temperature"], True),
+        (["xtc", "top_p", "temperature", "dry"], True),  # the first and the last are off
+    ],
+)
+def test_any_order_that_gives_one_of_ours_is_honoured(coder, samplers, last):
+    assert coder.chat(samplers=samplers, temperature=2).status_code == 200
+    assert coder.engine.requests[-1].sampling.temperature_last is last
+
+
+def test_sillytaverns_defaults_are_honoured_on_each_route(coder):
+    order = "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature adaptive_p"
+    body = {
+        "samplers": order.split(),
+        "temperature": 0.7,
+        "top_p": 0.5,
+        "top_k": 40,
+        "n_probs": 10,
+        "max_new_tokens": 2,
+        "max_tokens": 2,
+        "n_predict": 2,
+        "num_predict": 2,
+        "n": 1,
+        "repetition_penalty": 1.2,
+        "repeat_penalty": 1.2,
+        "repeat_last_n": 0,
+        "typical_p": 1,
+        **dict.fromkeys(("min_p", "top_a", "mirostat", "mirostat_mode", "min_keep"), 0),
+        **dict.fromkeys(("top_n_sigma", "min_tokens", "dry_penalty_last_n", "skew"), 0),
+        "skip_special_tokens": True,
+        "include_reasoning": True,
+        "ignore_eos": False,
+        "tfs": 1,
+        "adaptive_target": -0.01,
+        "grammar": "",
+        "logit_bias": [],
+        "stop": [],
+    }
+    coder.say("ab")
+    chat = coder.chat(**body, enable_thinking=False).json()["choices"][0]["logprobs"]["content"]
+    text = coder.post("/v1/completions", prompt="x", **body).json()["choices"][0]["logprobs"]
+    own = coder.post("/completion", prompt="x", logprobs=10, **body).json()
+    for score in chat[0], own["completion_probabilities"][0]:
+        assert len(score["top_logprobs"]) == 10
+    assert text["tokens"] == ["a", "b"] and len(text["top_logprobs"][0]) == 10
+    sampling = coder.engine.requests[-1].sampling
+    assert (sampling.temperature, sampling.top_p, sampling.temperature_last) == (0.7, 0.5, True)
+
+
+@pytest.mark.parametrize(
     "asked",
     [
         {"samplers": ["top_p", "top_k"]},
+        {"samplers": ["top_p", "temperature", "min_p"], "temperature": 2},
+        {"samplers": ["temperature", "temperature"], "temperature": 2},
         {"prompt": ["a", "b"]},
         {"return_tokens": True},
         {"n_cmpl": 2},

@@ -28,6 +28,7 @@ class SamplingMetadata(NamedTuple):
     top_n_sigma: float = 0.0
     typical_p: float = 1.0
     xtc_threshold: float = 1.0
+    last_temperature: float = 1.0  # for what the filters leave
     adjusted: bool = False  # the draw waits for the row's `Adjustment`
 
 
@@ -115,8 +116,8 @@ def adjusted_logits(logits: Floats, adjustment: Adjustment) -> Floats:
 
 
 def draw_token(logits: Floats, draw: SamplingMetadata) -> int:
-    """Apply temperature, top-n-sigma, top-k, typical-p, top-p, min-p and XTC in that order, then
-    draw in order of id.
+    """Apply temperature, top-n-sigma, top-k, typical-p, top-p, min-p, XTC and the last temperature
+    in that order, then draw in order of id.
 
     Ties with a filter's last survivor also survive. Minus infinity bans a token.
     """
@@ -142,6 +143,8 @@ def draw_token(logits: Floats, draw: SamplingMetadata) -> int:
     if draw.xtc_threshold < 1:
         likely = mass[(mass >= draw.xtc_threshold * mass.sum()) & (mass > 0)]
         mass *= mass <= likely.min(initial=1)
+    if draw.last_temperature != 1:
+        mass = (mass / mass.max()) ** (1 / draw.last_temperature) * (mass > 0)
     running = np.cumsum(mass)
     return int(ids[np.searchsorted(running, draw.uniform * running[-1], side="right")])
 

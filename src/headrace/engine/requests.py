@@ -73,6 +73,7 @@ class SamplingParams:
     dry_base: float = 1.75
     dry_allowed_length: int = 2
     dry_penalty_last_n: int = -1
+    temperature_last: bool = False  # after the filters, as in llama.cpp
 
     def __post_init__(self) -> None:
         for name, (kind, least, most, wanted) in _RULES.items():
@@ -81,6 +82,8 @@ class SamplingParams:
             if not (isinstance(value, kind) and least <= value <= most):
                 raise RequestError(f"{name} must be {wanted}, not {value!r}.")
             object.__setattr__(self, name, int(value) if kind is Integral else float(value))
+        if not isinstance(self.temperature_last, bool):
+            raise RequestError("temperature_last must be true or false.")
         if not isinstance(self.seed, Integral | None):
             raise RequestError(f"seed must be a whole number, not {self.seed!r}.")
         object.__setattr__(self, "seed", None if self.seed in (None, -1) else int(self.seed or 0))

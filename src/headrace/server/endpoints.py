@@ -37,6 +37,7 @@ from headrace.server.http.replies import (
     send_stream,
     send_whole,
 )
+from headrace.server.llamacpp.samplers import with_samplers
 from headrace.server.run import Run
 from headrace.server.service import Service
 
@@ -211,6 +212,8 @@ class Generating(_Endpoint, Generic[Body]):
             for name in (body.model_extra or {}).keys() - BOOKKEEPING:
                 service.note_skipped("parameter", name)
             job, writer = self._translate(body, service)
+            if body.samplers:
+                job = with_samplers(job, body.samplers, service.processor)
             choices = service.processor.choices(job, service.most_tokens)
             return writer.adapt(choices), writer, body.stream
 

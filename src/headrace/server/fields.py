@@ -43,7 +43,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
             *("allowed_token_ids", "logits_processors", "truncate_prompt_tokens"),
             *("suffix", "functions", "function_call", "chat_template", "documents", "lora"),
             *("prompt_logprobs", "mcp_servers", "container", "structural_tag", "moderation"),
-            *("samplers", "n_probs", "post_sampling_probs", "n_indent", "generation_prompt"),
+            *("n_probs", "post_sampling_probs", "n_indent", "generation_prompt"),
             *("grammar_lazy", "grammar_triggers", "prompt_embeds", "return_token_ids", "lora_path"),
             *("return_tokens_as_token_ids", "stop_regex", "no_stop_trim", "custom_logit_processor"),
             *("guided_whitespace_pattern", "reasoning_budget_message"),
@@ -62,7 +62,6 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
         (True,),
     ),
     "min_keep": (0, 1),
-    "adaptive_target": (-1,),
     "reasoning_format": ("auto", "deepseek"),
     "modalities": (["text"],),
     "verbosity": ("medium",),
@@ -151,6 +150,9 @@ class Generation(Shape):
     dry_allowed_length: int | None = Field(None, ge=0, lt=2**31)
     dry_penalty_last_n: int | None = Field(None, ge=-1, lt=2**31)
     dry_sequence_breakers: Items[str] | None = None
+    temperature_last: bool | None = None
+    samplers: Annotated[str | Items[str], Field(max_length=32)] = ""
+    adaptive_target: float = Field(-1, lt=0)  # which leaves llama.cpp's adaptive-p off
     min_tokens: int = aliased("min_tokens", "min_new_tokens", default=0, ge=0)
     bad_words: Items[str] = Field(default_factory=list)
     logit_bias: Any = None

@@ -44,6 +44,11 @@ class Sampler:
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._stream = _mix(seed & _MASK_64)
         self._temperature = min(sampling.temperature, _HOTTEST)
+        self._last_temperature = 1.0
+        # Only these two can remove the likeliest token, which a cold draw takes in either order.
+        reorders = sampling.typical_p < 1 or sampling.xtc_probability > 0
+        if sampling.temperature_last and (self._temperature >= _COLDEST or reorders):
+            self._temperature, self._last_temperature = 1.0, max(self._temperature, _COLDEST)
         self._top_k = min(sampling.top_k, _WIDEST_TOP_K)
         self._top_n_sigma = min(max(sampling.top_n_sigma, 0), _HOTTEST)
         self._greedy = SamplingMetadata(adjusted=self.adjusts)
@@ -63,6 +68,7 @@ class Sampler:
             self._top_n_sigma,
             sampling.typical_p,
             sampling.xtc_threshold if excludes else 1.0,
+            self._last_temperature,
             self.adjusts,
         )
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field, StrictInt, StrictStr
@@ -20,43 +19,18 @@ from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
 from headrace.text import Content
 
-# In llama.cpp's default order, each with the settings that switch it off. The engine's order is
-# the same, but for the temperature, which it always applies before top_n_sigma.
-_SAMPLERS: dict[str, dict[str, float]] = {
-    "penalties": {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-    "dry": {"dry_multiplier": 0},
-    "top_n_sigma": {"top_n_sigma": 0},
-    "top_k": {"top_k": 0},
-    "typ_p": {"typical_p": 1},
-    "top_p": {"top_p": 1},
-    "min_p": {"min_p": 0},
-    "xtc": {"xtc_probability": 0},
-    "temperature": {"temperature": 1},
-    "infill": {},
-}
-
 
 class _Fields(Generation):
     n: Literal[1] = aliased("n", "n_cmpl", default=1)
     n_probs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)  # its other name
     n_indent: int = Field(0, ge=0)
     t_max_predict_ms: float = 0
-    samplers: Items[str] | None = None
     response_fields: Items[str] = Field(default_factory=list, max_length=64)
     return_tokens: Literal[False] = False
 
     def completing(self, token_ids: list[int]) -> Job:
-        job = self.job([token_ids], logprobs=self.n_probs or None)
-        if not (listed := self.samplers):
-            return job
-        ordered = [name for name in listed if name != "temperature"]
-        if ordered != [name for name in _SAMPLERS if name in ordered]:
-            raise unsupported("that order of samplers", f"choose from {', '.join(_SAMPLERS)}")
-        sampling = dict(job.sampling)
-        for name in _SAMPLERS.keys() - listed:
-            sampling |= _SAMPLERS[name]
-        # llama.cpp's "infill" keeps only the few likeliest tokens. Ours keeps one.
-        return replace(job, sampling=sampling | ({"temperature": 0} if "infill" in listed else {}))
+        return self.job([token_ids], logprobs=self.n_probs or self.logprobs or None)
 
 
 class Body(_Fields):
@@ -98,7 +72,7 @@ def translate_infill(body: InfillBody, service: Service) -> tuple[Job, "Completi
 class CompletionWriter(Writer):
     def __init__(self, body: _Fields, service: Service) -> None:
         self._model, self._bytes_of = service.name, service.text.tokenizer.token_bytes
-        self._wanted, self._scores = body.response_fields, body.n_probs > 0
+        self._wanted, self._scores = body.response_fields, bool(body.n_probs or body.logprobs)
         self._least_indent = body.n_indent
         self._seconds = body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else math.inf
         self._end = Ended("stop")

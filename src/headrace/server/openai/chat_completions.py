@@ -76,6 +76,7 @@ class Body(ChatFields, CompletionFields):
 
 
 def translate(body: Body, service: Service) -> tuple[Job, "ChatWriter"]:
+    body.top_logprobs = body.top_logprobs or body.n_probs
     logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
     return body.job(read_chat(body, service), logprobs=logprobs), ChatWriter(body, service)
 

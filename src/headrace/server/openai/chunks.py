@@ -4,11 +4,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import Field
+
 from headrace.frontend.events import Usage
 from headrace.server.fields import Generation, Shape
 from headrace.server.http.errors import ApiError
 from headrace.server.http.replies import Writer, dropped, dumps, new_id
 from headrace.server.service import Service
+from headrace.server.settings import MAX_TOP_LOGPROBS
 
 _DONE = "data: [DONE]\n\n"
 
@@ -19,6 +22,7 @@ class _StreamOptions(Shape):
 
 class CompletionFields(Generation):
     stream_options: _StreamOptions = _StreamOptions()
+    n_probs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)  # as llama.cpp asks for logprobs
 
 
 class ChunkWriter(Writer):

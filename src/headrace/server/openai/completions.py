@@ -33,6 +33,7 @@ def translate(body: Body, service: Service) -> tuple[Job, "CompletionWriter"]:
     several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     if body.max_tokens is None:
         body.max_tokens = service.processor.max_tokens or _DEFAULT_MAX_TOKENS
+    body.logprobs = body.n_probs or body.logprobs
     job = body.job(prompt if several else [prompt], echo=body.echo, logprobs=body.logprobs)
     if body.suffix:
         if not isinstance(prompt, str) or body.echo:

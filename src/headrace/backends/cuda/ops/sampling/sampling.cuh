@@ -6,7 +6,8 @@
 #include "filters.cuh"
 
 struct SamplingMetadata {
-  float temperature, top_k, top_p, min_p, uniform, top_n_sigma, typical_p, xtc_threshold, adjusted;
+  float temperature, top_k, top_p, min_p, uniform, top_n_sigma, typical_p, xtc_threshold;
+  float last_temperature, adjusted;
 
   DEVICE float sharpness() const { return fminf(1 / temperature, 1e30f); }
   DEVICE bool starts_with_top_p() const {
@@ -126,11 +127,12 @@ struct DrawToken : Kernel {
 
     Kept kept{logits, peak, draw.sharpness(), sort_key(-3e38f), best.key};
     if (draw.top_n_sigma > 0) kept.top_n_sigma(draw.top_n_sigma);
-    kept.raise(peak + NEGLIGIBLE * draw.temperature);
+    kept.raise(peak + NEGLIGIBLE * draw.temperature * fmaxf(draw.last_temperature, 1));
     if (draw.top_k > 0 && draw.top_k < VOCABULARY) {
       const int k = (int)draw.top_k;
       kept.raise_to_kth_peak(k);
-      if (draw.typical_p >= 1 && draw.xtc_threshold >= 1 && k <= Kept::SLICES) {
+      if (draw.typical_p >= 1 && draw.xtc_threshold >= 1 && draw.last_temperature == 1 &&
+          k <= Kept::SLICES) {
         const int token = kept.pick_among_few(k, draw.top_p, draw.min_p, draw.uniform);
         if (token >= 0) return token;
       }
@@ -145,6 +147,10 @@ struct DrawToken : Kernel {
     }
     if (draw.min_p > 0) kept.min_p(draw.min_p);
     if (draw.xtc_threshold < 1) kept.xtc(draw.xtc_threshold);
+    if (draw.last_temperature != 1) {
+      kept.peak = from_sort_key(kept.ceiling);
+      kept.sharpness /= draw.last_temperature;
+    }
     return kept.pick(draw.uniform);
   }
 
