@@ -30,10 +30,10 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--decode", type=int, default=64)
     args = parser.parse_args()
-    bandwidth = gpu_rates().memory
+    bandwidth = gpu_rates(0).memory
     engine_args = EngineArgs(device="cuda", sequences=max(args.sequences))
     with load(open_checkpoint(args.model), engine_args, tell) as engine:
-        if engine.plan.host_layers or engine.plan.gpu.moes:
+        if engine.plan.host_layers or engine.plan.gpus[0].placement.moes:
             raise SystemExit("This needs a dense model that fits the GPU.")
         stored = weight_bytes(engine.model, 1, TierCounters())
         bench(engine, Workload(args.prompt, args.decode), 1)

@@ -24,7 +24,7 @@ from headrace.frontend.processor import Processor
 from headrace.frontend.progress import ProgressLine
 from headrace.frontend.stream import Completion, Stream
 from headrace.planner import DoesNotFit, EngineArgs
-from headrace.planner.engine_args import PROMPT_CACHE_SIZE
+from headrace.planner.engine_args import PROMPT_CACHE_SIZE, parse_vram
 from headrace.planner.preflight import open_to_run
 from headrace.sizes import MIB, parse_size
 from headrace.text import load_text
@@ -45,9 +45,9 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
-        device: Literal["auto", "cpu", "cuda"] = "auto",
+        device: str = "auto",
         ram: int | str | None = None,
-        vram: int | str | None = None,
+        vram: int | str | Sequence[int | str] | None = None,
         threads: int | None = None,
         context: int | None = None,
         chunk: int | None = None,
@@ -66,7 +66,7 @@ class LLM:
         engine_args = EngineArgs(
             device=device,
             ram=None if ram is None else parse_size(ram),
-            vram=None if vram is None else parse_size(vram),
+            vram=parse_vram(vram),
             threads=threads,
             context=context,
             chunk=chunk,

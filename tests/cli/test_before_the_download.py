@@ -137,7 +137,7 @@ def test_a_vocabulary_is_fetched_once_for_all_quantisations(headrace, hub, tmp_p
 
 
 def test_a_gpu_that_is_not_here_can_be_planned_for(headrace, local, monkeypatch):
-    monkeypatch.setattr("headrace.planner.machine.find_gpu", lambda: None)
+    monkeypatch.setattr("headrace.planner.machine.find_gpu", lambda ordinal: None)
     status, output, _ = headrace("plan", local / "plain", "--vram", "8G", "--ram", "9T", "--json")
     plan = json.loads(output)
     assert status == 0 and plan["device"] == "cuda" and "another machine" in plan["notes"][0]

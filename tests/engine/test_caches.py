@@ -20,6 +20,7 @@ from support.forward import (
 from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.cpu.loaded import Loaded
+from headrace.backends.cuda.devices import open_device
 from headrace.backends.cuda.loaded import footprint
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.checkpoint import open_checkpoint
@@ -62,7 +63,7 @@ def runner_for(backend, model, kv_type="f16"):
     else:
         if backend == "gpu":
             skip_without_a_gpu()
-        device = EmulatedDevice() if backend == "emulated" else None
+        device = EmulatedDevice() if backend == "emulated" else open_device(0, is_alone=True)
         sizes = {"context": CONTEXT, "chunk": 150, "sequences": 2, "kv_type": kv_type}
         with gpu_runner(model, device, **sizes) as runner:
             yield runner

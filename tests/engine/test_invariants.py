@@ -58,7 +58,7 @@ class Traffic:
             hollow_model(VOCABULARY, hybrid),
             capacity,
             self.backend,
-            self.backend if on_gpu else None,
+            *[self.backend] * on_gpu,
         )
         speculator = Speculator(speculate, 3) if speculate else None
         # With no time allowed, a job's turn is about one piece.

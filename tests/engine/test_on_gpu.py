@@ -37,7 +37,7 @@ def device(request, monkeypatch):
         from support.emulation import EmulatedDevice
 
         gpu = Gpu("an emulated GPU", 8 * GIB, 8 * GIB, (9, 0), None)
-        machine = replace(probe_machine(ON_CPU), gpu=gpu)
+        machine = replace(probe_machine(ON_CPU), gpus=(gpu,))
         monkeypatch.setattr(loading, "probe_machine", lambda engine_args: machine)
         monkeypatch.setattr("headrace.backends.cuda.runtime.driver.Device", EmulatedDevice)
     elif (gpu := find_gpu()) is None or gpu.problem:

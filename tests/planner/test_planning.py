@@ -7,46 +7,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.fake_machine import container, large_host
 from support.families.windowed import windowed_model
+from support.plans import CARD, DESKTOP, LAPTOP, check, plan
 from support.tiny_models import TinyModel, load_model, quick_model
 
-from headrace.backends.cpu.loaded import Loaded
-from headrace.backends.cuda.loaded import footprint as gpu_footprint
 from headrace.backends.cuda.offload.slot_layout import full_bytes
-from headrace.backends.placement import PAGE_TOKENS
 from headrace.cli.main import main
 from headrace.errors import BudgetError, DeviceError, RequestError
 from headrace.experts.layout import full_slot_bytes
-from headrace.planner import DoesNotFit, EngineArgs, Machine, make_plan, probe_machine
+from headrace.planner import DoesNotFit, EngineArgs, make_plan, probe_machine
 from headrace.planner.needs import experts_of
 from headrace.platform.gpus import Gpu
 from headrace.platform.memory import Memory
-from headrace.platform.processors import Processors
 from headrace.sizes import GIB, MIB, parse_size
-
-LAPTOP = Machine(Memory(128 * GIB, 120 * GIB), Processors(16, 8), resident=50 * MIB)
-DESKTOP = replace(LAPTOP, gpu=Gpu("Card", 80 * GIB, 80 * GIB, (8, 9)))
-
-
-def plan(model, machine=LAPTOP, **engine_args):
-    return make_plan(model, machine, EngineArgs(**engine_args))
-
-
-def check(made, model):
-    """What every plan promises, worked out again from its placements."""
-    host = Loaded(made.host, made.threads).footprint()
-    assert host.least_slot_bytes <= made.host.slot_bytes <= host.full_slot_bytes
-    used = host.fixed + made.host.slot_bytes + made.gpu_host_slot_bytes + LAPTOP.resident
-    if made.gpu:
-        gpu = gpu_footprint(made.gpu)
-        assert gpu.least_slot_bytes <= made.gpu.slot_bytes <= made.vram.budget - gpu.fixed
-        assert bool(made.gpu_host_slot_bytes) == bool(made.gpu.moes)
-        used += gpu.host
-    assert used <= made.ram.planned <= made.ram.budget
-    assert made.host.stage.layers + (made.gpu.stage.layers if made.gpu else ()) == model.layers
-    assert (made.gpu or made.host).stage.head
-    sizes = made.capacity
-    assert sizes.chunk <= sizes.pass_tokens <= sizes.context <= sizes.pages * PAGE_TOKENS
-    assert sizes.pass_tokens == sizes.context or sizes.pass_tokens % sizes.chunk == 0
 
 
 def test_with_room_to_spare_everything_is_resident_and_nothing_gives(moe):
@@ -86,15 +58,17 @@ def test_a_gpu_is_preferred_and_gets_large_chunks(moe):
 
 
 def test_a_window_gives_way_to_the_layer_of_experts_that_it_is_for(moe):
+    moe_layers = moe.stages()[0].moes
+
     def kept_layers(made):
-        lent = made.vram.footprint.full_slot_bytes - full_bytes(made.gpu.moes)
-        return (made.gpu.slot_bytes - lent) // full_bytes(made.gpu.moes[:1])
+        lent = made.vram.footprint.full_slot_bytes - full_bytes(moe_layers)
+        return (made.vram.slot_bytes - lent) // full_bytes(moe_layers[:1])
 
     roomy = plan(moe, DESKTOP, vram=16 * GIB, spare_states=0, chunk=2048)
-    lent = roomy.vram.footprint.full_slot_bytes - full_bytes(roomy.gpu.moes)
+    lent = roomy.vram.footprint.full_slot_bytes - full_bytes(moe_layers)
     assert (roomy.capacity.pass_tokens, kept_layers(roomy)) == (32768, 2)
     for layers in 1, 2:
-        budget = roomy.vram.footprint.fixed + lent + layers * full_bytes(roomy.gpu.moes[:1])
+        budget = roomy.vram.footprint.fixed + lent + layers * full_bytes(moe_layers[:1])
         made = plan(moe, DESKTOP, vram=budget - 100 * MIB, spare_states=0, chunk=2048)
         check(made, moe)
         assert (made.capacity.pass_tokens, kept_layers(made)) == (16384, layers)
@@ -155,7 +129,7 @@ def test_the_context_gives_way_before_layers_leave_the_gpu(dense):
 def test_ram_is_shared_between_the_cpus_layers_and_the_tier_behind_the_gpu(moe):
     made = plan(moe, DESKTOP, vram=4 * GIB, ram=12 * GIB)
     check(made, moe)
-    assert made.host_layers and min(made.host.slot_bytes, made.gpu_host_slot_bytes) > GIB
+    assert made.host_layers and min(made.host.slot_bytes, made.gpus[0].host_slot_bytes) > GIB
     assert made.ram.planned == 12 * GIB
 
 
@@ -168,9 +142,9 @@ def test_speculation_gets_its_block_and_state_slots(moe, dense):
 
 
 def test_the_cpu_is_never_a_silent_fallback(moe):
-    broken = replace(LAPTOP, gpu=replace(DESKTOP.gpu, problem="install the extra"))
+    broken = replace(LAPTOP, gpus=(replace(CARD, problem="install the extra"),))
     assert "Card cannot be used: install the extra" in plan(moe, broken).notes[0]
-    crowded = replace(LAPTOP, gpu=replace(DESKTOP.gpu, free_bytes=GIB))
+    crowded = replace(LAPTOP, gpus=(replace(CARD, free_bytes=GIB),))
     made = plan(moe, crowded)
     assert made.device == "cpu" and "the GPU has 1GiB free" in made.notes[0]
     for engine_args in ({"device": "cuda"}, {"vram": 8 * GIB}):
@@ -190,14 +164,16 @@ def test_the_ram_that_a_plan_names_is_what_turns_prefetching_on(moe):
         re.search(r"streaming are off. They need --ram (\S+)\.$", short.notes[-1])[1]
     )
     enough = plan(moe, DESKTOP, vram=16 * GIB, ram=named)
-    assert enough.gpu_host_slot_bytes >= full_slot_bytes(experts_of(enough.gpu))
+    assert enough.gpus[0].host_slot_bytes >= full_slot_bytes(experts_of(enough.gpus[0].placement))
     assert "fetches them ahead" in enough.notes[-1]
     assert "are off" in plan(moe, DESKTOP, vram=16 * GIB, ram=int(0.98 * named)).notes[-1]
 
 
 def test_a_card_with_a_display_keeps_room_for_it(moe):
     card = Gpu("Card", 7 * GIB, 8 * GIB, (8, 9))
-    headless, desktop = (replace(LAPTOP, gpu=replace(card, has_display=on)) for on in (False, True))
+    headless, desktop = (
+        replace(LAPTOP, gpus=(replace(card, has_display=on),)) for on in (False, True)
+    )
     assert plan(moe, headless).vram.budget == 7 * GIB - 256 * MIB
     assert plan(moe, headless, vram=8 * GIB).vram.budget == 7 * GIB
     by_default, greedy = plan(moe, desktop), plan(moe, desktop, vram=8 * GIB)
@@ -209,14 +185,14 @@ def test_a_card_with_a_display_keeps_room_for_it(moe):
 def test_unified_memory_is_counted_once(moe, asked):
     memory = Memory(64 * GIB, 60 * GIB)
     gpu = Gpu("Spark", memory.available, memory.total, (12, 1), unified=True)
-    made = plan(moe, replace(LAPTOP, memory=memory, gpu=gpu), **asked)
+    made = plan(moe, replace(LAPTOP, memory=memory, gpus=(gpu,)), **asked)
     check(made, moe)
     assert (made.device, made.host_layers) == ("cuda", 0) and "the two share" in made.notes[1]
     assert made.ram.budget + made.vram.budget <= asked.get("ram", memory.available)
     assert made.vram.budget <= asked.get("vram", memory.available)
     assert ("holds every expert" in made.notes[-1]) == (not asked)
     if asked == {"ram": 16 * GIB}:
-        assert made.gpu_host_slot_bytes < GIB and made.vram.planned > 14 * GIB
+        assert made.gpus[0].host_slot_bytes < GIB and made.vram.planned > 14 * GIB
 
 
 def test_swap_is_never_planned_into(moe):

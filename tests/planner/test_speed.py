@@ -18,7 +18,7 @@ from headrace.platform.processors import Processors
 from headrace.sizes import GIB
 
 DESKTOP = Machine(
-    Memory(128 * GIB, 120 * GIB), Processors(16, 8), gpu=Gpu("Card", 80 * GIB, 80 * GIB, (8, 9))
+    Memory(128 * GIB, 120 * GIB), Processors(16, 8), gpus=(Gpu("Card", 80 * GIB, 80 * GIB, (8, 9)),)
 )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import httpx
@@ -15,7 +16,7 @@ from headrace.server.supervisor import pool as pool_module
 from headrace.server.supervisor import worker as worker_module
 from headrace.server.supervisor.pool import Budgets, Pool, ServedModel
 
-BUDGETS = Budgets(ram=10, vram=10)
+BUDGETS = Budgets(ram=10, vram=Counter({0: 10}))
 
 
 class Process:
@@ -34,7 +35,7 @@ class Process:
             raise ModelError("Its file is cut short.")
         self._running.append(self)
         assert sum(one.share.ram for one in self._running) <= BUDGETS.ram
-        assert sum(one.share.vram for one in self._running) <= BUDGETS.vram
+        assert sum((one.share.vram for one in self._running), Counter()) <= BUDGETS.vram
         return self
 
     async def __aexit__(self, *exception):
@@ -47,7 +48,7 @@ class Rig:
         self.pool, self.running = Pool(BUDGETS), []
 
     def model(self, name, ram, vram=0, idle_seconds=math.inf):
-        share = Budgets(ram, vram)
+        share = Budgets(ram, Counter({0: vram}))
         start = functools.partial(Process, name, share, self.running)
         return ServedModel(SimpleNamespace(name=name), share, start, idle_seconds)
 

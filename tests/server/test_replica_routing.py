@@ -14,7 +14,7 @@ from headrace.server.replicas.affinity import Sessions
 from headrace.sizes import GIB, MIB
 
 CARD = Gpu("Card", 20 * GIB, 24 * GIB, (8, 9))
-MACHINE = Machine(Memory(64 * GIB, 60 * GIB), Processors(16, 8), gpu=CARD)
+MACHINE = Machine(Memory(64 * GIB, 60 * GIB), Processors(16, 8), gpus=(CARD,))
 LATER = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.cuda.backend import CudaBackend
+from headrace.backends.cuda.devices import SelfBinding
 from headrace.backends.cuda.loaded import footprint
 from headrace.backends.cuda.offload.prefetch import staging_bytes
 from headrace.backends.cuda.offload.slot_layout import full_bytes, least_bytes
@@ -13,53 +14,68 @@ from headrace.checkpoint.quant_types import QuantType
 from headrace.engine.model_runner import ModelRunner
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.experts.store import ExpertStore
+from headrace.planner.needs import experts_of
 from support.tiny_models import TinyModel, load_model, quick_model
 
 
 @contextmanager
 def gpu_runner(
     model, device, *, slots=1.0, ram="all", host_layers=0, cpu_share=0.0, context=192, chunk=80,
-    sequences=3, kv_type="f16", mtp=False, streams=False, encoder=None, **options,
+    sequences=3, kv_type="f16", mtp=False, streams=False, encoder=None, cuts=(), **options,
 ):  # fmt: skip
-    """`slots` goes from 0, one token's experts, to 1, all resident. `ram` is "all" or "least"."""
+    """`slots` goes from 0, one token's experts, to 1, all resident. `ram` is "all" or "least".
+    With `cuts`, `device` is a list of one more."""
     pages = sequences * -(-context // PAGE_TOKENS)
     step_rows = max(4, sequences)
     capacity = Capacity(
         context, pages, sequences + 4, sequences, step_rows, chunk, context, kv_type
     )
 
-    first, rest = (Placement(stage, capacity) for stage in model.stages(host_layers, mtp=mtp))
-    rest = replace(rest, streamed=first.stage.layers if streams else ())
-    first_experts, experts = ({m.layer: m.experts for m in each.moes} for each in (first, rest))
-    needs, moes = footprint(rest), rest.moes
-    least = needs.full_slot_bytes - full_bytes(moes) + least_bytes(moes)
-    if slots and ram == "all" and least + staging_bytes(moes) < needs.full_slot_bytes:
-        least += staging_bytes(moes)
-    rest = replace(rest, slot_bytes=least + int(slots * (needs.full_slot_bytes - least)))
-    host_bytes = full_slot_bytes(experts) if ram == "all" else least_slot_bytes(experts, 2)
+    first, *rest = (Placement(s, capacity) for s in model.stages(host_layers, *cuts, mtp=mtp))
+    rest[0] = replace(rest[0], streamed=first.stage.layers if streams else ())
     with ExitStack() as opened:
         store = None
-        if first_experts:
-            store = ExpertStore(first_experts, full_slot_bytes(first_experts))
+        if experts := experts_of(first):
+            store = ExpertStore(experts, full_slot_bytes(experts))
             opened.callback(store.close)
         host = opened.enter_context(closing(CpuBackend(first, store, 1)))
-        gpu = CudaBackend(
-            rest, host_bytes, threads=1, cpu_share=cpu_share, cpu=host, device=device, **options
-        )
-        opened.callback(gpu.close)
+        gpus = []
+        for placement, own in zip(
+            rest, map(SelfBinding, device) if cuts else [device], strict=True
+        ):
+            experts = experts_of(placement)
+            gpu = CudaBackend(
+                _with_slots(placement, slots, ram),
+                full_slot_bytes(experts) if ram == "all" else least_slot_bytes(experts, 2),
+                threads=1,
+                cpu_share=cpu_share,
+                cpu=host,
+                device=own,
+                **options,
+            )
+            gpus.append(opened.enter_context(closing(gpu)))
         runner = ModelRunner(
             model,
             capacity,
             host,
-            gpu,
+            *gpus,
             host_layers=host_layers,
-            streams=streams,
+            cuts=cuts,
             mtp=mtp,
-            tiers=[gpu],
+            tiers=gpus,
             encoder=encoder,
         )
-        gpu.prepare()
+        for gpu in gpus:
+            gpu.prepare()
         yield runner
+
+
+def _with_slots(placement, slots, ram):
+    needs, moes = footprint(placement), placement.moes
+    least = needs.full_slot_bytes - full_bytes(moes) + least_bytes(moes)
+    if slots and ram == "all" and least + staging_bytes(moes) < needs.full_slot_bytes:
+        least += staging_bytes(moes)
+    return replace(placement, slot_bytes=least + int(slots * (needs.full_slot_bytes - least)))
 
 
 def put(arena, array):

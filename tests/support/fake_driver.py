@@ -12,7 +12,7 @@ from headrace.sizes import GIB
 
 def install_driver(
     monkeypatch, *, init=0, version=13000, capability=(8, 6), integrated=0, time_limit=0,
-    display=0, nvml_error=None, toolkit=13, missing=(),
+    display=0, nvml_error=None, toolkit=13, missing=(), cards=1,
 ):  # fmt: skip
     """`missing` names libraries and packages."""
     attributes = {17: time_limit, 18: integrated, 75: capability[0], 76: capability[1]}
@@ -22,7 +22,7 @@ def install_driver(
 
     driver = SimpleNamespace(
         cuInit=lambda flags: init,
-        cuDeviceGet=answer(lambda ordinal: 0),
+        cuDeviceGet=lambda out, ordinal: 0 if ordinal < cards else 101,
         cuDeviceGetName=lambda name, *arguments: setattr(name, "value", b"Some GPU"),
         cuDeviceGetPCIBusId=lambda *arguments: 0,
         cuDeviceTotalMem_v2=answer(lambda device: 8 * GIB),

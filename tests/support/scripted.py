@@ -13,13 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from headrace.backends.caches import between_snapshots, exported_bytes
-from headrace.backends.placement import PAGE_TOKENS, Capacity
+from headrace.backends.placement import PAGE_TOKENS, Capacity, Placement
 from headrace.backends.sampling import HostSampler, draw_token
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.engine.engine import Engine
 from headrace.engine.model_runner import ModelRunner
 from headrace.layers.caches import Full
 from headrace.layers.ops import Attention, Embedding, GatedDeltaNet, Linear, RMSNorm, RoPE
+from headrace.layers.trace import Stage
 from headrace.models import Model
 
 UNWRITTEN = -1
@@ -63,6 +64,7 @@ class FakeStep:
     all_logits: list
     sampler: HostSampler
     uses: int
+    rows: np.ndarray
 
     def tokens(self):
         return self.sampler.tokens
@@ -70,6 +72,9 @@ class FakeStep:
     def logits(self, row):
         assert self.backend.uses == self.uses, "a step was read after the backend was used again"
         return self.all_logits[row]
+
+    def hidden(self):
+        return self.rows
 
 
 class FakeStore:
@@ -137,6 +142,7 @@ class FakeBackend:
 
     def __init__(self, capacity, logits_after, before=lambda kind: None):
         self.capacity = capacity
+        self.placement = Placement(Stage(), capacity)
         self.logits_after = logits_after
         self.before = before
         self.steps = []  # the spans of each
@@ -205,7 +211,7 @@ class FakeBackend:
                 for at in range(span.start, span.end)
             ]
         )
-        return FakeStep(self, logits, HostSampler(logits, draws, draw_token), self.uses)
+        return FakeStep(self, logits, HostSampler(logits, draws, draw_token), self.uses, rows)
 
     def begin_prefill(self, span, longest_chunk):
         assert self.prompt is None, "two prompts are open"

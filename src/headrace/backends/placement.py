@@ -1,6 +1,6 @@
 """What the planner hands a backend, and what a backend tells the planner it will need."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 from headrace.layers.ops import MoE
@@ -63,3 +63,6 @@ class Footprint:
     @property
     def fixed(self) -> int:
         return self.dense + self.kv + self.state + self.workspace + self.runtime
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

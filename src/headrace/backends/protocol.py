@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from headrace.arrays import Bytes, Floats, Ints
+from headrace.backends.placement import Placement
 from headrace.backends.sampling import SamplingMetadata, StepSampler
 from headrace.layers.caches import CacheSpec
 from headrace.layers.ops import Embedding
@@ -79,7 +80,7 @@ class Step(Protocol):
     def logits(self, row: int) -> Floats: ...
 
     def hidden(self) -> Floats:
-        """The trace's second output, which an MTP block reads."""
+        """The trace's last output, which an MTP block or the next GPU reads."""
 
 
 class Prefill(Protocol):
@@ -104,6 +105,9 @@ class Backend(Protocol):
     """Runs the traces of its placement's stage."""
 
     @property
+    def placement(self) -> Placement: ...
+
+    @property
     def stores(self) -> Mapping[CacheSpec, CacheStore]: ...
 
     def start_step(
@@ -113,7 +117,7 @@ class Backend(Protocol):
         inputs: Inputs,
         draws: Sequence[SamplingMetadata],
     ) -> Step:
-        """Run a trace that ends in logits on a few rows, and draw a token for each."""
+        """Run a trace on a few rows. If it ends in logits, draw a token for each."""
 
     def begin_prefill(self, span: Span, longest_chunk: int) -> Prefill:
         """One at a time, of at most the capacity's `pass_tokens`."""

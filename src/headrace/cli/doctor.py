@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from headrace.backends.cuda.probe import gpu_rates
-from headrace.platform.gpus import find_gpu
+from headrace.platform.gpus import Gpu, find_gpus
 from headrace.platform.memory import machine_memory
 from headrace.platform.processors import processor_name, usable_processors
 from headrace.sizes import MIB, format_size
@@ -39,10 +39,10 @@ def command(
         "CPU": _processors,
         "Kernels": _kernels,
         "Memory": _memory,
-        "GPU": _gpu,
+        "GPU": lambda: _each_gpu(_gpu) or "none found",
         "Memory reads": _memory_reads,
         "Disk reads": lambda: _disk_reads(file) if file else _sample_disk_reads(),
-        "Link to GPU": _link,
+        "Link to GPU": lambda: _each_gpu(_link) or "not measured",
     }
     findings = {}
     for name, check in checks.items():
@@ -87,9 +87,12 @@ def _memory() -> str:
     )
 
 
-def _gpu() -> str:
-    if not (gpu := find_gpu()):
-        return "none found"
+def _each_gpu(describe: Callable[[Gpu], str]) -> str:
+    gpus = find_gpus()
+    return ". ".join(f"cuda:{gpu.ordinal}: " * (len(gpus) > 1) + describe(gpu) for gpu in gpus)
+
+
+def _gpu(gpu: Gpu) -> str:
     memory = f"{format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}"
     usable = f"cannot be used: {gpu.problem}" if gpu.problem else memory
     traits = [
@@ -125,7 +128,7 @@ def _sample_disk_reads() -> str:
         return _disk_reads(path)
 
 
-def _link() -> str:
-    if not (gpu := find_gpu()) or gpu.problem:
+def _link(gpu: Gpu) -> str:
+    if gpu.problem:
         return "not measured"
-    return f"{gpu_rates().link / 1e9:.1f} GB/s"
+    return f"{gpu_rates(gpu.ordinal).link / 1e9:.1f} GB/s"

@@ -17,7 +17,7 @@ from typer.models import OptionInfo
 from headrace.checkpoint.textfiles import require_new
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
-from headrace.planner.engine_args import PROMPT_CACHE_SIZE
+from headrace.planner.engine_args import PROMPT_CACHE_SIZE, parse_vram
 from headrace.sizes import MIB, format_size, parse_size
 
 ModelArgument = Annotated[
@@ -43,14 +43,21 @@ def _option(text: str, *names: str, **settings: Any) -> Any:
 
 def _args(
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], _option("Where to run; auto prefers a usable GPU.")
+        str,
+        _option(
+            "auto, cpu, cuda, or GPUs such as cuda:0,cuda:1. auto prefers a usable GPU.",
+            metavar="DEVICE",
+        ),
     ] = "auto",
     ram: Annotated[
         str | None,
         _option("Most memory to use, such as 8GiB. Default: what is free.", metavar="SIZE"),
     ] = None,
     vram: Annotated[
-        str | None, _option("Most GPU memory to use. Default: what is free.", metavar="SIZE")
+        str | None,
+        _option(
+            "Most memory on each GPU: 8GiB, or 8GiB,16GiB. Default: what is free.", metavar="SIZE"
+        ),
     ] = None,
     threads: Annotated[
         int | None, _option("CPU threads. Default: the usable cores.", min=1)
@@ -100,7 +107,7 @@ def _args(
     return EngineArgs(
         device=device,
         ram=None if ram is None else parse_size(ram),
-        vram=None if vram is None else parse_size(vram),
+        vram=parse_vram(vram),
         threads=threads,
         context=context,
         chunk=chunk,

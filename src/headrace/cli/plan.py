@@ -62,7 +62,8 @@ def command(
     engine_args = replace(engine_args, sequences=max_sequences or 1)
     settings = with_request_ram(Settings(), parse_request_ram(request_ram), engine_args)
     machine = probe_machine(engine_args)
-    is_here = not (elsewhere or (engine_args.vram and (not machine.gpu or machine.gpu.problem)))
+    has_gpus = machine.gpus and not any(gpu.problem for gpu in machine.gpus)
+    is_here = not (elsewhere or (engine_args.vram and not has_gpus))
     if not is_here:
         machine = imagined_machine(machine, engine_args)
 
@@ -127,12 +128,12 @@ def _show(
 
 
 def describe(plan: dict[str, Any]) -> str:
-    accounts = {"RAM": plan["ram"], **({"GPU": plan["vram"]} if plan["vram"] else {})}
-    rows = [("", *accounts)]
+    accounts = [plan["ram"], *(gpu["vram"] for gpu in plan["gpus"])]
+    rows = [("", "RAM", *(gpu["device"] if len(accounts) > 2 else "GPU" for gpu in plan["gpus"]))]
     for key, label in ROWS.items():
-        figures = [account[key] for account in accounts.values()]
+        figures = [account[key] for account in accounts]
         rows.append((label, *(format_size(n, round_up=key == "least_budget") for n in figures)))
-    held = list(map(experts_held, accounts.values()))
+    held = list(map(experts_held, accounts))
     if any(share is not None for share in held):
         rows.append(("Experts held", *map(percent, held)))
     table = [label.ljust(16) + "".join(cell.rjust(10) for cell in cells) for label, *cells in rows]

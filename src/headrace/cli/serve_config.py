@@ -94,15 +94,31 @@ def _engine_args(options: dict[str, Any], totals: EngineArgs) -> EngineArgs:
         if key not in (field.name for field in fields(EngineArgs)):
             raise RequestError(f"a model has no option {key!r}.")
         flag = "--" + key.replace("_", "-")
+        if key in ("device", "vram") and isinstance(value, list):
+            value = ",".join(map(str, value))
         if not (isinstance(value, bool) and isinstance(getattr(totals, key), bool)):
             words.append(f"{flag}={value}")
         elif value:
             words.append(flag)
+    if "vram" in options and "device" not in options and totals.device != "cpu":
+        words.append(f"--device={totals.device}")  # which says how many sizes there may be
     parsed = parse_engine_options(shlex.join(words))
     own = {key: getattr(parsed, key) for key in options}
-    for key in own.keys() & {"ram", "vram"}:
-        if (total := getattr(totals, key)) and own[key] > total:
-            raise RequestError(f"its {key} is more than all models' --{key} {format_size(total)}.")
-    if own.get("device") == "cpu":
-        own.setdefault("vram", None)
+    if totals.ram and own.get("ram", 0) > totals.ram:
+        raise RequestError(f"its ram is more than all models' --ram {format_size(totals.ram)}.")
+    for ordinal in parsed.ordinals:
+        if (total := totals.vram_on(ordinal)) and (parsed.vram_on(ordinal) or 0) > total:
+            raise RequestError(f"its vram is more than all models' --vram {format_size(total)}.")
+    if "device" in own and "vram" not in own:
+        own["vram"] = _inherited_vram(parsed.ordinals, totals)
     return replace(totals, **own)
+
+
+def _inherited_vram(ordinals: tuple[int, ...], totals: EngineArgs) -> tuple[int, ...] | None:
+    """All that the models may have of these GPUs."""
+    sizes = []
+    for ordinal in ordinals if totals.vram else ():
+        if not (total := totals.vram_on(ordinal)):
+            raise RequestError(f"--vram has no size for its cuda:{ordinal}; add it to --device.")
+        sizes.append(total // ordinals.count(ordinal))
+    return tuple(sizes) or None

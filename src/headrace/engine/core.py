@@ -53,7 +53,7 @@ class EngineCore:
         self._job_turn_seconds = job_turn_seconds
         self._job: PrefillJob | None = None
         self._job_due = 0.0
-        self._pass_limits = PassLimits(runner.capacity.chunk, runner.capacity.pass_tokens)
+        self._pass_limits = PassLimits(runner.capacity.chunk, runner.longest_pass)
         self._step_seconds = 0.0
         self._failures_in_a_row = 0
         self._progress_due = 0.0

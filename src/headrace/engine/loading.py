@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from importlib.metadata import version
-from typing import Any
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.checkpoint import Checkpoint
@@ -21,6 +22,9 @@ from headrace.models import Model, build_model
 from headrace.planner import EngineArgs, Plan, make_plan, probe_machine
 from headrace.planner.needs import most_drafts_of
 from headrace.vision.encoder import ImageEncoder
+
+if TYPE_CHECKING:
+    from headrace.backends.cuda.backend import CudaBackend
 
 Report = Callable[[str], None]
 
@@ -50,21 +54,8 @@ def load(
     with ExitStack() as opened:
         tiers: list[Tiers] = []
         host = _open_host(plan, engine_args, tiers, opened)
-        gpu = None
-        if plan.gpu:
-            from headrace.backends.cuda.backend import CudaBackend  # needs the cuda extra
-
-            gpu = CudaBackend(
-                plan.gpu,
-                plan.gpu_host_slot_bytes,
-                threads=min(plan.threads, machine.processors.threads_beside_a_gpu),
-                cpu_share=plan.cpu_share,
-                cpu=host,
-                graph_dedup=engine_args.graph_dedup,
-                report=report,
-            )
-            opened.callback(gpu.close)
-            tiers.append(gpu)
+        threads = min(plan.threads, machine.processors.threads_beside_a_gpu)
+        gpus = _open_gpus(plan, engine_args, host, threads, report, opened) if plan.gpus else []
         encoder = None
         if model.tower and plan.image_tokens:
             encoder = opened.enter_context(closing(ImageEncoder(model.tower, plan.threads)))
@@ -73,14 +64,14 @@ def load(
             model,
             plan.capacity,
             wrap(host),
-            gpu and wrap(gpu),
+            *map(wrap, gpus),
             host_layers=plan.host_layers,
-            streams=plan.streams,
+            cuts=[*accumulate(stage.layers for stage in plan.stages)][1:-1],
             mtp=plan.drafts_with_mtp,
-            tiers=tiers,
+            tiers=[*tiers, *gpus],
             encoder=encoder,
         )
-        if gpu:
+        for gpu in gpus:
             gpu.prepare()
         speculator = None
         if engine_args.speculate != "off":
@@ -113,6 +104,34 @@ def _identity(checkpoint: Checkpoint, model: Model, plan: Plan) -> str:
     settings = plan.capacity.kv_type, plan.drafts_with_mtp, *devices
     colours = model.tower and (model.tower.mean, model.tower.deviation)
     return repr((version("headrace"), files, checkpoint.config, settings, colours))
+
+
+def _open_gpus(
+    plan: Plan,
+    engine_args: EngineArgs,
+    host: CpuBackend,
+    threads: int,
+    report: Report,
+    opened: ExitStack,
+) -> list["CudaBackend"]:
+    from headrace.backends.cuda.backend import CudaBackend  # needs the cuda extra
+    from headrace.backends.cuda.devices import open_device
+
+    gpus = []
+    for stage in plan.gpus:
+        assert stage.ordinal is not None
+        gpu = CudaBackend(
+            stage.placement,
+            stage.host_slot_bytes,
+            device=open_device(stage.ordinal, is_alone=len(plan.gpus) == 1),
+            threads=threads,
+            cpu_share=plan.cpu_share,
+            cpu=host,
+            graph_dedup=engine_args.graph_dedup,
+            report=report,
+        )
+        gpus.append(opened.enter_context(closing(gpu)))
+    return gpus
 
 
 def _open_host(

@@ -1,4 +1,4 @@
-"""A model laid over its backends: the host runs the first layers, and a GPU the rest."""
+"""A model laid over its backends: the host runs the first layers, and GPUs the rest."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -22,6 +22,8 @@ from headrace.vision.encoder import ImageEncoder
 
 # A shorter pass is over on the CPU before the layers have crossed the link.
 LEAST_STREAMED_TOKENS = 32
+# With several GPUs, a pass has so many parts for each that waits while the first part sets out.
+PIPELINED_PARTS = 8
 Texts = Sequence[Sequence[int]]  # for each span, its sequence's tokens at least up to its start
 
 
@@ -34,18 +36,17 @@ class Tiers(Protocol):
 
 
 class ModelRunner:
-    """With a `gpu`, the host runs the first `host_layers` layers. Each backend must have been
-    given its one of `model.stages`. If it `streams`, the GPU runs every layer of a long pass."""
+    """With `gpus`, the host runs the first `host_layers` layers, and each GPU after the first
+    begins at its one of `cuts`. Each backend must have been given its one of `model.stages`."""
 
     def __init__(
         self,
         model: Model,
         capacity: Capacity,
         host: HostBackend,
-        gpu: Backend | None = None,
-        *,
+        *gpus: Backend,
         host_layers: int = 0,
-        streams: bool = False,
+        cuts: Sequence[int] = (),
         mtp: bool = False,
         tiers: Iterable[Tiers] = (),
         encoder: ImageEncoder | None = None,
@@ -53,11 +54,13 @@ class ModelRunner:
         self.model = model
         self.capacity = capacity
         self.host = host
-        self.gpu = gpu
+        self.gpus = gpus
+        self.gpu = gpus[-1] if gpus else None  # that samples
+        self.longest_pass = capacity.pass_tokens * max(1, PIPELINED_PARTS * (len(gpus) - 1))
         self.encoder = encoder
-        placed = zip((host, gpu), model.stages(host_layers if gpu else None, mtp=mtp), strict=True)
-        self.stages = [(backend, stage) for backend, stage in placed if backend and stage.layers]
-        self._streams = streams
+        stages = model.stages(host_layers if gpus else None, *cuts, mtp=mtp)
+        placed = zip((host, *gpus), stages[: 1 + len(gpus)], strict=True)
+        self.stages = [(backend, stage) for backend, stage in placed if stage.layers]
         self._tiers = tuple(tiers)
         for value in (value for layer in model.layers for value in layer.lookups):
             # Its files are opened now, in case they are replaced.
@@ -71,10 +74,11 @@ class ModelRunner:
         self.states = StateSlots({c: stores[c] for c in stores if not c.paged}, capacity)
 
     def prefill_stages(self, tokens: int) -> list[tuple[Backend, Stage]]:
-        if not self._streams or tokens < LEAST_STREAMED_TOKENS:
+        streamed = self.gpus[0].placement.streamed if self.gpus else ()
+        if not streamed or tokens < LEAST_STREAMED_TOKENS:
             return self.stages
-        (_, first), (gpu, rest) = self.stages
-        return [(gpu, replace(rest, layers=first.layers + rest.layers))]
+        _, (gpu, own), *others = self.stages
+        return [(gpu, replace(own, layers=streamed + own.layers)), *others]
 
     def lookups(
         self, trace: Trace, tokens: Sequence[int], spans: Sequence[Span] = (), texts: Texts = ()
@@ -98,9 +102,8 @@ class ModelRunner:
         backend, last = self.stages[-1]
         assert last.step
         inputs = self.lookups(last.step, tokens, spans, texts)
-        if last.step.input and (first := self.stages[0][1].step):
-            lookups = self.lookups(first, tokens, spans, texts)
-            inputs[last.step.input] = self.host.forward(first, spans, lookups)
+        if last.step.input:
+            inputs[last.step.input] = self._run_ahead_of_last(spans, tokens, draws, texts)
         return backend.start_step(last.step, spans, inputs, draws)
 
     def counters(self) -> TierCounters:
@@ -108,6 +111,27 @@ class ModelRunner:
 
     def residency(self) -> dict[int, Bytes]:
         return {layer: row for tiers in self._tiers for layer, row in tiers.residency().items()}
+
+    def _run_ahead_of_last(
+        self,
+        spans: Sequence[Span],
+        tokens: Sequence[int],
+        draws: Sequence[SamplingMetadata],
+        texts: Texts,
+    ) -> Floats:
+        """The stream goes through RAM, so GPUs need no link between them, and none ever spins
+        while it waits for another."""
+        stream = np.empty(0, np.float32)
+        for backend, stage in self.stages[:-1]:
+            assert stage.step
+            inputs = self.lookups(stage.step, tokens, spans, texts)
+            if stage.step.input:
+                inputs[stage.step.input] = stream
+            if backend is self.host:
+                stream = self.host.forward(stage.step, spans, inputs)
+            else:
+                stream = backend.start_step(stage.step, spans, inputs, draws).hidden()
+        return stream
 
     def _ngrams(
         self, op: NgramEmbedding, tokens: Sequence[int], spans: Sequence[Span], texts: Texts

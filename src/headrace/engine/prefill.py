@@ -1,17 +1,20 @@
 """Prefill as a resumable job. Each pass takes part of the prompt through one layer at a time, in
-chunks, so that each layer's experts are fetched once a pass rather than once a chunk."""
+chunks, so that each layer's experts are fetched once a pass rather than once a chunk. With several
+GPUs a pass has parts, which follow one another from GPU to GPU."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.backends.protocol import Prefill, Span
+from headrace.backends.protocol import Backend, Prefill, Span
 from headrace.backends.sampling import logprobs_of
 from headrace.engine.model_runner import ModelRunner
+from headrace.engine.pipeline import Place, pipelined
 from headrace.engine.request_state import RequestState
 from headrace.engine.requests import PromptScores
 from headrace.engine.sampling.sampler import not_finite_error
@@ -65,18 +68,32 @@ class PrefillJob:
     def _run(self) -> Generator[None, None, None]:
         generation, longest = self.generation, self._longest_pass
         for start, end in cut(generation.computed, len(generation.tokens) - 1, longest):
-            yield from self._run_pass(start, end)
+            stages = self._runner.prefill_stages(end - start)
+            parts = cut(start, end, self._runner.capacity.pass_tokens)
+            yield from pipelined(partial(self._run_part, stages, *part) for part in parts)
             generation.computed = end
             self._publish(generation)
 
-    def _run_pass(self, start: int, end: int) -> Iterator[None]:
+    def _run_part(
+        self, stages: list[tuple[Backend, Stage]], start: int, end: int, place: Place
+    ) -> Generator[None, None, None]:
         chunks = [self._span(*bounds) for bounds in cut(start, end, self._runner.capacity.chunk)]
-        with ExitStack() as passes:
+        with ExitStack() as opened:
             before = None
-            for backend, stage in self._runner.prefill_stages(end - start):
+            for index, (backend, stage) in enumerate(stages):
+                place.stage, place.done = index, 0.0
+                if place.is_blocked:
+                    yield
+                handing_on = opened.enter_context(opened.pop_all())
                 prefill = backend.begin_prefill(self._span(start, end), chunks[0].length)
-                passes.enter_context(closing(prefill))
-                yield from self._run_stage(prefill, stage, chunks, before)
+                opened.enter_context(closing(prefill))
+                layers = list(stage.layers)
+                if stage.last_writes and not self.generation.owes_scores:
+                    layers[-1] = stage.last_writes
+                for count, layer in enumerate(layers, 1):
+                    yield from self._run_layer(prefill, layer, chunks, before)
+                    handing_on.close()
+                    before, place.held, place.done = None, index, count / len(layers)
                 before = prefill
             for chunk in chunks:
                 if self.generation.owes_scores and stage.head:
@@ -85,24 +102,20 @@ class PrefillJob:
                     self._mtp.read_chunk(self.generation, prefill, chunk)
                     yield
 
-    def _run_stage(
-        self, prefill: Prefill, stage: Stage, chunks: list[Span], before: Prefill | None
+    def _run_layer(
+        self, prefill: Prefill, layer: Trace, chunks: list[Span], before: Prefill | None
     ) -> Iterator[None]:
-        layers, runner = list(stage.layers), self._runner
-        if stage.last_writes and not self.generation.owes_scores:
-            layers[-1] = stage.last_writes
-        for layer in layers:
-            for chunk in chunks:
-                # Read only now, so that it overlaps the GPU's work on the chunk before.
-                text = self.generation.tokens
-                inputs = runner.lookups(layer, text[chunk.start : chunk.end], [chunk], [text])
-                if chunk.images and layer.input is None:
-                    yield from self._insert_images(chunk, inputs[layer.lookups[0]])
-                if before and layer.input and layer is layers[0]:
-                    inputs[layer.input] = before.read(chunk)
-                prefill.run(layer, chunk, inputs)
-                self.tokens_done += chunk.length / len(runner.model.layers)
-                yield
+        runner, text = self._runner, self.generation.tokens
+        for chunk in chunks:
+            # Read only now, so that it overlaps the GPU's work on the chunk before.
+            inputs = runner.lookups(layer, text[chunk.start : chunk.end], [chunk], [text])
+            if chunk.images and layer.input is None:
+                yield from self._insert_images(chunk, inputs[layer.lookups[0]])
+            if before and layer.input:
+                inputs[layer.input] = before.read(chunk)
+            prefill.run(layer, chunk, inputs)
+            self.tokens_done += chunk.length / len(runner.model.layers)
+            yield
 
     def _insert_images(self, chunk: Span, embeddings: Floats) -> Iterator[None]:
         """The tower runs only now, so an image in the prefix cache costs nothing."""

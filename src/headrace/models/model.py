@@ -1,8 +1,8 @@
 """A model as the planner and the engine see it: a traced forward pass that can be cut in stages."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from headrace.checkpoint.pooling import Pooling
@@ -61,18 +61,28 @@ class Model:
         return embedding.table.shape[0]
 
     @cached_property
-    def most_host_layers(self) -> int:
-        """Beside a GPU. Layers that share a cache stay together on that."""
-        users = Counter(cache for layer in self.layers for cache in layer.caches)
-        sharing = (i for i, own in enumerate(self.layers) if any(users[c] > 1 for c in own.caches))
-        return next(sharing, len(self.layers) - 1)
+    def cuts(self) -> tuple[int, ...]:
+        """The layers at which a stage can begin. Those that share a cache stay on one device."""
+        caches = [set(layer.caches) for layer in self.layers]
+        if self.mtp:
+            caches[-1].update(Trace.between(self.mtp.input, self.mtp.logits).caches)
+        last_users = {cache: index for index, own in enumerate(caches) for cache in own}
+        cuts, reach = [], -1
+        for index, own in enumerate(caches):
+            if index > reach:
+                cuts.append(index)
+            reach = max([reach, *(last_users[cache] for cache in own)])
+        return tuple(cuts)
 
-    def stages(self, host_layers: int | None = None, *, mtp: bool = False) -> tuple[Stage, Stage]:
-        """The host's and the GPU's; either may be empty. None gives the host every layer."""
+    def stages(
+        self, host_layers: int | None = None, *cuts: int, mtp: bool = False
+    ) -> tuple[Stage, ...]:
+        """The host's and the first GPU's, of which either may be empty, and then one from each of
+        `cuts` on. None gives the host every layer."""
         depth, mtp = len(self.layers), mtp and self.mtp is not None
-        cut = depth if host_layers is None else host_layers
-        assert cut == depth or cut <= self.most_host_layers, "both devices would need one cache"
-        return self._stage(0, cut, mtp), self._stage(cut, depth, mtp)
+        bounds = 0, depth if host_layers is None else host_layers, *cuts, depth
+        assert {*bounds} <= {*self.cuts, depth}, "two devices would need one cache"
+        return tuple(self._stage(first, end, mtp) for first, end in pairwise(bounds))
 
     def _stage(self, first: int, end: int, mtp: bool) -> Stage:
         """Backends know traces by identity, so each stage is made once."""

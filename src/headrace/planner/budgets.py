@@ -1,6 +1,7 @@
 """How much of each memory a plan may use."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from headrace.planner.machine import Machine
 from headrace.platform.gpus import Gpu
@@ -33,15 +34,10 @@ class Budget:
         )
 
     def describe(self) -> str:
-        if self.asked and self.asked <= self.free:
-            return f"{self.option} {format_size(self.asked)}"
-        return f"the {format_size(self.nbytes)} of {self.memory} that is free"
+        return describe_each([self])
 
     def remedy(self, needed: int) -> str:
-        size = format_size(needed, round_up=True)
-        if needed <= self.free:
-            return f"use {self.option} {size} or more"
-        return f"it needs {size} of {self.memory}, and {self.scarcity}"
+        return remedy_for_each([self], [needed])
 
 
 def ram_budget(machine: Machine, asked: int | None) -> Budget:
@@ -60,8 +56,34 @@ def ram_budget(machine: Machine, asked: int | None) -> Budget:
     return Budget("--ram", "RAM", asked, free, default, scarcity)
 
 
-def vram_budget(gpu: Gpu, asked: int | None) -> Budget:
-    scarcity = f"the GPU has {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}"
+def vram_budgets(gpus: Sequence[Gpu], asked: Sequence[int | None]) -> list[Budget]:
+    """A GPU that is named twice gives each of its stages half of what is free."""
+    budgets = []
+    for gpu, size in zip(gpus, asked, strict=True):
+        free = gpu.free_bytes // sum(other.ordinal == gpu.ordinal for other in gpus)
+        name = f"cuda:{gpu.ordinal}" if len(gpus) > 1 else "the GPU"
+        budgets.append(vram_budget(replace(gpu, free_bytes=free), size, name))
+    return budgets
+
+
+def describe_each(budgets: Sequence[Budget]) -> str:
+    """Of budgets that one option sets."""
+    first, sizes = budgets[0], [format_size(budget.nbytes) for budget in budgets]
+    if all(budget.asked and not budget.warning for budget in budgets):
+        return f"{first.option} {','.join(sizes)}"
+    return f"the {' and '.join(sizes)} of {first.memory} that is free"
+
+
+def remedy_for_each(budgets: Sequence[Budget], needed: Sequence[int]) -> str:
+    sizes = [format_size(nbytes, round_up=True) for nbytes in needed]
+    for budget, nbytes, size in zip(budgets, needed, sizes, strict=True):
+        if nbytes > budget.free:
+            return f"it needs {size} of {budget.memory}, and {budget.scarcity}"
+    return f"use {budgets[0].option} {','.join(sizes)} or more"
+
+
+def vram_budget(gpu: Gpu, asked: int | None, name: str = "the GPU") -> Budget:
+    scarcity = f"{name} has {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}"
     kept, margin = 0, GPU_MARGIN
     if gpu.has_display:
         kept, margin = GPU_MARGIN, DISPLAY_MARGIN

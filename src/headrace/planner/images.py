@@ -27,7 +27,7 @@ def plan_with_images(
     else:
         plan = plan_for(engine_args)
         ram, most = plan.ram, plan.ram.budget
-        if not (engine_args.ram or (plan.gpu and machine.gpu and machine.gpu.unified)):
+        if not (engine_args.ram or (plan.gpus and machine.is_unified)):
             most = ram_budget(machine, None).free  # for seconds, other programs' room will do
         if ram.planned + nbytes + RESIDENT_SLACK > most:
             return _noted(
@@ -37,7 +37,8 @@ def plan_with_images(
             )
         footprint = replace(ram.footprint, runtime=ram.footprint.runtime + nbytes)
         budget = max(ram.budget, ram.planned + nbytes)
-        plan = replace(plan, ram=replace(ram, budget=budget, footprint=footprint))
+        host = replace(plan.stages[0], account=replace(ram, budget=budget, footprint=footprint))
+        plan = replace(plan, stages=(host, *plan.gpus))
     source = tower.checkpoint.files[0].name if model.is_gguf else "the model's vision tower"
     return _noted(
         replace(plan, image_tokens=tokens),

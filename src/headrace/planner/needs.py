@@ -1,16 +1,18 @@
 """The memory that one set of sizes would take on each device."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from headrace.backends.caches import exported_bytes
+from headrace.backends.caches import exported_bytes, units
 from headrace.backends.cpu.loaded import Loaded
 from headrace.backends.placement import PAGE_TOKENS, Capacity, Footprint, Placement
 from headrace.checkpoint.expert_set import ExpertSet
 from headrace.errors import RequestError
 from headrace.experts.layout import full_slot_bytes, least_slot_bytes
 from headrace.layers.caches import CacheSpec, Recurrent, Window
+from headrace.layers.ops import MoE
+from headrace.layers.values import Op
 from headrace.models import Model
 from headrace.planner.engine_args import EngineArgs
 from headrace.sizes import MIB
@@ -42,6 +44,7 @@ class Sizes:
     host_layers: int
     ram_states: int = 0  # more slots for snapshots, behind a GPU's
     streams: bool = False  # the host's layers through the GPU, for long prompts
+    cuts: tuple[int, ...] = ()  # the first layer of each GPU after the first
 
 
 class Needs:
@@ -57,7 +60,7 @@ class Needs:
         self.moes = [moe for layer in model.layers for moe in layer.moes]
         self._process = max(resident, self._usual_process_bytes())
         self.ram = cache(self._ram)
-        self.vram = cache(self._vram)
+        self.on_gpu = cache(_gpu_footprint)
 
     @property
     def can_stream(self) -> bool:
@@ -65,35 +68,53 @@ class Needs:
         caches = [cache for layer in self.model.layers for cache in layer.caches]
         return not self.moes and len(caches) == len(set(caches))
 
-    def placements(self, sizes: Sizes) -> tuple[Placement, Placement | None]:
+    def placements(self, sizes: Sizes) -> tuple[Placement, ...]:
+        """The host's, and then each GPU's. Streamed layers visit the first."""
         capacity = self._capacity(sizes)
-        host, gpu = self.model.stages(sizes.host_layers, mtp=self._with_mtp)
-        on_gpu = Placement(gpu, capacity, streamed=host.layers if sizes.streams else ())
-        return Placement(host, capacity), on_gpu if gpu.layers else None
+        host, first, *others = self.model.stages(sizes.host_layers, *sizes.cuts, mtp=self._with_mtp)
+        if not first.layers:
+            return (Placement(host, capacity),)
+        return (
+            Placement(host, capacity),
+            Placement(first, capacity, streamed=host.layers if sizes.streams else ()),
+            *(Placement(stage, capacity) for stage in others),
+        )
 
-    def staging(self, sizes: Sizes) -> tuple[int, int]:
-        """The least and the most RAM that the tier behind the GPU can use."""
-        gpu = self.placements(sizes)[1]
-        if not gpu or not gpu.moes:
-            return 0, 0
-        rows = gpu.capacity.step_rows
-        at_once = max(min(len(moe.experts), moe.top_k * rows) for moe in gpu.moes)
-        return least_slot_bytes(experts_of(gpu), at_once), full_slot_bytes(experts_of(gpu))
+    def vram(self, sizes: Sizes) -> list[Footprint]:
+        return [*map(self.on_gpu, self.placements(sizes)[1:])]
 
-    def layers_held(self, sizes: Sizes, vram: int) -> int:
-        """How many layers' experts fit the GPU beside a pass. Two are as good as all."""
+    def layer_bytes(self, sizes: Sizes) -> list[int]:
+        """About what each layer takes with all its experts, and then what follows the last."""
+        capacity = self._capacity(sizes)
+
+        def nbytes(ops: Iterable[Op]) -> int:
+            return sum(
+                op.dense_bytes
+                + (len(op.experts) * op.experts.expert_bytes if isinstance(op, MoE) else 0)
+                + sum(units(each, capacity) * exported_bytes(each, capacity) for each in op.caches)
+                for op in ops
+            )
+
+        layers = [{value.op for value in layer.values} for layer in self.model.layers]
+        return [*map(nbytes, layers), nbytes(set(self.whole.ops).difference(*layers))]
+
+    def layers_held(self, sizes: Sizes, vram: Sequence[int]) -> int:
+        """How many layers' experts fit every GPU beside a pass. Two are as good as all."""
+        return min(map(self._layers_held, self.placements(sizes)[1:], vram), default=2)
+
+    def _layers_held(self, gpu: Placement, vram: int) -> int:
         from headrace.backends.cuda.offload import prefetch, slot_layout
 
-        gpu, footprint = self.placements(sizes)[1], self.vram(sizes)
-        if not (gpu and gpu.moes) or footprint.fixed + footprint.full_slot_bytes <= vram:
+        footprint = self.on_gpu(gpu)
+        if not gpu.moes or footprint.fixed + footprint.full_slot_bytes <= vram:
             return 2
         lent = footprint.full_slot_bytes - slot_layout.full_bytes(gpu.moes)
         room = vram - footprint.fixed - lent - prefetch.staging_bytes(gpu.moes)
         return min(2, room // max(slot_layout.full_bytes([moe]) for moe in gpu.moes))
 
     def _ram(self, sizes: Sizes) -> Footprint:
-        """The whole process, with the slots of the CPU's layers and those behind the GPU."""
-        host, gpu = self.placements(sizes)
+        """The whole process, with the slots of the CPU's layers and those behind the GPUs."""
+        host, *gpus = self.placements(sizes)
         own = Loaded(host, self.threads).footprint()
         # A chunk's looked-up rows, and the copy of its stream that goes on to the GPU.
         lookups = max(sum(value.width for value in layer.lookups) for layer in self.model.layers)
@@ -102,26 +123,20 @@ class Needs:
         page, state = (self._unit_bytes(host.capacity, paged) for paged in (True, False))
         if self.engine_args.prompt_cache:  # a batch being written, and a file being read
             engine += PROMPT_CACHE_BATCH_BYTES + 2 * (page + state)
-        least_staging, full_staging = self.staging(sizes)
+        tiers = [*map(host_tier_bytes, gpus)]
+        drivers = sum(self.on_gpu(gpu).host for gpu in gpus)
         return replace(
             own,
             state=own.state + sizes.ram_states * state,
             workspace=own.workspace + embeddings,
-            runtime=own.runtime + self._process + engine + (self.vram(sizes).host if gpu else 0),
-            least_slot_bytes=own.least_slot_bytes + least_staging,
-            full_slot_bytes=own.full_slot_bytes + full_staging,
+            runtime=own.runtime + self._process + engine + drivers,
+            least_slot_bytes=own.least_slot_bytes + sum(least for least, _ in tiers),
+            full_slot_bytes=own.full_slot_bytes + sum(full for _, full in tiers),
         )
 
     def _unit_bytes(self, capacity: Capacity, paged: bool) -> int:
         caches = (cache for cache in self.whole.caches if cache.paged == paged)
         return sum(exported_bytes(cache, capacity) for cache in caches)
-
-    def _vram(self, sizes: Sizes) -> Footprint:
-        from headrace.backends.cuda.loaded import footprint  # the CPU path starts without it
-
-        gpu = self.placements(sizes)[1]
-        assert gpu is not None
-        return footprint(gpu)
 
     def _capacity(self, sizes: Sizes) -> Capacity:
         # Each row of a speculating sequence leaves a recurrent state behind.
@@ -148,6 +163,21 @@ class Needs:
         per_token = GGUF_TOKENIZER_BYTES_PER_TOKEN if from_gguf else JSON_TOKENIZER_BYTES_PER_TOKEN
         tokenizer = self.model.vocabulary_size * per_token
         return INTERPRETER_BYTES + tokenizer + experts * INDEX_BYTES_PER_EXPERT
+
+
+def _gpu_footprint(placement: Placement) -> Footprint:
+    from headrace.backends.cuda.loaded import footprint  # the CPU path starts without it
+
+    return footprint(placement)
+
+
+def host_tier_bytes(gpu: Placement) -> tuple[int, int]:
+    """The least and the most RAM that the tier behind a GPU can use."""
+    if not gpu.moes:
+        return 0, 0
+    rows = gpu.capacity.step_rows
+    at_once = max(min(len(moe.experts), moe.top_k * rows) for moe in gpu.moes)
+    return least_slot_bytes(experts_of(gpu), at_once), full_slot_bytes(experts_of(gpu))
 
 
 def most_drafts_of(caches: Collection[CacheSpec], step_rows: int) -> int:

@@ -1,6 +1,8 @@
 """Where every byte goes."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any, Literal
 
 from headrace.backends.placement import Capacity, Footprint, Placement
@@ -13,7 +15,7 @@ class Account:
     """One memory's budget and what is planned in it.
 
     For RAM, `footprint.runtime` includes the interpreter, its libraries and the tokenizer, and
-    the slots are those of the CPU's layers and of the tier behind the GPU together.
+    the slots are those of the CPU's layers and of the tiers behind the GPUs together.
     """
 
     budget: int
@@ -31,6 +33,14 @@ class Account:
     def planned(self) -> int:
         return self.footprint.fixed + self.slot_bytes
 
+    def __add__(self, other: "Account") -> "Account":
+        return Account(
+            self.budget + other.budget,
+            self.least + other.least,
+            self.footprint + other.footprint,
+            self.slot_bytes + other.slot_bytes,
+        )
+
     def as_dict(self) -> dict[str, int]:
         return {
             "budget": self.budget,
@@ -47,24 +57,61 @@ class Account:
 
 
 @dataclass(frozen=True)
+class PlannedStage:
+    """One device's layers and budget."""
+
+    ordinal: int | None  # of its GPU
+    placement: Placement
+    account: Account
+    host_slot_bytes: int = 0  # the RAM tier behind a GPU's slots
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.ordinal is None else f"cuda:{self.ordinal}"
+
+    @property
+    def layers(self) -> int:
+        return len(self.placement.stage.layers)
+
+
+@dataclass(frozen=True)
 class Plan:
-    """`host` holds the first layers, or all of them and the head; `gpu` holds the rest."""
+    """The `stages` are in the order of their layers. The first is the CPU's, and may have none."""
 
     notes: tuple[str, ...]  # for the user: the device and why, then whatever had to give
     threads: int
-    host_layers: int
-    gpu_layers: int
-    host: Placement
-    gpu: Placement | None
-    gpu_host_slot_bytes: int  # the RAM tier behind the GPU's slots
-    cpu_share: float | None  # of the GPU's misses; None leaves it to calibration
-    ram: Account
-    vram: Account | None
+    stages: tuple[PlannedStage, ...]
+    cpu_share: float | None  # of the GPUs' misses; None leaves it to calibration
     image_tokens: int = 0  # the most that an image becomes; 0 if images have no memory
 
     @property
+    def host(self) -> Placement:
+        return self.stages[0].placement
+
+    @property
+    def gpus(self) -> tuple[PlannedStage, ...]:
+        return self.stages[1:]
+
+    @property
+    def host_layers(self) -> int:
+        return self.stages[0].layers
+
+    @property
+    def gpu_layers(self) -> int:
+        return sum(gpu.layers for gpu in self.gpus)
+
+    @property
+    def ram(self) -> Account:
+        return self.stages[0].account
+
+    @property
+    def vram(self) -> Account | None:
+        """Of all GPUs together."""
+        return reduce(add, (gpu.account for gpu in self.gpus)) if self.gpus else None
+
+    @property
     def device(self) -> Literal["cpu", "cuda"]:
-        return "cuda" if self.gpu else "cpu"
+        return "cuda" if self.gpus else "cpu"
 
     @property
     def capacity(self) -> Capacity:
@@ -72,11 +119,11 @@ class Plan:
 
     @property
     def drafts_with_mtp(self) -> bool:
-        return (self.gpu or self.host).stage.mtp_step is not None
+        return self.stages[-1].placement.stage.mtp_step is not None
 
     @property
     def streams(self) -> bool:
-        return bool(self.gpu and self.gpu.streamed)
+        return any(gpu.placement.streamed for gpu in self.gpus)
 
     def as_dict(self) -> dict[str, Any]:
         capacity = self.capacity
@@ -97,4 +144,8 @@ class Plan:
             "gpu_layers": self.gpu_layers,
             "ram": self.ram.as_dict(),
             "vram": self.vram.as_dict() if self.vram else None,
+            "gpus": [
+                {"device": gpu.device, "layers": gpu.layers, "vram": gpu.account.as_dict()}
+                for gpu in self.gpus
+            ],
         }

@@ -39,7 +39,8 @@ class Rates:
 
     @cached_property
     def gpu(self) -> GpuRates:
-        return gpu_rates()
+        """The first one's, which stands for any others."""
+        return gpu_rates(self._machine.gpus[0].ordinal)
 
     def _decode(self, quant_type: QuantType) -> float:
         """The CPU's bytes a second, which unpacking or the memory limits."""

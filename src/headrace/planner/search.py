@@ -1,6 +1,5 @@
 """Chooses the sizes that the user left open, trading them against room for experts."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from dataclasses import replace
 from headrace.backends.placement import Footprint
 from headrace.experts.layout import shape_of
 from headrace.planner.needs import Needs, Sizes, least_bytes
+from headrace.planner.splitting import Splitter
 
 DEFAULT_CONTEXT = 32768
 LEAST_CONTEXT = 512
@@ -24,6 +24,9 @@ SNAPSHOT_SHARE = 1 / 8
 CHUNKS_FOR_FEW_SLOTS = (4096, 2048, 8192)  # shorter ones give each expert too few tokens
 AMPLE_PASS = 16384  # tokens, whose products take about as long as their experts' transfer
 STREAMED_PASS = 4096  # tokens, over which a streamed layer's trip takes little of the time
+# Several GPUs each work on a pass of their own, so passes are short. Over this many tokens a card
+# computes for about as long as all of its experts take to cross the link.
+PIPELINED_PASS = 8192
 SNAPSHOTS = 4  # serve one conversation
 # For more conversations. They take RAM that is spare, or in a server a little of the experts'.
 MORE_SNAPSHOTS = (60, 28, 12, 4, 0)
@@ -31,12 +34,15 @@ MORE_SNAPSHOTS_SHARE = 1 / 16
 
 
 class Search:
-    """`vram` is None to plan for the CPU alone. Otherwise the GPU gets at least one layer."""
+    """`vram` has each GPU's budget, and is empty to plan for the CPU alone."""
 
-    def __init__(self, needs: Needs, ram: int, vram: int | None) -> None:
+    def __init__(self, needs: Needs, ram: int, vram: Sequence[int]) -> None:
         self._needs, self._ram, self._vram = needs, ram, vram
         engine_args = needs.engine_args
-        usual_chunks = CPU_CHUNKS if vram is None else GPU_CHUNKS
+        self._splitter = Splitter(needs, vram)
+        self._split = self._splitter.split
+        # A prompt of one chunk would keep only one of several GPUs busy.
+        usual_chunks = GPU_CHUNKS[len(vram) > 1 :] if vram else CPU_CHUNKS
         self._chunks = (engine_args.chunk,) if engine_args.chunk else usual_chunks
         self.wanted_context = engine_args.context or min(
             DEFAULT_CONTEXT, needs.model.trained_context
@@ -45,9 +51,13 @@ class Search:
 
     def best(self) -> Sizes | None:
         """None only if `leanest` does not fit."""
-        usual, least = self._chunks[len(self._chunks) // 2], self._chunks[-1]
+        usual, least = self._chunks[(len(self._chunks) - 1) // 2], self._chunks[-1]
         attempts: list[tuple[int, int, Callable[[Sizes], bool]]] = [
-            (UNSPLIT_CONTEXT, usual, self._caches_enough),
+            (
+                UNSPLIT_CONTEXT,
+                usual,
+                lambda sizes: self._caches_enough(self._splitter.on_gpus(sizes)),
+            ),
             (SMALL_CONTEXT, usual, lambda sizes: self._caches_enough(self._split(sizes))),
             (LEAST_CONTEXT, least, lambda sizes: self._fits(self._split(sizes))),
         ]
@@ -61,22 +71,25 @@ class Search:
         return None
 
     def leanest(self) -> Sizes:
-        """The sizes that need the least RAM, given the GPU's budget."""
+        """The sizes that need the least RAM, given the GPUs' budgets."""
         context = self._contexts(LEAST_CONTEXT, LEAST_CONTEXT)[-1]
         return self._split(self._plain(context, self._chunks[-1]))
 
     def leanest_on_gpu(self) -> Sizes:
         """The sizes that need the least GPU memory, given the budget of RAM."""
         sizes = self.leanest()
-        most = self._needs.model.most_host_layers
-        splits = [replace(sizes, host_layers=n) for n in range(most, -1, -1)]
+        splits = [
+            self._splitter.dealt(replace(sizes, host_layers=count))
+            for count in reversed(self._splitter.host_layers)
+        ]
         return _first(splits, self.fits_ram) or splits[-1]
 
     def fits_ram(self, sizes: Sizes) -> bool:
         return least_bytes(self._needs.ram(sizes)) <= self._ram
 
     def fits_vram(self, sizes: Sizes) -> bool:
-        return self._vram is None or least_bytes(self._needs.vram(sizes)) <= self._vram
+        budgets = zip(self._needs.vram(sizes), self._vram, strict=True)
+        return all(least_bytes(footprint) <= budget for footprint, budget in budgets)
 
     def _fits(self, sizes: Sizes) -> bool:
         return self.fits_vram(sizes) and self.fits_ram(sizes)
@@ -94,32 +107,13 @@ class Search:
 
     def _plain(self, context: int, chunk: int) -> Sizes:
         chunk = min(chunk, context)
-        return Sizes(context, chunk, chunk, 0, self._needs.layers if self._vram is None else 0)
+        return Sizes(context, chunk, chunk, 0, 0 if self._vram else self._needs.layers)
 
-    def _split(self, sizes: Sizes) -> Sizes:
-        """Moves as few layers to the CPU as will let the rest fit the GPU."""
-        if self._vram is None:
-            return sizes
-        budget = self._vram
-
-        def excess(host_layers: int) -> int:
-            return least_bytes(self._needs.vram(replace(sizes, host_layers=host_layers))) - budget
-
-        too_few, enough = 0, self._needs.model.most_host_layers
-        if excess(too_few) <= 0:
-            enough = too_few
-        # Layers are much alike, so interpolating takes half the footprints that bisecting does.
-        while enough - too_few > 1 and excess(enough) <= 0:
-            fraction = excess(too_few) / (excess(too_few) - excess(enough))
-            guess = min(too_few + math.ceil(fraction * (enough - too_few)), enough - 1)
-            too_few, enough = (too_few, guess) if excess(guess) <= 0 else (guess, enough)
-        return replace(sizes, host_layers=enough)
-
-    def _caches(self, sizes: Sizes) -> tuple[Footprint, int]:
-        """The footprint of the fastest memory, and the room it leaves for experts there."""
-        if self._vram is None:
-            return self._needs.ram(sizes), self._ram - self._needs.ram(sizes).fixed
-        return self._needs.vram(sizes), self._vram - self._needs.vram(sizes).fixed
+    def _caches(self, sizes: Sizes) -> list[tuple[Footprint, int]]:
+        """The footprint in each GPU's memory, or else in RAM, and the room it leaves experts."""
+        footprints = self._needs.vram(sizes) or [self._needs.ram(sizes)]
+        budgets = zip(footprints, self._vram or [self._ram], strict=True)
+        return [(footprint, budget - footprint.fixed) for footprint, budget in budgets]
 
     def _caches_enough(self, sizes: Sizes) -> bool:
         """Whether experts get twice what the KV cache does, or all that they can use.
@@ -128,27 +122,38 @@ class Search:
         """
         if not self._fits(sizes):
             return False
-        footprint, room = self._caches(sizes)
-        if self._needs.engine_args.context is not None or room >= 2 * footprint.kv:
+        if self._needs.engine_args.context is not None:
             return True
-        if self._vram is not None:
-            return room >= min(self._token_bytes, footprint.full_slot_bytes)
-        if not self._needs.moes:
+        if self._vram:
+            token_bytes = self._token_bytes / len(self._vram)
+            return all(
+                room >= min(2 * footprint.kv, token_bytes, footprint.full_slot_bytes)
+                for footprint, room in self._caches(sizes)
+            )
+        ((footprint, room),) = self._caches(sizes)
+        if room >= 2 * footprint.kv or not self._needs.moes:
             return True
         # Or a longer context would leave the fastest prefill to take its room from the experts.
         fastest = replace(
             sizes, chunk=min(self._chunks[0], sizes.context), pass_tokens=sizes.context
         )
-        return self._caches(fastest)[1] >= footprint.full_slot_bytes
+        return self._holds_all(fastest)
+
+    def _holds_all(self, sizes: Sizes) -> bool:
+        return all(room >= footprint.full_slot_bytes for footprint, room in self._caches(sizes))
 
     def _affordable(self, sizes: Sizes, richer: Sequence[Sizes], share: float) -> Sizes | None:
-        footprint, room = self._caches(sizes)
-        kept = min(room * (1 - share), footprint.full_slot_bytes)
-        return _first(richer, lambda each: self._fits(each) and self._caches(each)[1] >= kept)
+        kept = [min(room * (1 - share), each.full_slot_bytes) for each, room in self._caches(sizes)]
+
+        def suits(each: Sizes) -> bool:
+            rooms = zip(self._caches(each), kept, strict=True)
+            return self._fits(each) and all(room >= least for (_, room), least in rooms)
+
+        return _first(richer, suits)
 
     def _with_streaming(self, sizes: Sizes) -> Sizes:
         """Room for a visiting layer moves others to the CPU, which slows decoding."""
-        if self._vram is None or not (sizes.host_layers and self._needs.can_stream):
+        if not (self._vram and sizes.host_layers and self._needs.can_stream):
             return sizes
         tokens = _whole_chunks(min(STREAMED_PASS, sizes.context), sizes.chunk, sizes.context)
         richer = self._split(replace(sizes, streams=True, pass_tokens=tokens))
@@ -159,12 +164,12 @@ class Search:
         """Experts are read once a pass, so that is the last to shrink."""
         context = sizes.context
         chunks = [min(chunk, context) for chunk in self._chunks if chunk >= sizes.chunk]
-        passes = [context >> halvings for halvings in range(6)]
+        passes = [self._longest_pass(sizes) >> halvings for halvings in range(6)]
         if not self._needs.moes:
             passes = [sizes.pass_tokens if sizes.streams else 0]
         # A CPU that holds every expert gains nothing by long passes, and a cancellation loses one.
-        footprint, room = self._caches(replace(sizes, chunk=chunks[0], pass_tokens=chunks[0]))
-        if self._vram is None and room >= footprint.full_slot_bytes:
+        one_chunk = replace(sizes, chunk=chunks[0], pass_tokens=chunks[0])
+        if not self._vram and self._holds_all(one_chunk):
             passes = [0]
         for tokens in passes:
             richer = [
@@ -179,7 +184,7 @@ class Search:
         """A pass borrows from the slots. If they cannot keep a layer's experts beside it, those
         cross the link again for every chunk, so a shorter pass or a longer chunk is faster."""
         needs, vram, context = self._needs, self._vram, sizes.context
-        if vram is None or needs.layers_held(sizes, vram) == 2:
+        if needs.layers_held(sizes, vram) == 2:
             return sizes
         if needs.ram(sizes).fixed + needs.ram(sizes).full_slot_bytes > self._ram:
             return sizes  # the disk is slower than the link, and is read once a pass
@@ -190,7 +195,7 @@ class Search:
             return min(each.pass_tokens if held else each.chunk, AMPLE_PASS), held
 
         chunks = self._chunks if needs.engine_args.chunk else CHUNKS_FOR_FEW_SLOTS
-        tokens = min(AMPLE_PASS, context)
+        tokens = min(AMPLE_PASS, self._longest_pass(sizes))
         while tokens >= max(merit(sizes)[0], min(chunks)):
             others = (
                 replace(sizes, chunk=chunk, pass_tokens=_whole_chunks(tokens, chunk, context))
@@ -199,6 +204,15 @@ class Search:
             )
             sizes, tokens = max((sizes, *filter(self._fits, others)), key=merit), tokens // 2
         return sizes
+
+    def _longest_pass(self, sizes: Sizes) -> int:
+        if len(self._vram) < 2:
+            return sizes.context
+        missing = max(1 - room / max(1, each.full_slot_bytes) for each, room in self._caches(sizes))
+        in_ram = self._needs.ram(sizes)
+        if missing > 0 and in_ram.fixed + in_ram.full_slot_bytes > self._ram:
+            return sizes.context  # the GPUs share the disk, which each pass reads
+        return min(sizes.context, max(0, int(missing * PIPELINED_PASS)))
 
     def _with_snapshots(self, sizes: Sizes) -> Sizes:
         asked = self._needs.engine_args.spare_states
@@ -217,7 +231,7 @@ class Search:
             allowed = room * MORE_SNAPSHOTS_SHARE * (self._needs.engine_args.sequences > 1)
         richer = [
             replace(sizes, ram_states=count)
-            if self._vram is not None
+            if self._vram
             else replace(sizes, spare_states=sizes.spare_states + count)
             for count in MORE_SNAPSHOTS
         ]

@@ -12,7 +12,7 @@ from headrace.backends.placement import PAGE_TOKENS, Placement
 from headrace.checkpoint.tensor import Tensor
 from headrace.layers.ops import MoE
 from headrace.layers.trace import Trace
-from headrace.planner.plan import Plan
+from headrace.planner.plan import Plan, PlannedStage
 from headrace.planner.rates import Rates
 
 PROMPT = 1024
@@ -72,13 +72,13 @@ def estimate(plan: Plan, rates: Rates) -> Speed:
     else:
         missed = passes * host.missed_by_a_pass(plan.host.slot_bytes)
         prompt = _overlapped(tokens * _cpu_products(host, rates), _from_disk(missed, rates))
-    if plan.gpu:
-        gpu = _Work(plan.gpu)
-        step += _gpu_step(gpu, plan.gpu.slot_bytes, plan, rates)
-        linked = passes * gpu.missed_by_a_pass(plan.gpu.slot_bytes) / rates.gpu.link
+    for stage in plan.gpus:
+        gpu, slot_bytes = _Work(stage.placement), stage.placement.slot_bytes
+        step += _gpu_step(gpu, stage, plan, rates)
+        linked = passes * gpu.missed_by_a_pass(slot_bytes) / rates.gpu.link
         computing = _gpu_products(gpu, plan, tokens, rates)
-        if gpu.missed_by_a_pass(plan.gpu_host_slot_bytes):  # then nothing overlaps
-            held = max(plan.gpu.slot_bytes, plan.gpu_host_slot_bytes)
+        if gpu.missed_by_a_pass(stage.host_slot_bytes):  # then nothing overlaps
+            held = max(slot_bytes, stage.host_slot_bytes)
             prompt += computing + linked + _from_disk(passes * gpu.missed_by_a_pass(held), rates)
         else:
             prompt += max(computing, linked)
@@ -102,12 +102,12 @@ def _cpu_products(work: _Work, rates: Rates) -> float:
     return sum(each_takes) / CPU_PREFILL_EFFICIENCY
 
 
-def _gpu_step(work: _Work, slot_bytes: int, plan: Plan, rates: Rates) -> float:
+def _gpu_step(work: _Work, stage: PlannedStage, plan: Plan, rates: Rates) -> float:
     seconds = (_nbytes(work.in_steps) + work.cache_bytes) / rates.gpu.memory
     seconds += work.layers * GPU_STEP_SECONDS_PER_LAYER
-    if not (missed := work.missed_by_a_token(slot_bytes)):
+    if not (missed := work.missed_by_a_token(stage.placement.slot_bytes)):
         return seconds
-    from_disk = min(missed, work.missed_by_a_token(plan.gpu_host_slot_bytes))
+    from_disk = min(missed, work.missed_by_a_token(stage.host_slot_bytes))
     fetching = missed / rates.gpu.link * (1 if from_disk else UNHIDDEN_MISSES)
     if plan.cpu_share is None:
         computing = _cpu_reading(work.experts, rates) * missed / work.token_bytes

@@ -1,10 +1,11 @@
-"""Finding the GPU and reading its memory, without creating a CUDA context."""
+"""Finding GPUs and reading their memory, without creating a CUDA context."""
 
 import ctypes
 import importlib.util
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from headrace.platform.memory import machine_memory
 
 # Of CUdevice_attribute.
 _KERNEL_EXEC_TIMEOUT, _INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 17, 18, 75, 76
+_INVALID_DEVICE = 101  # a CUresult
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor, and the start of a PCI class
 
 
@@ -29,16 +31,27 @@ class Gpu:
     problem: str | None = None
     unified: bool = False  # its memory is the machine's RAM
     has_display: bool = False
+    ordinal: int = 0  # among the visible GPUs
 
 
-def find_gpu(root: Path = ROOT) -> Gpu | None:
-    """The first visible NVIDIA GPU. It asks the driver itself, so it works without the extra."""
+def find_gpus() -> list[Gpu]:
+    """All that are visible, or the one problem that hides them."""
+    if not (first := find_gpu()) or not first.capability:
+        return [first] if first else []
+    others = (find_gpu(ordinal=ordinal) for ordinal in count(1))
+    return [first, *filter(None, takewhile(lambda gpu: gpu and gpu.capability, others))]
+
+
+def find_gpu(root: Path = ROOT, ordinal: int = 0) -> Gpu | None:
+    """One of the visible NVIDIA GPUs. It asks the driver itself, so it works without the extra."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return Gpu(problem=gpu_problems.NO_DRIVER) if _has_nvidia_card(root) else None
     device = ctypes.c_int()
-    if code := driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+    if code := driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), ordinal):
+        if ordinal and code == _INVALID_DEVICE and not driver.cuInit(0):
+            return None
         if code in gpu_problems.FOUND_NOTHING and not _has_nvidia_card(root):
             return None
         return Gpu(problem=gpu_problems.of_code(code))
@@ -63,6 +76,7 @@ def find_gpu(root: Path = ROOT) -> Gpu | None:
         unified=bool(attribute(_INTEGRATED)),
         # Kernels get a time limit where they could freeze a screen.
         has_display=bool(attribute(_KERNEL_EXEC_TIMEOUT)),
+        ordinal=ordinal,
     )
     if gpu.problem:
         return gpu

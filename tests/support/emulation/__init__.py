@@ -117,7 +117,7 @@ class EmulatedDevice:
     main = None
     compiled = {}  # noqa: RUF012 (shared, to spare the compiler)
 
-    def __init__(self):
+    def __init__(self, ordinal=0):
         self._memory = []
         self._recording = None
 

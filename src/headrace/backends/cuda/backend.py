@@ -63,7 +63,7 @@ class CudaStep:
         return self.backend.read_floats(self._output(0) + 4 * row * width, 1, width).ravel()
 
     def hidden(self) -> Floats:
-        return self.backend.read_floats(self._output(1), self.rows, self.trace.outputs[1].width)
+        return self.backend.read_floats(self._output(-1), self.rows, self.trace.outputs[-1].width)
 
     def _output(self, index: int) -> int:
         program = self.backend.loaded.steps[self.trace]
@@ -72,24 +72,21 @@ class CudaStep:
 
 class CudaBackend:
     """`host_slot_bytes` is the RAM behind the GPU's slots. A `cpu_share` of None is calibrated,
-    and then checked while running. `cpu` holds the placement's streamed layers."""
+    and then checked while running. `cpu` holds the placement's streamed layers. It closes the
+    `device`."""
 
     def __init__(
         self,
         placement: Placement,
         host_slot_bytes: int,
         *,
+        device: "Device",
         threads: int,
         cpu_share: float | None,
         cpu: "CpuBackend | None" = None,
         graph_dedup: GraphDedup = "off",
         report: Callable[[str], None] = lambda line: None,
-        device: "Device | None" = None,
     ) -> None:
-        if device is None:
-            from headrace.backends.cuda.runtime.driver import Device
-
-            device = Device()
         self._device = device
         self.placement = placement
         self.launcher = Launcher(device, report)
@@ -106,7 +103,9 @@ class CudaBackend:
                 self._pin(opened, cpu.loaded.context.weights.block())
             self._owned = opened.pop_all()
         self.stores = self.loaded.context.stores
-        self.sampler = DeviceSampler(self.launcher, self.loaded.sampler, self.loaded.buffers.draws)
+        if self.loaded.sampler:  # only the last GPU has one
+            draws = self.loaded.buffers.draws
+            self.sampler = DeviceSampler(self.launcher, self.loaded.sampler, draws)
         self.cpu_share = CpuShare(cpu_share if self.host else 0.0, threads)
         self.prefetches = True
         self.graphs = Graphs(device, graph_dedup)
@@ -281,7 +280,8 @@ class CudaBackend:
         for trace in self.loaded.steps:
             for rows in self._buckets:
                 self._step(trace, rows, self.cpu_share.share)
-        self.sampler.rehearse()
+        if self.loaded.sampler:
+            self.sampler.rehearse()
         if self.slots:
             self.slots.rehearse()
         if not self.cpu_share.is_calibrated and self.placement.stage.step:
@@ -306,7 +306,8 @@ class CudaBackend:
         program, batch = self.loaded.steps[trace], self.step_batch(trace, rows, cpu_share)
         for kernel in program.kernels:
             kernel(batch)
-        self.sampler.draw(batch[program.outputs[0]], rows)
+        if self.loaded.sampler:
+            self.sampler.draw(batch[program.outputs[0]], rows)
 
     def _upload(self, trace: Trace, rows: int) -> Callable[[], None]:
         return partial(self.loaded.buffers.upload, self.loaded.steps[trace], rows)

@@ -94,7 +94,6 @@ class Loaded:
         self._placement = placement
         self._arena = arena
         stage, capacity = placement.stage, placement.capacity
-        assert stage.head, "the GPU runs the last layers"
         self.context = context = Context(arena, Weights(arena), capacity, stage.moes, {})
         lower = _lowerer(stage.ops, context)
         self.steps = {trace: lower(trace, True) for trace in stage.steps}
@@ -105,7 +104,9 @@ class Loaded:
             self.prefills[layer] = _lowerer((v.op for v in layer.values), own)(layer, False)
         arena.take(max((overlay.used.total() for overlay in self.overlays.values()), default=0))
         self.buffers = steps.StepBuffers(arena, capacity, self.steps.values())
-        self.sampler = SamplerBuffers(arena, stage.head.outputs[0].width, capacity.step_rows)
+        self.sampler = stage.head and SamplerBuffers(
+            arena, stage.head.outputs[0].width, capacity.step_rows
+        )
         self.tables = SlotTables(arena, stage.moes) if stage.moes else None
         self.lendable = sum(self.pass_sizes(capacity.pass_tokens, capacity.chunk))
 

@@ -30,10 +30,10 @@ def upload_rate(device: "Device", target: int, nbytes: int) -> float:
     return nbytes / _seconds(device, lambda: device.upload(target, source))
 
 
-def gpu_rates() -> GpuRates:
+def gpu_rates(ordinal: int) -> GpuRates:
     from headrace.backends.cuda.runtime.driver import Device
 
-    with closing(Device()) as device:
+    with closing(Device(ordinal)) as device:
         source, target = device.allocate(MEMORY_BYTES), device.allocate(MEMORY_BYTES)
         copying = _seconds(device, lambda: device.copy(target, source, MEMORY_BYTES))
         is_large = device.target.capability in DATA_CENTRE_CAPABILITIES

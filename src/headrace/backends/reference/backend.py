@@ -27,7 +27,7 @@ class ReferenceStep:
         return np.array(self.outputs[0][row])
 
     def hidden(self) -> Floats:
-        return self.outputs[1]
+        return self.outputs[-1]
 
 
 class ReferencePrefill:

@@ -43,6 +43,11 @@ def serve_replicas(
         raise RequestError(f"Replicas need Ray; {install('ray')}")
     if args.engine_args.trace:
         raise RequestError("--trace records one process; serve the model without replicas.")
+    if any(args.engine_args.ordinals) or len(args.engine_args.ordinals) > 1:
+        raise RequestError(
+            "Ray gives each replica one GPU. Use --device cuda, and choose the GPUs with "
+            "CUDA_VISIBLE_DEVICES."
+        )
     with joined_ray(ray_address) if ray_address else local_ray():
         import ray  # only now that its settings are in place
 

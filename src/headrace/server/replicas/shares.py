@@ -27,12 +27,13 @@ def on_one_machine(
         ram=share(ram_budget(machine, args.ram and args.ram * replicas), replicas),
         threads=args.threads or max(1, machine.processors.useful_threads // replicas),
     )
-    gpu = machine.gpu
+    gpu = next(iter(machine.gpus), None)
     if not (gpus and gpu) or gpu.problem or gpu.unified:
         return args
     if (sharers := replicas_per_gpu(replicas, gpus)) == 1:
         return args
-    return replace(args, vram=share(vram_budget(gpu, args.vram and args.vram * sharers), sharers))
+    (vram,) = args.vrams
+    return replace(args, vram=share(vram_budget(gpu, vram and vram * sharers), sharers))
 
 
 def placement(args: EngineArgs, replicas: int, gpus: int, *, local: bool) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import asyncio
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 from starlette.types import ASGIApp
 
@@ -45,13 +46,13 @@ def supervise(
     reserved = peak_resident_bytes() + _GROWTH_BYTES + forwarding_bytes(settings)
     surveys: dict[str, Survey] = {}
     for args in models:
-        found = asyncio.run(_surveyed(args, ram.nbytes, reserved, totals.vram))
+        found = asyncio.run(_surveyed(args, ram.nbytes, reserved, totals))
         name = found.card.name
         if surveys.setdefault(plain_name(name), found) is not found:
             raise RequestError(f"Two models are called {name}. Name each in a --config file.")
         report(f"{name} takes {_sizes(found.share)}. {' '.join(found.notes)}")
     # Free memory may have changed between surveys, and every share must fit.
-    vram = max(max(one.all_vram, one.share.vram) for one in surveys.values())
+    vram = reduce(or_, (one.all_vram | one.share.vram for one in surveys.values()))
     budgets = Budgets(ram.nbytes - reserved, vram)
     report(f"Together they may take {_sizes(budgets)}; the supervisor has {format_size(reserved)}.")
 
@@ -72,9 +73,9 @@ class _Supervisor(HttpServer):
         await self._pool.close()
 
 
-async def _surveyed(args: ModelArgs, ram: int, reserved: int, vram: int | None) -> Survey:
+async def _surveyed(args: ModelArgs, ram: int, reserved: int, totals: EngineArgs) -> Survey:
     try:
-        async with running_child(partial(survey, args, ram, reserved, vram)) as child:
+        async with running_child(partial(survey, args, ram, reserved, totals)) as child:
             found: Survey = await child.answer()
     except HeadraceError as error:
         raise HeadraceError(f"Cannot serve {args.name or args.model}. {error}") from None
@@ -97,5 +98,8 @@ def _work(
 
 
 def _sizes(budgets: Budgets) -> str:
-    on_gpu = f" and {format_size(budgets.vram)} of GPU memory" if budgets.vram else ""
-    return f"{format_size(budgets.ram)} of RAM{on_gpu}"
+    on_gpus = (
+        f"{format_size(nbytes)} of {'GPU memory' if {*budgets.vram} == {0} else f'cuda:{ordinal}'}"
+        for ordinal, nbytes in sorted(budgets.vram.items())
+    )
+    return " and ".join([f"{format_size(budgets.ram)} of RAM", *on_gpus])

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from time import monotonic
@@ -20,11 +20,11 @@ logger = logging.getLogger("headrace.server")
 @dataclass(frozen=True)
 class Budgets:
     ram: int
-    vram: int
+    vram: Counter[int]  # by each GPU's ordinal
 
-    def hold(self, shares: Iterable["Budgets"]) -> bool:
-        rams, vrams = zip(*((share.ram, share.vram) for share in shares), strict=True)
-        return sum(rams) <= self.ram and sum(vrams) <= self.vram
+    def hold(self, shares: Sequence["Budgets"]) -> bool:
+        vram = sum((share.vram for share in shares), Counter[int]())
+        return sum(share.ram for share in shares) <= self.ram and vram <= self.vram
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Finding out what a model would take, in a process that then gives its memory back."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from headrace.errors import BudgetError
 from headrace.models import build_model
-from headrace.planner import make_plan, probe_machine
+from headrace.planner import EngineArgs, make_plan, probe_machine
 from headrace.planner.budgets import vram_budget
 from headrace.server.card import ModelCard, Weights
 from headrace.server.launch import ModelArgs, open_model, warn_of_short_context
@@ -21,12 +22,13 @@ class Survey:
     card: ModelCard
     args: ModelArgs  # with the device, the context and the budgets settled
     share: Budgets
-    all_vram: int  # that the models may have together
+    all_vram: Counter[int]  # that the models may have together, of this one's GPUs
     notes: list[str]
 
 
-def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: Answer) -> None:
-    """`ram` and `vram` are for all models, less the RAM `reserved` for the supervisor."""
+def survey(args: ModelArgs, ram: int, reserved: int, totals: EngineArgs, answer: Answer) -> None:
+    """`ram` and the `vram` of `totals` are for all models, less the RAM `reserved` for the
+    supervisor."""
     own = args.engine_args
     most_ram = min(own.ram or ram, ram - reserved)
     try:
@@ -38,20 +40,20 @@ def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: A
         kept = format_size(_SLACK + (reserved if most_ram == ram - reserved else 0), round_up=True)
         raise BudgetError(f"{error}. Supervising takes {kept} more, so add that.") from None
 
-    gpu = machine.gpu
-    share = Budgets(
-        ram=plan.ram.planned + _SLACK,
-        vram=min(plan.vram.planned + _SLACK, plan.vram.budget) if plan.vram else 0,
-    )
-    if gpu and gpu.unified:  # --ram then covers the GPU's memory too
-        share = Budgets(share.ram + share.vram, share.vram)
+    vrams = tuple(min(gpu.account.planned + _SLACK, gpu.account.budget) for gpu in plan.gpus)
+    vram, all_vram = Counter[int](), Counter[int]()
+    for gpu, nbytes in zip(machine.gpus, vrams, strict=False):
+        vram[gpu.ordinal] += nbytes
+        all_vram[gpu.ordinal] = vram_budget(gpu, totals.vram_on(gpu.ordinal)).nbytes
+    # With unified memory, --ram covers the GPU's too.
+    share = Budgets(plan.ram.planned + _SLACK + vram.total() * machine.is_unified, vram)
     settled = replace(
         own,
-        device=plan.device,
+        device=",".join(gpu.device for gpu in plan.gpus) or "cpu",
         context=plan.capacity.context,
         image_tokens=plan.image_tokens,
         ram=share.ram,
-        vram=share.vram or None,
+        vram=vrams or None,
     )
     name, context = args.name or checkpoint.name, min(plan.capacity.context, model.trained_context)
     processor = processor_for(text, context, args.settings, model, plan)
@@ -63,7 +65,7 @@ def survey(args: ModelArgs, ram: int, reserved: int, vram: int | None, answer: A
             ModelCard.of(name, Weights.of(checkpoint), model, plan, processor),
             replace(args, name=name, engine_args=settled, settings=settings),
             share,
-            vram_budget(gpu, vram).nbytes if gpu else 0,
+            all_vram,
             notes,
         )
     )

@@ -36,14 +36,14 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 class Device:
-    """The first visible GPU. It frees on `close` whatever was made through it.
+    """One of the visible GPUs. It frees on `close` whatever was made through it.
 
     Work goes to the `main` stream unless another is named.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int = 0) -> None:
         _checked(cu.cuInit(0))
-        self._device = _checked(cu.cuDeviceGet(0))
+        self._device = _checked(cu.cuDeviceGet(ordinal))
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(self._device))
         self._owned = ExitStack()
         self._owned.callback(cu.cuDevicePrimaryCtxRelease, self._device)

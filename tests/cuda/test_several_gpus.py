@@ -1,0 +1,65 @@
+"""Layers split over two devices. On a GPU, both are the same card."""
+
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from support.cuda import gpu_runner, small_mixture
+from support.emulation import EmulatedDevice
+from support.forward import prefill, prefill_then_decode, span_of, step
+from support.tiny_models import load_model, random_tokens
+
+from headrace.experts.counters import Tier
+
+TOKENS = random_tokens(22)
+
+
+class OneOfSeveral(EmulatedDevice):
+    """As the driver does, it takes work only while it is the thread's current device."""
+
+    current: ClassVar = None
+
+    def bind(self):
+        OneOfSeveral.current = self
+
+    def _do(self, action):
+        assert OneOfSeveral.current is self
+        super()._do(action)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return load_model(small_mixture(tmp_path_factory.mktemp("model"), layers=4).gguf)
+
+
+@pytest.fixture
+def two_devices(new_device):
+    make = OneOfSeveral if new_device is EmulatedDevice else new_device
+    return lambda: [make(), make()]
+
+
+def test_two_devices_give_the_logits_of_one_at_every_budget(model, new_device, two_devices):
+    with gpu_runner(model, new_device(), chunk=16) as runner:
+        expected = prefill_then_decode(runner, TOKENS, 2)
+    for budgets in {}, {"slots": 0.5}, {"slots": 0, "ram": "least"}:
+        with gpu_runner(model, two_devices(), cuts=(2,), chunk=16, **budgets) as runner:
+            assert np.array_equal(prefill_then_decode(runner, TOKENS, 2), expected), budgets
+            assert [bool(gpu.counters().link_bytes) for gpu in runner.gpus] == [bool(budgets)] * 2
+            assert runner.counters().uses == sum(gpu.counters().uses for gpu in runner.gpus)
+            residency = runner.residency()
+            assert sorted(residency) == [0, 1, 2, 3]
+            assert budgets or all((row == Tier.GPU).all() for row in residency.values())
+
+
+def test_the_cpu_runs_layers_and_misses_for_both(model, new_device, two_devices):
+    def run(device, *cuts):
+        options = {"host_layers": 1, "chunk": 16, "slots": 0, "cpu_share": 1.0}
+        with gpu_runner(model, device, cuts=cuts, **options) as runner:
+            prefill(runner, TOKENS[:5])
+            for gpu in runner.gpus:
+                gpu.slots.empty()
+            logits = step(runner, [span_of(runner, 0, 5, 1)], TOKENS[5:6])
+            assert all(gpu.counters().cpu_assists for gpu in runner.gpus)
+            return logits
+
+    assert np.array_equal(run(two_devices(), 3), run(new_device()))
