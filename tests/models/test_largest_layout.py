@@ -1,21 +1,15 @@
 """Qwen3.8-2.4T-A95B UD-Q1_0's layout, as a sparse file, against the published file's census."""
 
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
+
+from support.synthetic import hollow
 
 from headrace.checkpoint import open_checkpoint
 from headrace.models import build_model
 
-GENERATOR = Path(__file__).parents[2] / "benchmarks" / "make_large_model.py"
-
 
 def test_ten_shards_of_512_experts(tmp_path):
-    options = "--mtp", "--shards", "10", "--holes", "all"
-    subprocess.run(
-        [sys.executable, GENERATOR, "2.4t", tmp_path / "model.gguf", *options], check=True
-    )
+    hollow(tmp_path, "2.4t", "--mtp", "--shards=10")
     checkpoint = open_checkpoint(tmp_path / "model-00007-of-00010.gguf")
     census = Counter(tensor.quant_type.name for tensor in checkpoint.tensors.values())
     assert census == {

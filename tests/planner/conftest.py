@@ -1,17 +1,6 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from support.synthetic import hollow
 from support.tiny_models import load_model
-
-MAKER = Path(__file__).parents[2] / "benchmarks/make_large_model.py"
-
-
-def hollow(folder, *arguments):
-    """A full-size model whose tensors are holes in a sparse file."""
-    command = [sys.executable, MAKER, *arguments, folder / "model.gguf", "--holes", "all"]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
 @pytest.fixture(scope="package")

@@ -1,39 +1,24 @@
-#!/usr/bin/env python3
-"""Write a synthetic safetensors folder with the shapes and formats of nvidia/Qwen3.6-27B-NVFP4.
+"""nvidia/Qwen3.6-27B-NVFP4 as a safetensors folder, without the walk or the vision tower.
 
-Attention and delta-rule projections are per-tensor FP8, the feed-forward blocks and the head are
-ModelOpt NVFP4, and the rest is BF16, the multi-token prediction block included. The vision tower
-is left out. The weights are random, so the model measures speed and memory, never quality.
+Attention and delta-rule projections are per-tensor FP8, the MLPs and the head are ModelOpt NVFP4,
+and the rest is BF16, the MTP block included.
 """
 
-import argparse
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from synthetic import (
-    CHAT_TEMPLATE,
-    DELTA_DIM,
-    HEAD_DIM,
-    KEY_HEADS,
-    QWEN_27B,
-    SPECIAL,
-    TAPS,
-    VOCAB,
-    Rng,
-    Shape,
-    Tensor,
-    fill,
-    normal,
-    random_bytes,
-    token_texts,
-)
 
-SHARDS = 3
+from benchmarks.synthetic.files import divided, fill, unfinished
+from benchmarks.synthetic.qwen import DELTA_DIM, HEAD_DIM, KEY_HEADS, QWEN_27B, TAPS, VOCAB, Shape
+from benchmarks.synthetic.tensors import Rng, Tensor, normal, random_blocks, random_bytes
+from benchmarks.synthetic.vocabulary import tokenizer_files
+
 PREFIX = "model.language_model"
 
 
@@ -41,7 +26,36 @@ PREFIX = "model.language_model"
 class Entry(Tensor):
     """`type` gives only the size of an element."""
 
-    dtype: str
+    dtype: str = field(kw_only=True)
+
+
+@dataclass(frozen=True)
+class Safetensors:
+    config: dict[str, Any]
+    tensors: Sequence[Entry]
+
+    def write(self, folder: Path, shards: int) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {}
+        for number, entries in enumerate(divided(self.tensors, shards)):
+            path = folder / f"model-{number + 1:05}-of-{shards:05}.safetensors"
+            # Widest elements first, as the safetensors package lays them out.
+            files[path] = sorted(entries, key=lambda e: (e.type != Type.F32, e.type == Type.I8))
+            unfinished(path).write_bytes(header(files[path]))
+        fill(files, alignment=1)
+        homes = {entry.name: path.name for path, entries in files.items() for entry in entries}
+        for name, content in {
+            **tokenizer_files(VOCAB),
+            "model.safetensors.index.json": {"weight_map": homes},
+            "config.json": self.config,
+        }.items():
+            (folder / name).write_text(json.dumps(content))
+        return folder
+
+
+def model(layers: int) -> Safetensors:
+    shape = replace(QWEN_27B, layers=layers)
+    return Safetensors(config(shape), list(model_entries(shape)))
 
 
 def masked_bytes(name: str, dtype: str, shape: tuple[int, int], keep: int, add: int) -> Entry:
@@ -51,31 +65,23 @@ def masked_bytes(name: str, dtype: str, shape: tuple[int, int], keep: int, add: 
         data |= add
         return data
 
-    return Entry(name, shape, Type.I8, make, dtype)
+    return Entry(name, shape, Type.I8, make, dtype=dtype)
 
 
 def scalar(name: str, value: float) -> Entry:
-    return Entry(name, (), Type.F32, lambda rng: np.float32([value]), "F32")
+    return Entry(name, (), Type.F32, lambda rng: np.float32([value]), dtype="F32")
 
 
 def small(name: str, *shape: int, mean: float = 0.0, std: float = 0.02) -> Entry:
     def make(rng: Rng) -> np.ndarray:
         return ((mean + std * normal(rng, *shape)).view(np.uint32) >> 16).astype(np.uint16)
 
-    return Entry(name, shape, Type.BF16, make, "BF16")
-
-
-def random_bf16(count: int, std: float, rng: Rng) -> np.ndarray:
-    """Random signs and mantissas at one exponent, which is far quicker than normal draws."""
-    data = random_bytes(rng, 2 * count).view(np.uint16)
-    data &= 0x807F
-    data |= (127 + round(np.log2(std / 1.5))) << 7
-    return data
+    return Entry(name, shape, Type.BF16, make, dtype="BF16")
 
 
 def bf16(module: str, rows: int, columns: int, gain: float = 1.0) -> Iterator[Entry]:
-    make = partial(random_bf16, rows * columns, gain / columns**0.5)
-    yield Entry(f"{module}.weight", (rows, columns), Type.BF16, make, "BF16")
+    make = partial(random_blocks, (rows, columns), Type.BF16, gain / columns**0.5)
+    yield Entry(f"{module}.weight", (rows, columns), Type.BF16, make, dtype="BF16")
 
 
 def fp8(module: str, rows: int, columns: int, gain: float = 1.0) -> Iterator[Entry]:
@@ -133,20 +139,17 @@ def model_entries(shape: Shape) -> Iterator[Entry]:
             yield replace(entry, name=f"{owner}.{entry.name}")
 
 
-def write_shard(path: Path, entries: list[Entry]) -> None:
-    # Widest elements first, as the safetensors package lays them out.
-    entries = sorted(entries, key=lambda entry: (entry.type != Type.F32, entry.type == Type.I8))
-    header, end = {}, 0
+def header(entries: Sequence[Entry]) -> bytes:
+    fields, end = {}, 0
     for entry in entries:
         offsets = [end, end := end + entry.nbytes]
-        header[entry.name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
+        fields[entry.name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": offsets}
+    text = json.dumps(fields).encode()
     text += b" " * (-len(text) % 8)
-    path.write_bytes(len(text).to_bytes(8, "little") + text)
-    fill(path, entries, alignment=1)
+    return len(text).to_bytes(8, "little") + text
 
 
-def config(shape: Shape) -> dict:
+def config(shape: Shape) -> dict[str, Any]:
     text = {
         "model_type": "qwen3_5_text",
         "vocab_size": VOCAB,
@@ -174,44 +177,3 @@ def config(shape: Shape) -> dict:
     }
     recipe = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
     return {"model_type": "qwen3_5", "text_config": text, "quantization_config": recipe}
-
-
-def tokenizer() -> dict:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    vocabulary = {text: token for token, text in enumerate(token_texts())}
-    return {
-        "added_tokens": [
-            {"id": token, "content": text, "special": "|" in text, **flags}
-            for token, text in SPECIAL.items()
-        ],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": [["Ġ", "w"]]},
-    }
-
-
-def write_model(folder: Path, shape: Shape) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    entries, homes = list(model_entries(shape)), {}
-    per_shard = -(-len(entries) // SHARDS)
-    for number in range(SHARDS):
-        name = f"model-{number + 1:05}-of-{SHARDS:05}.safetensors"
-        held = entries[number * per_shard : (number + 1) * per_shard]
-        write_shard(folder / name, held)
-        homes |= {entry.name: name for entry in held}
-    for name, content in {
-        "config.json": config(shape),
-        "model.safetensors.index.json": {"weight_map": homes},
-        "tokenizer.json": tokenizer(),
-        "tokenizer_config.json": {"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE},
-    }.items():
-        (folder / name).write_text(json.dumps(content))
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, default=64, help="64 gives 21 GB, 4 gives 5 GB")
-    args = parser.parse_args()
-    write_model(args.folder, replace(QWEN_27B, layers=args.layers))
