@@ -12,10 +12,11 @@ from support.tiny_models import quick_model, random_tokens
 
 from headrace.backends.sampling import adjusted_logits, draw_token, logprobs_of
 from headrace.checkpoint import open_checkpoint
-from headrace.engine import load, loading
+from headrace.engine import load
 from headrace.engine.requests import Request, SamplingParams
 from headrace.engine.sampling.sampler import Sampler
-from headrace.planner import EngineArgs, probe_machine
+from headrace.models import build_model
+from headrace.planner import EngineArgs, make_plan, probe_machine
 from headrace.platform.gpus import Gpu, find_gpu
 from headrace.sizes import GIB
 
@@ -37,8 +38,7 @@ def device(request, monkeypatch):
         from support.emulation import EmulatedDevice
 
         gpu = Gpu("an emulated GPU", 8 * GIB, 8 * GIB, (9, 0), None)
-        machine = replace(probe_machine(ON_CPU), gpus=(gpu,))
-        monkeypatch.setattr(loading, "probe_machine", lambda engine_args: machine)
+        monkeypatch.setattr("headrace.planner.machine.find_gpu", lambda ordinal: gpu)
         monkeypatch.setattr("headrace.backends.cuda.runtime.driver.Device", EmulatedDevice)
     elif (gpu := find_gpu()) is None or gpu.problem:
         pytest.skip(f"no usable GPU: {gpu.problem}" if gpu else "no GPU")
@@ -91,6 +91,28 @@ def test_snapshots_come_back_from_ram_and_from_disk(checkpoint, expected, tmp_pa
     assert (from_ram.stats.cached_tokens, from_disk.stats.cached_tokens) == (40, 69)
     assert max(error(from_ram, expected), error(from_disk, expected)) < BOUND
     assert from_disk.tokens[0].logits == pytest.approx(first.tokens[0].logits, abs=1e-4)
+
+
+def test_a_gpu_that_is_named_twice_gives_its_own_logits(tmp_path):
+    sizes = {"num_hidden_layers": 2, "mtp_num_hidden_layers": 1, "num_experts": 64}
+    checkpoint = open_checkpoint(quick_model(tmp_path, **sizes))
+    one = replace(ON_GPU, exact=True, speculate="mtp", spare_states=2, prompt_cache=tmp_path)
+    two = replace(one, device="cuda:0,cuda:0")
+
+    def run(engine_args):
+        with load(checkpoint, engine_args) as engine:
+            replies = [ask(engine, forced(100, 103, reuse=False)), ask(engine, forced(70, 71))]
+            logits = [token.logits for token in replies[0].tokens]
+            return logits, replies[1].stats, engine.plan, engine.status().counters
+
+    expected, *_ = run(one)
+    logits, stats, plan, _ = run(two)
+    assert [gpu.layers for gpu in plan.gpus] == [1, 1] and plan.capacity.pass_tokens == 32
+    assert np.array_equal(logits, expected) and stats.cached_tokens == 69
+    two = replace(two, spare_states=0)
+    whole = make_plan(build_model(checkpoint), probe_machine(two), two)
+    logits, *_, counters = run(replace(two, vram=tuple(g.account.planned - 1 for g in whole.gpus)))
+    assert np.array_equal(logits, expected) and counters.link_bytes
 
 
 def mixed_requests(checkpoint):

@@ -1,10 +1,13 @@
 """The file of `serve --config`."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+from support.tiny_models import quick_model
 
+from headrace.cli.main import main
 from headrace.cli.serve_config import read_config
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
@@ -35,6 +38,33 @@ def test_a_models_own_options_take_the_place_of_the_command_lines(tmp_path, enco
     assert (coder.idle_seconds, coder.settings.thinking) == (float("inf"), False)
     assert small.model == str(tmp_path / "small.gguf")
     assert small.engine_args == EngineArgs("cpu", ram=32 * GIB, context=8192, sequences=2)
+
+
+def test_a_model_gets_the_budget_of_the_gpus_that_it_names(tmp_path):
+    def engine_args(options):
+        (tmp_path / "models.toml").write_text(f"[[models]]\nmodel = 'a'\n{options}")
+        return read_config(tmp_path / "models.toml", defaults, None)[0].engine_args
+
+    defaults = ModelArgs("", EngineArgs("cuda:0,cuda:1", vram=(8 * GIB, 16 * GIB)), Settings())
+    assert engine_args("device = 'cuda:1'").vrams == (16 * GIB,)
+    assert engine_args("device = ['cuda:1', 'cuda:0']").vrams == (16 * GIB, 8 * GIB)
+    assert engine_args("vram = ['4GiB', '12GiB']").vrams == (4 * GIB, 12 * GIB)
+    with pytest.raises(RequestError, match="more than all models' --vram 8GiB"):
+        engine_args("vram = '12GiB'")
+    with pytest.raises(RequestError, match="no size for its cuda:2"):
+        engine_args("device = 'cuda:2'")
+
+
+def test_plan_reads_the_file_as_serve_does(tmp_path, capsys):
+    model, file = quick_model(tmp_path, "llama"), tmp_path / "models.toml"
+    entry = f"[[models]]\nmodel = '{model.name}'\n"
+    file.write_text(f"{entry}name = 'a'\nram = '1MiB'\n{entry}name = 'b'\ncontext = 300\n")
+    with pytest.raises(SystemExit, match="1"):
+        main(["plan", "--config", str(file), "--ram=9GiB", "--elsewhere", "--json"])
+    output, errors = capsys.readouterr()
+    a, b = map(json.loads, output.splitlines())
+    assert (a["name"], a["fits"]) == ("a", False) and "Cannot serve a. The model does not" in errors
+    assert (b["context"], b["sequences"], b["ram"]["budget"]) == (300, 4, 9 * GIB)
 
 
 @pytest.mark.parametrize(

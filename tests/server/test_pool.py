@@ -43,6 +43,12 @@ class Process:
         self._running.remove(self)
 
 
+def test_each_gpu_is_a_budget_of_its_own():
+    both = Budgets(10, Counter({0: 8, 1: 4}))
+    first, second = Budgets(1, Counter({0: 8})), Budgets(1, Counter({1: 3}))
+    assert both.hold([first, second]) and not both.hold([second, second])
+
+
 class Rig:
     def __init__(self):
         self.pool, self.running = Pool(BUDGETS), []

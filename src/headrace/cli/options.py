@@ -20,13 +20,8 @@ from headrace.planner import EngineArgs
 from headrace.planner.engine_args import PROMPT_CACHE_SIZE, parse_vram
 from headrace.sizes import MIB, format_size, parse_size
 
-ModelArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="A GGUF file, a safetensors folder, a hub id, hub-id:QUANT, or a listed name.",
-    ),
-]
+MODEL_HELP = "A GGUF file, a safetensors folder, a hub id, hub-id:QUANT, or a listed name."
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
 ChatTemplateOption = Annotated[
     Path | None, typer.Option(help="A Jinja file to use in place of the model's chat template.")

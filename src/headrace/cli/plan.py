@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,16 +12,16 @@ from headrace.checkpoint import Checkpoint, open_checkpoint
 from headrace.checkpoint.adapted import with_adapter
 from headrace.checkpoint.locate import base_and_adapter, hub_name
 from headrace.cli import serve
-from headrace.cli.columns import percent
+from headrace.cli.columns import percent, printable
 from headrace.cli.options import (
-    ModelArgument,
+    MODEL_HELP,
     RequestRamOption,
     ignoring_options_of,
     parse_request_ram,
     tell,
     with_engine_options,
 )
-from headrace.errors import DeviceError
+from headrace.errors import DeviceError, HeadraceError
 from headrace.models import build_model
 from headrace.planner import DoesNotFit, EngineArgs, Plan, make_plan, probe_machine
 from headrace.planner.machine import imagined_machine
@@ -28,7 +29,7 @@ from headrace.planner.quantisations import experts_held
 from headrace.planner.rates import Rates
 from headrace.planner.speed import Estimator, estimate
 from headrace.server.budget import plan_with_requests, with_request_ram
-from headrace.server.settings import Settings
+from headrace.server.settings import SEQUENCES, Settings
 from headrace.sizes import format_size
 
 ROWS = {
@@ -47,10 +48,13 @@ ROWS = {
 @ignoring_options_of(serve.command)
 @with_engine_options
 def command(
-    model: ModelArgument,
     engine_args: EngineArgs,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Plan each model of this file, as `serve` reads it.")
+    ] = None,
     max_sequences: Annotated[
-        int | None, typer.Option(help="Plan for `serve`, whose default is 4.", min=1)
+        int | None, typer.Option(help=f"Plan for `serve`, whose default is {SEQUENCES}.", min=1)
     ] = None,
     request_ram: RequestRamOption = None,
     elsewhere: Annotated[
@@ -59,8 +63,40 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show how a model would use memory, without downloading it. Takes the options of `serve`."""
-    engine_args = replace(engine_args, sequences=max_sequences or 1)
+    engine_args = replace(engine_args, sequences=max_sequences or (SEQUENCES if config else 1))
     settings = with_request_ram(Settings(), parse_request_ram(request_ram), engine_args)
+    if not config:
+        if not model:
+            raise typer.BadParameter("give a model, or --config", param_hint="MODEL")
+        serves = max_sequences or request_ram
+        return _plan(model, engine_args, settings if serves else None, elsewhere, as_json)
+    from headrace.cli.serve_config import read_config  # these two are slow to import
+    from headrace.server.launch import ModelArgs
+
+    defaults = ModelArgs(model or "", engine_args, settings)
+    served = [defaults] * bool(model) + read_config(config.expanduser(), defaults, request_ram)
+    problems = []
+    for index, args in enumerate(served):
+        name = args.name or args.model
+        if not as_json:
+            print("\n" * bool(index) + f"{printable(name)}:", flush=True)
+        try:
+            _plan(args.model, args.engine_args, args.settings, elsewhere, as_json, name=name)
+        except HeadraceError as error:
+            problems.append(f"Cannot serve {name}. {str(error).rstrip('.')}.")
+    if problems:
+        raise HeadraceError(" ".join(problems))
+
+
+def _plan(
+    model: str,
+    engine_args: EngineArgs,
+    settings: Settings | None,
+    elsewhere: bool,
+    as_json: bool,
+    **more: object,
+) -> None:
+    """With `settings` it plans for a server. `more` goes into the JSON object."""
     machine = probe_machine(engine_args)
     has_gpus = machine.gpus and not any(gpu.problem for gpu in machine.gpus)
     is_here = not (elsewhere or (engine_args.vram and not has_gpus))
@@ -71,7 +107,7 @@ def command(
 
     def plan_for(checkpoint: Checkpoint) -> Plan:
         checkpoint = with_adapter(checkpoint, adapter)
-        if max_sequences or request_ram:
+        if settings:
             return plan_with_requests(build_model(checkpoint), machine, engine_args, settings)[0]
         return make_plan(build_model(checkpoint), machine, engine_args)
 
@@ -83,21 +119,22 @@ def command(
     name = hub_name(base)
     if name is None:
         checkpoint = open_checkpoint(base)
-        return _show(plan_for, estimator(checkpoint), checkpoint, as_json)
+        return _show(plan_for, estimator(checkpoint), checkpoint, as_json, more)
     from headrace.checkpoint.hub.model import HubModel  # its client is slow to import
     from headrace.cli.plan_choices import show_choices
 
     remote = HubModel(name)
     if remote.is_cached:
         checkpoint = remote.open()
-        _show(plan_for, estimator(checkpoint), checkpoint, as_json)
+        _show(plan_for, estimator(checkpoint), checkpoint, as_json, more)
     elif remote.choices():
-        show_choices(remote, plan_for, estimator(None), as_json)
+        show_choices(remote, plan_for, estimator(None), as_json, more)
     else:
         with remote.preview() as preview:
             nbytes = preview.bytes_to_download
             tell(preview.lack_of_room or f"{name} would download {format_size(nbytes)}.")
-            _show(plan_for, estimator(None), preview.checkpoint, as_json, download_bytes=nbytes)
+            more["download_bytes"] = nbytes
+            _show(plan_for, estimator(None), preview.checkpoint, as_json, more)
 
 
 def _speed(plan: Plan, rates: Rates) -> dict[str, float] | None:
@@ -113,7 +150,7 @@ def _show(
     estimator: Estimator,
     checkpoint: Checkpoint,
     as_json: bool,
-    **more: int,
+    more: dict[str, object],
 ) -> None:
     refusal = None
     try:

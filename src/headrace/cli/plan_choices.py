@@ -41,7 +41,11 @@ class Row:
 
 
 def show_choices(
-    model: HubModel, plan_for: Callable[[Checkpoint], Plan], estimator: Estimator, as_json: bool
+    model: HubModel,
+    plan_for: Callable[[Checkpoint], Plan],
+    estimator: Estimator,
+    as_json: bool,
+    more: dict[str, object],
 ) -> None:
     console = Console(stderr=True)
     choices = sorted(model.choices().items(), key=lambda choice: choice[1])
@@ -54,7 +58,9 @@ def show_choices(
     name = str(replace(model.name, quant=best.quant)) if best else None
     if as_json:
         listed = [asdict(row) for row in rows]
-        print(json.dumps({"version": VERSION, "quantisations": listed, "recommended": name}))
+        print(
+            json.dumps({"version": VERSION, "quantisations": listed, "recommended": name, **more})
+        )
     elif best and name:
         print(best.plan["notes"][0], _table(rows), f"Take {printable(name)}: {reason}.", sep="\n\n")
     else:

@@ -20,7 +20,7 @@ from headrace.cli.options import (
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
 from headrace.server.budget import with_request_ram
-from headrace.server.settings import IDLE_SECONDS, Settings
+from headrace.server.settings import IDLE_SECONDS, SEQUENCES, Settings
 
 _KEY_VARIABLE = "HEADRACE_API_KEY"
 
@@ -57,7 +57,7 @@ def command(
     ] = False,
     max_sequences: Annotated[
         int, typer.Option(help="Most requests generating at once; others queue.", min=1)
-    ] = 4,
+    ] = SEQUENCES,
     request_ram: RequestRamOption = None,
     allow_host: Annotated[
         list[str] | None, typer.Option(help="A name by which clients may reach the server.")

@@ -16,6 +16,7 @@ MAX_CONNECTIONS = 1024
 
 LEAST_REQUEST_RAM, USUAL_REQUEST_RAM, AMPLE_REQUEST_RAM = 16 * MIB, 64 * MIB, 256 * MIB
 
+SEQUENCES = 4  # requests that generate at once
 IDLE_SECONDS = 900  # after which a supervisor unloads a model, and its prompt cache with it
 
 AGENT_CONTEXT = 32_768  # coding agents' first requests nearly fill this
