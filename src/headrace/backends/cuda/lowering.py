@@ -1,21 +1,21 @@
 """From a trace to launches.
 
-Products read float16 and write float32. Two fusions cross operations: a product adds to the
-residual as it ends, and the kernel that sums rows also writes every norm of that sum. Where neither
-fits, plain kernels run.
+Products read float16 and write float32. docs/architecture.md lists the fusions that cross
+operations. Where none fits, plain kernels run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.ops.norm.launch import F16, F32, DType, Norm, SumAndNorm, copy_rows
 from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.weights import Weights
-from headrace.backends.lowering import BackendOp, Buffer, Lowering, OpT
+from headrace.backends.lowering import ON_DEMAND, BackendOp, Buffer, Lowering, OpT
 from headrace.backends.placement import Capacity
 from headrace.backends.protocol import CacheStore
 from headrace.layers.caches import CacheSpec
+from headrace.layers.elementwise import Slice, Unary
 from headrace.layers.ops import MLP, Linear, MergedLinear, MoE, RMSNorm
 from headrace.layers.streams import MixStreams
 from headrace.layers.trace import Trace
@@ -23,6 +23,7 @@ from headrace.layers.values import Value
 
 Launch = Callable[[DeviceBatch], None]
 READ_HALVES = Linear, MergedLinear, MLP, MoE, MixStreams
+MOST_GATE_RANK = 512  # a thread takes 32 weights, in a block of 32 rows
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class CudaLowering(Lowering[Launch]):
         self._weights = weights
         self._forms = {(value, F32): buffer for value, buffer in self.inputs.items()}
         self._sums: dict[Value, tuple[SumAndNorm, int]] = {}
+        self.mlps_beside = dict(_mlps_beside_experts(trace))  # by the MoE that launches each
+        self.fused.update(self.mlps_beside.values())
+        for value in trace.values if is_step else ():
+            if isinstance(value.op, MixStreams):
+                self.fused.update(self._low_rank_gates(value.op, value))
 
     def read(self, value: Value, dtype: DType) -> Buffer:
         if (value, dtype) not in self._forms:
@@ -79,6 +85,19 @@ class CudaLowering(Lowering[Launch]):
         self._sums[total] = kernel, len(self.kernels)
         self.emit(kernel)
 
+    def has_one_reader(self, value: Value) -> bool:
+        return len(self.readers(value)) == 1 and value not in self.trace.outputs
+
+    def open_sum(self, value: Value) -> SumAndNorm | None:
+        """The latest kernel, if the value is its total and has one reader. That reader may add
+        its own work to the kernel, and then call `extend_sum`."""
+        kernel, index = self._sums.get(value, (None, None))
+        return kernel if index == len(self.kernels) - 1 and self.has_one_reader(value) else None
+
+    def extend_sum(self, kernel: SumAndNorm, total: Value, buffer: Buffer | None = None) -> None:
+        kernel.total = self.write(total, F32, buffer or kernel.total)
+        self._sums[total] = kernel, len(self.kernels) - 1
+
     def normalised(
         self, source: Value, op: RMSNorm, dtype: DType, *, to_prefetch: bool = False
     ) -> Buffer:
@@ -91,6 +110,19 @@ class CudaLowering(Lowering[Launch]):
         kernel.norms.append(Norm(self._weights.norm(op), op.epsilon, output, dtype, to_prefetch))
         return output
 
+    def _low_rank_gates(self, op: MixStreams, mixed: Value) -> Sequence[Value]:
+        """The product, SiLU and slice that make its gates, if its kernel can do their work."""
+        match gates := mixed.inputs[1]:
+            case Value(
+                op=Linear(bias=None),
+                inputs=(
+                    Value(op=Unary("silu", 1, 1), inputs=(Value(op=Slice(0)) as low,)) as silu,
+                ),
+            ) if 32 % op.count == 0 and low.width <= MOST_GATE_RANK:
+                parts = gates, silu, low
+                return parts if all(map(self.has_one_reader, parts)) else ()
+        return ()
+
     def _converted(self, value: Value, dtype: DType) -> Buffer:
         other = F16 if dtype == F32 else F32
         source, target = (
@@ -99,6 +131,19 @@ class CudaLowering(Lowering[Launch]):
         )
         self.emit_ahead(copy_rows(source, other, value.width, target, dtype, value.width))
         return target
+
+
+def _mlps_beside_experts(trace: Trace) -> Iterator[tuple[Value, Value]]:
+    """A MoE without a shared expert launches in its place the MLP that runs just before it."""
+    mlp, from_mlp = None, set()
+    for value in trace.values:
+        depends = not from_mlp.isdisjoint(value.inputs)
+        if isinstance(value.op, ON_DEMAND):
+            from_mlp |= {value} if depends else set()
+            continue
+        if mlp and isinstance(value.op, MoE) and not (depends or value.op.shared):
+            yield value, mlp
+        mlp, from_mlp = value if isinstance(value.op, MLP) else None, {value}
 
 
 DeviceOp = BackendOp[OpT, Context, CudaLowering]

@@ -11,10 +11,20 @@ from headrace.backends.cuda.ops.gemm.op import gate_and_up, launch
 from headrace.backends.cuda.ops.moe.routing import WORK_ITEM_BYTES, Choices, Routing, router_struct
 from headrace.backends.cuda.ops.norm.launch import F16, F32, ExpertResults, SumAndNorm
 from headrace.backends.lowering import Buffer
-from headrace.layers.ops import MoE, RMSNorm
+from headrace.layers.ops import MLP, MoE, RMSNorm
 from headrace.layers.values import Value
 
 MOST_EXPERTS, MOST_CHOICES, MOST_GROUPS = 1024, 32, 32
+
+
+class Shared(NamedTuple):
+    """The shared expert, or an MLP beside the experts."""
+
+    op: MLP
+    matrices: list[Matrix]
+    inputs: Buffer
+    activated: Buffer
+    results: Buffer
 
 
 class Buffers(NamedTuple):
@@ -22,8 +32,7 @@ class Buffers(NamedTuple):
     router_inputs: Buffer
     activated: Buffer
     results: Buffer
-    shared_activated: Buffer | None
-    shared_results: Buffer | None
+    shared: Shared | None
 
 
 class Guess(NamedTuple):
@@ -41,7 +50,7 @@ class DeviceMoE(DeviceOp[MoE]):
         weights, offsets = context.weights, iter(part_offsets(op))
         self._routing = Routing(op, context.moes.index(op), weights)
         self._router = weights.matrix(op.router.gate)
-        self._shared = [*map(weights.matrix, op.shared.linears if op.shared else ())]
+        self._shared_matrices = [*map(weights.matrix, op.shared.linears if op.shared else ())]
         self._shared_gate = op.shared_gate and weights.matrix(op.shared_gate)
         self._gate, self._up, self._down = (
             Matrix(
@@ -67,6 +76,7 @@ class DeviceMoE(DeviceOp[MoE]):
         op, routing, scratch = self.op, self._routing, lowering.buffer
         x, following = lowering.read(value.inputs[0], F16), lowering.next_of(value, MoE)
         router_inputs = lowering.read(value.inputs[-1], F16)
+        shared = self._shared(lowering, value, x)
         guess = self._guess(lowering, value, following) if lowering.is_step else None
         logits = scratch(4 * routing.logit_stride)
         choices = Choices(
@@ -84,14 +94,12 @@ class DeviceMoE(DeviceOp[MoE]):
             router_inputs,
             scratch(2 * op.top_k * op.expert_width),
             scratch(4 * op.top_k * value.width),
-            scratch(2 * op.shared.gate.width()) if op.shared else None,
-            scratch(4 * value.width) if op.shared else None,
+            shared,
         )
         lowering.emit(lambda batch: self._run(batch, buffers, guess, is_last=not following))
 
-        for buffer in filter(
-            None, (buffers.results, choices.weights, logits, buffers.shared_results)
-        ):
+        addend = shared.results if shared and op.shared else None
+        for buffer in filter(None, (buffers.results, choices.weights, logits, addend)):
             lowering.touch(buffer)
         gates = logits if op.shared_gate else None
         results = ExpertResults(
@@ -99,8 +107,19 @@ class DeviceMoE(DeviceOp[MoE]):
         )
         residual, scale, total = lowering.accumulator(value) or (None, 1.0, value)
         output = residual or lowering.write(value, F32)
-        kernel = SumAndNorm(value.width, residual, output, buffers.shared_results, scale, results)
+        kernel = SumAndNorm(value.width, residual, output, addend, scale, results)
         lowering.emit_sum(kernel, total)
+
+    def _shared(self, lowering: CudaLowering, value: Value, x: Buffer) -> Shared | None:
+        if op := self.op.shared:
+            matrices, results = self._shared_matrices, lowering.buffer(4 * value.width)
+        elif (beside := lowering.mlps_beside.get(value)) and isinstance(beside.op, MLP):
+            op, x = beside.op, lowering.read(beside.inputs[0], F16)
+            matrices = [*map(self.context.weights.matrix, op.linears)]
+            results = lowering.write(beside, F32)
+        else:
+            return None
+        return Shared(op, matrices, x, lowering.buffer(2 * op.gate.width()), results)
 
     def _guess(self, lowering: CudaLowering, value: Value, following: Value | None) -> Guess | None:
         if not (following and isinstance(op := following.op, MoE)):
@@ -144,10 +163,10 @@ class DeviceMoE(DeviceOp[MoE]):
         ]
         if self._shared_gate:
             products.append(Gemm(self._shared_gate, inputs, logits + stride - 4, stride))
-        if op.shared:
-            gate, up, _ = self._shared
+        if shared := buffers.shared:
+            gate, up, _ = shared.matrices
             products.append(
-                gate_and_up(op.shared, gate, up, inputs, batch[buffers.shared_activated])
+                gate_and_up(shared.op, gate, up, batch[shared.inputs], batch[shared.activated])
             )
         if guess and batch.prefetches:
             early = Gemm(guess.router, batch[guess.inputs], batch[choices.next_logits], stride)
@@ -164,7 +183,7 @@ class DeviceMoE(DeviceOp[MoE]):
         launch(batch, "experts: gate and up", [gating._replace(routed=routed)])
         routed = routed._replace(routing="FROM_EXPERTS")
         products = [Gemm(self._down, activated, batch[buffers.results], row_bytes, routed=routed)]
-        if self._shared and with_shared:
-            inputs, output = batch[buffers.shared_activated], batch[buffers.shared_results]
-            products.append(Gemm(self._shared[2], inputs, output, row_bytes))
+        if (shared := buffers.shared) and with_shared:
+            inputs, output = batch[shared.activated], batch[shared.results]
+            products.append(Gemm(shared.matrices[2], inputs, output, 4 * shared.op.width()))
         launch(batch, "experts: down", [each._replace(after_gate=True) for each in products])

@@ -4,7 +4,7 @@ from typing import Any
 
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
-from headrace.backends.cuda.ops.norm.launch import F32
+from headrace.backends.cuda.ops.norm.launch import F32, FollowUp
 from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
 from headrace.backends.lowering import Buffer
 from headrace.layers.elementwise import GroupedRMSNorm, Multiply, Reorder, Scale, Slice, Unary
@@ -97,6 +97,10 @@ class DeviceScale(DeviceOp[Scale]):
     def lower(self, lowering: CudaLowering, value: Value) -> None:
         op = self.op
         stride = int(op.weight is not None and op.weight.shape != (1,))
+        kernel = lowering.open_sum(value.inputs[0])
+        if kernel and op.weight and not stride and op.factor == 1:
+            kernel.follow_ups.append(FollowUp("SCALE", self._weight))
+            return lowering.extend_sum(kernel, value)
         _emit(lowering, value, by=self._weight, by_strides=(0, stride), outer=op.factor)
 
 

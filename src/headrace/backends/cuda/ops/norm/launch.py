@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
@@ -39,9 +39,26 @@ class ExpertResults(NamedTuple):
     notices: Callable[[DeviceBatch], int] = lambda batch: 0
 
 
+class FollowUp(NamedTuple):
+    """One more thing done to a sum. `weights` are a norm's, or the one number that scales."""
+
+    kind: Literal["NORMALISE", "ADD", "ADD_NORMALISED", "SCALE", "END"]
+    weights: int = 0
+    epsilon: float = 0.0
+    row: Buffer | None = None  # what is added
+
+
+class Streams(NamedTuple):
+    """Each stream of the residual gains the sum times twice the sigmoid of its logit."""
+
+    number: int = 1
+    logits: Buffer | None = None  # whose rows end in them
+    stride: int = 1
+
+
 @dataclass
 class SumAndNorm:
-    """total = residual + scale * (the experts' sum + addend), and then its norms."""
+    """total = follow_ups(residual + scale * (the experts' sum + addend)), and then its norms."""
 
     width: int
     residual: Buffer | None
@@ -50,13 +67,16 @@ class SumAndNorm:
     scale: float = 1.0
     experts: ExpertResults = ExpertResults()  # noqa: RUF009
     norms: list[Norm] = field(default_factory=list)
+    follow_ups: list[FollowUp] = field(default_factory=list)
+    streams: Streams = Streams()  # noqa: RUF009
 
     def __call__(self, batch: DeviceBatch) -> None:
-        experts = self.experts
+        experts, streams = self.experts, self.streams
         norms = [n for n in self.norms if batch.prefetches or not n.to_prefetch] or [NO_NORM]
         floats = sum((norm.dtype == F32) << i for i, norm in enumerate(norms))
+        shape = self.width, bool(self.total), experts.top_k, len(norms), floats, streams.number
         struct = template(
-            "SumAndNorm", self.width, bool(self.total), experts.top_k, len(norms), floats
+            "SumAndNorm", *shape, *(f"FollowUp::{each.kind}" for each in self.follow_ups)
         )
         arguments = {
             "residual": batch[self.residual],
@@ -72,9 +92,15 @@ class SumAndNorm:
                 {"weights": norm.weights, "epsilon": norm.epsilon, "output": batch[norm.output]}
                 for norm in norms
             ],
+            "stream_logits": batch[streams.logits] + 4 * (streams.stride - streams.number),
+            "logit_stride": streams.stride,
+            "follow_ups": [
+                {"weights": each.weights, "epsilon": each.epsilon, "row": batch[each.row]}
+                for each in self.follow_ups or [FollowUp("END")]
+            ],
         }
         kernel = CudaKernel("rms_norm.cuh", struct)
-        batch.launcher.launch("norm", kernel, (batch.tokens, 1, 1), arguments)
+        batch.launcher.launch("norm", kernel, (batch.tokens * streams.number, 1, 1), arguments)
 
 
 def copy_rows(

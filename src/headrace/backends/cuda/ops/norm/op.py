@@ -1,9 +1,10 @@
 """The operations on single rows."""
 
 from itertools import accumulate
+from typing import Literal
 
 from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
-from headrace.backends.cuda.ops.norm.launch import F32, DType, SumAndNorm, copy_rows
+from headrace.backends.cuda.ops.norm.launch import F32, DType, FollowUp, SumAndNorm, copy_rows
 from headrace.backends.lowering import Buffer
 from headrace.layers.ops import Concat, Embedding, RMSNorm
 from headrace.layers.values import Add, Value
@@ -16,10 +17,36 @@ class DeviceEmbedding(DeviceOp[Embedding]):
 
 class DeviceAdd(DeviceOp[Add]):
     def lower(self, lowering: CudaLowering, value: Value) -> None:
+        if self.op.scale == 1 and self._is_own_norm(lowering, value.inputs[1]):
+            return self._add_norm(lowering, value)
         residual, addend = (lowering.read(each, F32) for each in value.inputs)
         in_place = lowering.dies_at(value.inputs[0], value)
         total = lowering.write(value, F32, residual if in_place else None)
         lowering.emit_sum(SumAndNorm(value.width, residual, total, addend, self.op.scale), value)
+
+    def _add_norm(self, lowering: CudaLowering, value: Value) -> None:
+        """The norm is never stored, and nor is its input if that is the latest kernel's sum."""
+        residual, norm = value.inputs
+        (source,), addition = norm.inputs, FollowUp("ADD")
+        if self._is_own_norm(lowering, residual):
+            addition, (residual,) = self._with_weights("ADD_NORMALISED", residual), residual.inputs
+        row, x = lowering.read(residual, F32), lowering.read(source, F32)
+        total = row if lowering.dies_at(residual, value) else None
+        if kernel := lowering.open_sum(source):
+            lowering.extend_sum(kernel, value, total)
+        else:
+            kernel = SumAndNorm(value.width, None, lowering.write(value, F32, total), x)
+            lowering.emit_sum(kernel, value)
+        kernel.follow_ups += self._with_weights("NORMALISE", norm), addition._replace(row=row)
+
+    @staticmethod
+    def _is_own_norm(lowering: CudaLowering, value: Value) -> bool:
+        is_norm = isinstance(value.op, RMSNorm) and value in lowering.on_demand
+        return is_norm and lowering.has_one_reader(value)
+
+    def _with_weights(self, kind: Literal["NORMALISE", "ADD_NORMALISED"], norm: Value) -> FollowUp:
+        assert isinstance(norm.op, RMSNorm)
+        return FollowUp(kind, self.context.weights.norm(norm.op), norm.op.epsilon)
 
 
 class DeviceConcat(DeviceOp[Concat]):
