@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import replace
-from itertools import count, groupby
+from itertools import count, groupby, takewhile
 
 import numpy as np
 import pytest
@@ -10,7 +10,9 @@ from support.engines import PATIENCE_SECONDS, Reply, ask, ask_all
 from support.scripted import FakeBackend, ScriptedEngine, hollow_model, small_capacity
 
 from headrace.engine import Engine
+from headrace.engine.core import EngineCore
 from headrace.engine.model_runner import ModelRunner
+from headrace.engine.request_state import RequestState
 from headrace.engine.requests import (
     Failed,
     Progress,
@@ -19,6 +21,7 @@ from headrace.engine.requests import (
     SamplingParams,
     Token,
 )
+from headrace.engine.sampling.sampler import Sampler
 from headrace.errors import ContextLengthError, DeviceError, InferenceError, RequestError
 
 VOCABULARY = 1000
@@ -133,16 +136,72 @@ def test_other_streams_go_on_during_a_long_prefill():
     assert len(fractions) > 1 and fractions == sorted(fractions)
 
 
-def test_a_short_prompt_overtakes_long_ones(engine):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_short_prompt_overtakes_long_ones(on_gpu):
+    capacity = small_capacity()
+    backend = FakeBackend(capacity, lambda past: np.eye(1, VOCABULARY, past[-1], np.float32)[0])
+    runner = ModelRunner(hollow_model(VOCABULARY), capacity, backend, backend if on_gpu else None)
     long, longer, short = Reply(), Reply(), Reply()
-    gate = Gate(engine.backend, "piece", nth=2)
-    engine.submit(Request(prompt_of(3000), max_tokens=1), long)
-    with gate:
-        engine.submit(Request(prompt_of(900, 1), max_tokens=1), longer)
-        engine.submit(Request(prompt_of(37, 500), max_tokens=1), short)
-    assert short.ids == [537]
-    assert short.tokens[0].time < long.tokens[0].time < longer.tokens[0].time
-    assert [spans[0].length for spans in engine.backend.steps[:4]] == [8] * 4
+    with Engine(runner) as engine:
+        gate = Gate(backend, "piece", nth=2)
+        engine.submit(Request(prompt_of(3000), max_tokens=1), long)
+        with gate:
+            engine.submit(Request(prompt_of(900, 1), max_tokens=1), longer)
+            engine.submit(Request(prompt_of(37, 500), max_tokens=1), short)
+        assert short.ids == [536]
+        assert short.tokens[0].time < long.tokens[0].time < longer.tokens[0].time
+    steps_of_the_short = [8, 8, 8, 8, 5] if on_gpu else [1]
+    assert [spans[0].length for spans in backend.steps] == [*steps_of_the_short, 1, 1]
+
+
+def work_on_a_cpu(requests, arrivals=()):
+    """Each step's and piece's kind and lengths. The `arrivals` come during the second."""
+    capacity, work = small_capacity(8192, chunk=512, pass_tokens=2048), []
+
+    def note(kind):
+        work.append((kind, [backend.pieces[-1][1]] if kind == "piece" else None))
+        if len(work) == 2:
+            loop.queues.send([*map(engine_state, arrivals)])
+
+    backend = FakeBackend(capacity, lambda past: np.zeros(VOCABULARY, np.float32), note)
+    runner = ModelRunner(hollow_model(VOCABULARY, hybrid=True, layers=4), capacity, backend)
+    loop = EngineCore(runner, job_turn_seconds=0)
+    loop.queues.send([*map(engine_state, requests)])
+    while loop.busy:
+        loop.turn()
+    steps = iter(backend.steps)
+    return [(kind, [span.length for span in spans or next(steps)]) for kind, spans in work]
+
+
+def engine_state(request):
+    prompt = list(request.prompt)
+    sampler = Sampler(request, prompt)
+    return RequestState(request, [].append, sampler, prompt, len(prompt), request.max_tokens)
+
+
+@pytest.mark.parametrize("tokens", [5, 37, 400])
+def test_on_a_cpu_a_short_prompt_beside_a_long_one_takes_the_work_that_it_takes_alone(tokens):
+    long, short = Request(prompt_of(3000), max_tokens=1), Request([7] * tokens, max_tokens=9)
+
+    def until_first_token(work):
+        pieces = [*takewhile(lambda each: each[0] == "piece", work)]
+        return sum(length for _, (length,) in pieces), work[len(pieces)]
+
+    beside = work_on_a_cpu([long], [short])[2:]
+    assert until_first_token(beside) == until_first_token(work_on_a_cpu([short]))
+
+
+def test_on_a_cpu_a_stream_waits_only_for_short_chunks():
+    work = work_on_a_cpu([Request([7], max_tokens=200)], [Request(prompt_of(1025), max_tokens=1)])
+    assert [lengths for kind, lengths in work if kind == "piece"] == [[128]] * 8 * 4
+
+
+def test_short_prompts_at_most_double_a_long_ones_work():
+    shorts = [Request([n] * 101, max_tokens=1) for n in range(1, 16)]
+    work = work_on_a_cpu([Request(prompt_of(1025, 20), max_tokens=1)], shorts)
+    pieces = [length for kind, (length, *_) in work if kind == "piece"]
+    last_of_the_long = max(index for index, length in enumerate(pieces) if length != 100)
+    assert pieces[:last_of_the_long].count(100) == 10 * 4
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
@@ -197,7 +256,7 @@ def test_cancelling_stops_work_at_once_and_frees_memory(phase):
         assert len(engine.backend.pieces) + len(engine.backend.steps) <= work + 1
         status = engine.status()
         assert (status.running, status.pages.active, status.state_slots.active) == (0, 0, 0)
-        assert engine.backend.prompt is None
+        assert not engine.backend.prefills
         assert ask(engine, Request([1], max_tokens=2)).ids == [2, 3]
 
 

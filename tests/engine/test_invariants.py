@@ -53,6 +53,7 @@ LENGTHS = [1, 2, 9, 40, 55, 60, 63, 64, 65, 120, 128, 129, 190, 255, 256]
 class Traffic:
     def __init__(self, capacity, hybrid, speculate, on_gpu):
         self.calls_until_fault = 0
+        self.most_jobs = 1 if on_gpu else 2
         self.backend = FakeBackend(capacity, logits_after, self.maybe_fail)
         runner = ModelRunner(
             hollow_model(VOCABULARY, hybrid),
@@ -112,7 +113,7 @@ class Traffic:
         scheduler = self.loop.scheduler
         scheduler.memory.audit(scheduler.running)
         assert not self.cancelled & {*scheduler.running, *scheduler.waiting}
-        assert scheduler.job or self.backend.prompt is None
+        assert len(self.backend.prefills) <= len(scheduler.jobs) <= self.most_jobs
 
     def check(self, generation, events):
         *body, ending = events

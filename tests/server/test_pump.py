@@ -6,7 +6,7 @@ from headrace.server.run import Pump
 
 
 @pytest.mark.parametrize(
-    ("streams", "spare_core", "rest"), [(1, True, 0.001), (32, True, 0.032), (1, False, 0.05)]
+    ("streams", "spare_core", "rest"), [(1, True, 0.001), (32, True, 0.032), (1, False, 0.025)]
 )
 def test_tokens_wait_out_a_rest_that_grows_with_the_streams_but_an_ending_does_not(
     streams, spare_core, rest

@@ -112,28 +112,28 @@ class FakeStores(dict):
 class FakePrefill:
     def __init__(self, backend):
         self._backend = backend
-        self._streams = {}  # by each chunk's start
+        self._stream = {}  # by position
         self._histories = {}
 
     def run(self, trace, chunk, inputs):
         backend = self._backend
-        assert backend.prompt is not None
+        assert self in backend.prefills
         for rows in inputs.values():
-            self._streams[chunk.start] = rows
-        (history,) = backend.histories(trace, [chunk], self._streams[chunk.start])
+            self._stream.update(enumerate(rows, chunk.start))
+        (history,) = backend.histories(trace, [chunk], self.read(chunk))
         assert self._histories.setdefault(chunk.end, history) == history, "two layers disagree"
         backend.pieces.append((trace.values[-1].op, chunk))
         backend.before("piece")
 
     def read(self, chunk):
-        return self._streams[chunk.start]
+        return np.stack([self._stream[at] for at in range(chunk.start, chunk.end)])
 
     def logits(self, head, start, end):
         history = self._histories[max(self._histories)]
         return np.stack([self._backend.logits_after(history[: at + 1]) for at in range(start, end)])
 
     def close(self):
-        self._backend.prompt = None
+        self._backend.prefills.remove(self)
 
 
 class FakeBackend:
@@ -148,7 +148,7 @@ class FakeBackend:
         self.steps = []  # the spans of each
         self.pieces = []  # (operation, span) of each
         self.uses = 0
-        self.prompt = None
+        self.prefills = []  # those that are open
         self.stores = FakeStores(self)
 
     def lookup(self, embedding, tokens):
@@ -214,10 +214,10 @@ class FakeBackend:
         return FakeStep(self, logits, HostSampler(logits, draws, draw_token), self.uses, rows)
 
     def begin_prefill(self, span, longest_chunk):
-        assert self.prompt is None, "two prompts are open"
+        assert not self.prefills or span.length <= self.capacity.chunk, "two long passes are open"
         assert span.length <= self.capacity.pass_tokens and longest_chunk <= self.capacity.chunk
-        self.prompt = span
-        return FakePrefill(self)
+        self.prefills.append(FakePrefill(self))
+        return self.prefills[-1]
 
     def close(self):
         pass

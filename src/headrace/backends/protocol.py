@@ -120,7 +120,8 @@ class Backend(Protocol):
         """Run a trace on a few rows. If it ends in logits, draw a token for each."""
 
     def begin_prefill(self, span: Span, longest_chunk: int) -> Prefill:
-        """One at a time, of at most the capacity's `pass_tokens`."""
+        """Of at most the capacity's `pass_tokens`. A GPU has one at a time. On a host, one of a
+        single chunk may come in between."""
 
     def close(self) -> None: ...
 

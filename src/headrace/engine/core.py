@@ -24,6 +24,8 @@ from headrace.errors import DeviceError, HeadraceError
 _PROGRESS_SECONDS = 0.25
 _FAILURES_UNTIL_UNHEALTHY = 3
 _JOB_YIELDS_FOR = 8  # times its last turn, to short prompts that are being read in steps
+# On a CPU, others wait for a chunk to pass a layer. One of this many tokens takes about a step.
+_CHUNK_BESIDE_OTHERS = 128
 _MOST_STEPS_A_TURN = 64  # so that the status is still taken now and then
 
 
@@ -37,9 +39,11 @@ class EngineCore:
         disk: DiskCache | None = None,
         job_turn_seconds: float = 0.025,
     ) -> None:
-        """Between two steps, a job runs chunks for at least `job_turn_seconds`."""
+        """Between two steps, a job runs as many chunks as fit `job_turn_seconds`, or else one."""
         memory = KVCacheManager(runner.capacity, runner.caches, self._try_copy_state, disk)
-        self.scheduler = Scheduler(runner.capacity, memory, self._complete_pages)
+        self.scheduler = Scheduler(
+            runner.capacity, memory, self._complete_pages, nests=runner.gpu is None
+        )
         self.totals = Totals()
         self.queues = Queues()
         self.problem: str | None = None
@@ -51,7 +55,7 @@ class EngineCore:
         self._runner = runner
         self._mtp = speculator.mtp if speculator else None
         self._job_turn_seconds = job_turn_seconds
-        self._job: PrefillJob | None = None
+        self._jobs: dict[RequestState, PrefillJob] = {}
         self._job_due = 0.0
         self._pass_limits = PassLimits(runner.capacity.chunk, runner.longest_pass)
         self._step_seconds = 0.0
@@ -62,6 +66,10 @@ class EngineCore:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self.queues.news)
 
+    @property
+    def _job(self) -> PrefillJob | None:
+        return self._jobs[self.scheduler.jobs[-1]] if self._jobs else None
+
     def turn(self) -> None:
         """Steps for the sequences that are ready, then some chunks of the prefill job."""
         if self.queues.news:
@@ -69,8 +77,8 @@ class EngineCore:
         while self._admit():
             pass
         generations, spans = self.scheduler.plan_step()
-        if self._job and self._job.generation is not self.scheduler.job:
-            self._close_job()  # it was preempted
+        for preempted in self._jobs.keys() - self.scheduler.jobs:
+            self._close_job(preempted)
         began, decoding = perf_counter(), any(each.first_token for each in generations)
         if generations:
             try:
@@ -80,8 +88,9 @@ class EngineCore:
             else:
                 self._failures_in_a_row, self.problem = 0, None
                 self._retire(generations)
-        if self._job and not (self._short_prompt_is_read() and perf_counter() < self._job_due):
-            self._advance_job(self._job)
+        job = self._job
+        if job and not (self._short_prompt_is_read() and perf_counter() < self._job_due):
+            self._advance_job(job)
         self.save_some(patient=False)
         self.decode_seconds += decoding * (perf_counter() - began)
 
@@ -94,7 +103,7 @@ class EngineCore:
             return False
 
     def _short_prompt_is_read(self) -> bool:
-        others = (each for each in self.scheduler.running if each is not self.scheduler.job)
+        others = (each for each in self.scheduler.running if each not in self._jobs)
         return any(not (each.first_token or each.in_step) for each in others)
 
     def _run_steps(self, generations: list[RequestState], spans: list[Span]) -> None:
@@ -206,7 +215,7 @@ class EngineCore:
             self.totals.requests += 1
 
     def _admit(self) -> bool:
-        admission = self.scheduler.admit_next()
+        admission = self.scheduler.admit_next(job.tokens_left if (job := self._job) else 0)
         if admission is None:
             return False
         generation, restore = admission
@@ -226,7 +235,9 @@ class EngineCore:
         if generation is self.scheduler.job:
             report = partial(self._report_scores, generation)
             longest_pass = self._pass_limits.of(generation)
-            self._job = PrefillJob(
+            if self._jobs:  # the memory plan has room for one more chunk's stream
+                longest_pass = min(longest_pass, self._runner.capacity.chunk)
+            self._jobs[generation] = PrefillJob(
                 self._runner, self._mtp, generation, longest_pass, self._end_pass, report
             )
         return True
@@ -247,12 +258,14 @@ class EngineCore:
         on_cpu = self._runner.gpu is None and len(self.scheduler.running) > 1
         # Its steps need not wait for the tower at all, which has threads of its own.
         on_gpu = self._runner.gpu is not None and len(self.scheduler.running) > 1
-        began = perf_counter()
+        job.longest_chunk = _CHUNK_BESIDE_OTHERS if on_cpu else self._runner.capacity.chunk
+        began = now = perf_counter()
         deadline = began + max(self._job_turn_seconds, self._step_seconds if on_cpu else 0)
         try:
             self.queues.deliver()
             while (unfinished := job.advance()) and not self.queues.news:
-                if perf_counter() >= deadline or (on_gpu and job.awaits_tower):
+                before, now = now, perf_counter()
+                if now + (now - before) >= deadline or (on_gpu and job.awaits_tower):
                     break
         except Exception as error:
             self._fail([job.generation], error)
@@ -262,7 +275,7 @@ class EngineCore:
         if job.generation.admitted and job.generation.first_token is None:
             self.prefill_tok_s = job.tokens_done / (now - job.generation.admitted.time)
         if not unfinished:
-            self._job = None
+            del self._jobs[job.generation]
             self.scheduler.end_job()
         elif perf_counter() >= self._progress_due and job.generation.first_token is None:
             self._report_progress(job.generation, job.fraction)
@@ -292,11 +305,9 @@ class EngineCore:
         except Exception as error:  # only drafts are the worse for it
             self._note_failure(as_user_error(error))
 
-    def _close_job(self) -> None:
-        job, self._job = self._job, None
+    def _close_job(self, generation: RequestState) -> None:
         try:
-            if job:
-                job.close()
+            self._jobs.pop(generation).close()
         except Exception as error:
             self._note_failure(as_user_error(error))
 
@@ -334,10 +345,10 @@ class EngineCore:
                     self._end(generation, Finished(outcome, generation.stats(moment), full))
 
     def _end(self, generation: RequestState, event: Finished | Failed) -> None:
-        if self._job and generation is self._job.generation:
+        if job := self._jobs.get(generation):
             if generation.outcome == "cancelled":
-                self._pass_limits.note_cancelled(generation, self._job.tokens_done)
-            self._close_job()
+                self._pass_limits.note_cancelled(generation, job.tokens_done)
+            self._close_job(generation)
         failed = isinstance(event, Failed)
         self.scheduler.remove(generation, failed=failed)
         self.totals.failures += failed
@@ -346,7 +357,8 @@ class EngineCore:
     def abandon(self, error: HeadraceError) -> None:
         """Fail every request without touching the scheduler's books, which may be wrong."""
         self.problem = str(error)
-        self._close_job()
+        for generation in list(self._jobs):
+            self._close_job(generation)
         scheduler = self.scheduler
         for group in (scheduler.running, scheduler.paused, scheduler.waiting, self.queues.arrivals):
             for generation in group:

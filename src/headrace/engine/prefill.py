@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -50,6 +50,7 @@ class PrefillJob:
         self._report = report
         self._tokens = len(generation.tokens) - 1 - generation.computed
         self.tokens_done = 0.0  # a token counts by the share of the layers it has passed
+        self.longest_chunk = runner.capacity.chunk  # on a CPU, it may be lowered at any time
         self.awaits_tower = False
         self._encoded: dict[Image, Floats] = {}  # the latest, which may reach into the next chunk
         self._chunks = self._run()
@@ -57,6 +58,10 @@ class PrefillJob:
     @property
     def fraction(self) -> float:
         return min(1.0, self.tokens_done / self._tokens)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._tokens - int(self.tokens_done)
 
     def advance(self) -> bool:
         """Run one chunk through one layer. False once there are none left."""
@@ -106,7 +111,7 @@ class PrefillJob:
         self, prefill: Prefill, layer: Trace, chunks: list[Span], before: Prefill | None
     ) -> Iterator[None]:
         runner, text = self._runner, self.generation.tokens
-        for chunk in chunks:
+        for chunk in self._shortened(chunks):
             # Read only now, so that it overlaps the GPU's work on the chunk before.
             inputs = runner.lookups(layer, text[chunk.start : chunk.end], [chunk], [text])
             if chunk.images and layer.input is None:
@@ -116,6 +121,13 @@ class PrefillJob:
             prefill.run(layer, chunk, inputs)
             self.tokens_done += chunk.length / len(runner.model.layers)
             yield
+
+    def _shortened(self, chunks: list[Span]) -> Iterator[Span]:
+        for chunk in chunks:
+            if chunk.length <= self.longest_chunk:
+                yield chunk
+            else:
+                yield from starmap(self._span, cut(chunk.start, chunk.end, self.longest_chunk))
 
     def _insert_images(self, chunk: Span, embeddings: Floats) -> Iterator[None]:
         """The tower runs only now, so an image in the prefix cache costs nothing."""

@@ -11,15 +11,17 @@ from headrace.engine.cache.manager import KVCacheManager, Restore
 from headrace.engine.request_state import RequestState
 
 _LOOK_PAST = 16  # waiting requests, for a short one, while a long prompt is being read
-_SHORTER_BY = 8  # than what is left of that prompt: steps read a prompt several times more slowly
+# Than what is left of that prompt. Steps read a prompt several times more slowly, and one that is
+# nearly as long may share a prefix with it, which would be read twice.
+_SHORTER_BY = 8
 
 
 class Scheduler:
     """First come, first served. When pages run out, the latest arrival goes back to the queue.
 
     A sequence with much to catch up on becomes the `job`, which is prefilled layer by layer up
-    to its last token. All others advance together in steps, and so do much shorter prompts that
-    arrive meanwhile.
+    to its last token. All others advance together in steps. A much shorter prompt that arrives
+    meanwhile goes ahead: as a job of its own if the backend `nests` two, or else in steps.
     """
 
     def __init__(
@@ -27,15 +29,19 @@ class Scheduler:
         capacity: Capacity,
         memory: KVCacheManager,
         before_sharing: Callable[[RequestState], None],
+        *,
+        nests: bool,
     ) -> None:
         self._before_sharing = before_sharing
         self.memory = memory
         self.waiting: deque[RequestState] = deque()
         self.running: list[RequestState] = []
         self.paused: list[RequestState] = []
-        self.job: RequestState | None = None
+        self.jobs: list[RequestState] = []  # the last runs, and has overtaken any before it
         self.preemptions = 0
         self._capacity = capacity
+        self._nests = nests
+        self._allowance = 0  # tokens that may still overtake the first job
         # Matching a long prompt is not free, so a refusal stands until something changes.
         self._refused: set[RequestState] = set()
 
@@ -43,11 +49,16 @@ class Scheduler:
         return any(generation in group for group in (self.running, self.paused, self.waiting))
 
     @property
+    def job(self) -> RequestState | None:
+        return self.jobs[-1] if self.jobs else None
+
+    @property
     def steady(self) -> bool:
         """Whether the same sequences will make up each step, until one ends or another arrives."""
         return self.job is None and self._candidate() is None
 
-    def admit_next(self) -> tuple[RequestState, Restore] | None:
+    def admit_next(self, job_left: int) -> tuple[RequestState, Restore] | None:
+        """`job_left` is how many tokens' worth of work the job has yet to do."""
         while generation := self._candidate():
             prefix = self.memory.find(generation)
             behind = len(generation.tokens) - prefix.length
@@ -56,17 +67,21 @@ class Scheduler:
                 unseen  # only a job reads images
                 or generation.owes_scores
                 or generation.in_step
-                or behind > self._longest_ride()
+                or behind > self._longest_ride(job_left)
             )
             # A spare page for each running sequence keeps a newcomer from being preempted at once.
             fits = self.memory.fits(generation, prefix, spare_pages=len(self.running))
-            if not fits or (needs_job and self.job):
+            waits = self.job and (
+                unseen or generation.in_step or behind > self._longest_nested(job_left)
+            )
+            if not fits or (needs_job and waits):
                 self._refused.add(generation)
                 continue
             self.waiting.remove(generation)
             self.running.append(generation)
             if needs_job:
-                self.job = generation
+                self._allowance = self._allowance - behind if self.jobs else behind
+                self.jobs.append(generation)
             return generation, self.memory.admit(generation, prefix)
         return None
 
@@ -77,10 +92,15 @@ class Scheduler:
                     return generation
         return None
 
-    def _longest_ride(self) -> int:
+    def _longest_ride(self, job_left: int) -> int:
         """The most tokens that a sequence catches up on in steps."""
-        left = len(self.job.tokens) - self.job.computed if self.job else 0
-        return max(self._capacity.step_rows, left // _SHORTER_BY)
+        return max(self._capacity.step_rows, 0 if self._nests else job_left // _SHORTER_BY)
+
+    def _longest_nested(self, job_left: int) -> int:
+        """The most tokens that overtake the job as another. In all they at most double its time."""
+        if not self._nests or len(self.jobs) > 1:
+            return 0
+        return min(job_left, max(self._capacity.chunk, job_left // _SHORTER_BY), self._allowance)
 
     def start_over(self, generation: RequestState) -> None:
         """Undo an admission."""
@@ -93,10 +113,8 @@ class Scheduler:
         self._refused.clear()
 
     def end_job(self) -> None:
-        job, self.job = self.job, None
         self._refused.clear()
-        if job:
-            self.follow_reader(job)
+        self.follow_reader(self.jobs.pop())
 
     def follow_reader(self, generation: RequestState) -> None:
         """A paused sequence holds nothing, so that a slow reader keeps nobody waiting."""
@@ -104,13 +122,13 @@ class Scheduler:
             if not generation.paused:
                 self.paused.remove(generation)
                 self.waiting.appendleft(generation)
-        elif generation.paused and generation is not self.job:
+        elif generation.paused and generation not in self.jobs:
             self.remove(generation)
             self.paused.append(generation)
 
     def plan_step(self) -> tuple[list[RequestState], list[Span]]:
         self._make_room()
-        ready = self.running.copy() if self.job is None else self._ready_beside(self.job)
+        ready = self._ready_beside_jobs() if self.jobs else self.running.copy()
         spare_rows = self._capacity.step_rows - len(ready)
         spans = []
         for generation in ready:
@@ -153,12 +171,10 @@ class Scheduler:
                     spans[index], length=length, pages=generation.pages, trail=trail
                 )
 
-    def _ready_beside(self, job: RequestState) -> list[RequestState]:
-        return [
-            other
-            for other in self.running
-            if other is not job and not (other.in_step and job.in_step)
-        ]
+    def _ready_beside_jobs(self) -> list[RequestState]:
+        in_step = self.jobs[0].in_step
+        others = (each for each in self.running if each not in self.jobs)
+        return [each for each in others if not (in_step and each.in_step)]
 
     def _make_room(self) -> None:
         for generation in self.running:  # preemption shortens the list from its end
@@ -179,9 +195,9 @@ class Scheduler:
             return
         self.running.remove(generation)
         # In the middle of a job, each layer's state is at a different position.
-        state_valid = not failed and generation is not self.job
+        state_valid = not failed and generation not in self.jobs
         if state_valid:
             self._before_sharing(generation)
         self.memory.release(generation, state_valid=state_valid)
-        if generation is self.job:
-            self.job = None
+        if generation in self.jobs:
+            self.jobs.remove(generation)

@@ -13,7 +13,7 @@ from headrace.frontend.events import Event, Usage
 from headrace.server.http.errors import ApiError, as_api_error, shutting_down
 
 _REST_PER_RUN = 0.001  # seconds; over ten times what writing to one client takes
-_REST_WITHOUT_A_CORE = 0.05
+_REST_WITHOUT_A_CORE = 0.025
 
 
 class Pump:
