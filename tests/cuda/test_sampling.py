@@ -42,6 +42,10 @@ FILTERS = [
     {"temperature": 1.0, "xtc_threshold": 0.99},
     {"temperature": 1.0, "top_k": 4, "top_p": 0.95, "last_temperature": 3.0},
     {"temperature": 1.0, "xtc_threshold": 0.03, "last_temperature": 1e-5},
+    {"temperature": 1.3, "top_p": 0.9, "min_p": 0.002},
+    {"temperature": 0.7, "top_p": 0.9, "xtc_threshold": 0.03},
+    {"temperature": 1e-5, "top_p": 0.9},
+    {"temperature": 1.0, "top_p": 0.8, "last_temperature": 0.6},
 ]
 
 
@@ -71,6 +75,7 @@ def check(device, logits, draws, adjustments=(), queries=()):
     )
     plain = HostSampler(logits, draws, draw_token)
     sampler.draw(address, rows)
+    sampler.follow(address, draws)
     if adjustments:
         sampler.adjust(address, adjustments)
         plain.adjust(adjustments)
@@ -109,6 +114,16 @@ def test_ties_with_a_filters_last_survivor_survive(case):
     check(device, logits, draws)
 
 
+def test_top_p_over_many_blocks_leaves_the_other_rows_alone(new_device):
+    """The logits are so flat that most of them are in the nucleus."""
+    top_p = SamplingMetadata(1.0, top_p=0.95, uniform=0.6)
+    draws = [top_p, SamplingMetadata(), top_p._replace(adjusted=True), top_p._replace(top_p=0.3)]
+    logits = random_logits(len(draws), 34_000) / 6
+    mask = np.full(1100, 0x0F0F0F0F, np.uint32)
+    with closing(new_device()) as device:
+        check(device, logits, draws, [Adjustment(2, np.empty(0, EDIT), mask)])
+
+
 def test_applies_edits_and_masks_and_reports_the_models_own_logprobs(case):
     """The edits outgrow their buffer, so they go in several rounds."""
     device, vocabulary = case
@@ -137,6 +152,6 @@ def test_reports_logits_that_are_not_finite_even_under_a_mask(case):
     device, vocabulary = case
     logits = np.zeros((5, vocabulary), np.float32)
     logits[0, -1], logits[1, 7], logits[2], logits[3, 40] = np.nan, np.inf, -np.inf, np.nan
-    draws = [SamplingMetadata(row % 2, adjusted=row > 2) for row in range(5)]
+    draws = [SamplingMetadata(row % 2, top_p=0.9, adjusted=row > 2) for row in range(5)]
     masks = [Adjustment(row, np.empty(0, EDIT), np.array([4 - row], np.uint32)) for row in (3, 4)]
     assert check(device, logits, draws, masks) == [NOT_FINITE] * 5

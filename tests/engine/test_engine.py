@@ -6,8 +6,8 @@ from itertools import count, groupby, takewhile
 
 import numpy as np
 import pytest
-from support.engines import PATIENCE_SECONDS, Reply, ask, ask_all
-from support.scripted import FakeBackend, ScriptedEngine, hollow_model, small_capacity
+from support.engines import PATIENCE_SECONDS, NoRepeats, Reply, ask, ask_all
+from support.scripted import FakeBackend, FakeStep, ScriptedEngine, hollow_model, small_capacity
 
 from headrace.engine import Engine
 from headrace.engine.core import EngineCore
@@ -140,7 +140,7 @@ def test_other_streams_go_on_during_a_long_prefill():
 def test_a_short_prompt_overtakes_long_ones(on_gpu):
     capacity = small_capacity()
     backend = FakeBackend(capacity, lambda past: np.eye(1, VOCABULARY, past[-1], np.float32)[0])
-    runner = ModelRunner(hollow_model(VOCABULARY), capacity, backend, backend if on_gpu else None)
+    runner = ModelRunner(hollow_model(VOCABULARY), capacity, backend, *[backend] * on_gpu)
     long, longer, short = Reply(), Reply(), Reply()
     with Engine(runner) as engine:
         gate = Gate(backend, "piece", nth=2)
@@ -414,6 +414,18 @@ def test_on_a_gpu_a_token_is_delivered_after_the_next_step_has_started():
         engine.submit(Request([1], max_tokens=4), listener)
         assert len(reply.ids) == 4
     assert steps_started == [2, 3, 4, 4]
+
+
+def test_on_a_gpu_a_grammar_works_only_while_a_step_runs(monkeypatch):
+    capacity, log = small_capacity(), []
+    gpu = FakeBackend(capacity, lambda past: np.zeros(VOCABULARY, np.float32), log.append)
+    for owner, name in ((FakeStep, "tokens"), (NoRepeats, "allowed"), (NoRepeats, "advance")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *of, m=method: log.append(m.__name__) or m(*of))
+    with Engine(ModelRunner(hollow_model(VOCABULARY), capacity, gpu, gpu)) as engine:
+        assert ask(engine, Request([1], max_tokens=6, constraint=NoRepeats())).ids == [1, 0] * 3
+    first, later = ["step", "allowed", "tokens"], ["step", "advance", "allowed", "tokens"]
+    assert log == [*first, "advance", *first, *later * 4, "advance"]
 
 
 def test_steps_planned_ahead_still_stop_at_once_for_a_stop_token_or_a_cancellation():

@@ -52,7 +52,7 @@ class CudaStep:
 
     @property
     def sampler(self) -> DeviceStepSampler:
-        return DeviceStepSampler(self.backend.sampler, self._output(0))
+        return DeviceStepSampler(self.backend.sampler, self.output(0))
 
     def tokens(self) -> list[int]:
         self.backend.finish()
@@ -60,12 +60,12 @@ class CudaStep:
 
     def logits(self, row: int) -> Floats:
         width = self.trace.outputs[0].width
-        return self.backend.read_floats(self._output(0) + 4 * row * width, 1, width).ravel()
+        return self.backend.read_floats(self.output(0) + 4 * row * width, 1, width).ravel()
 
     def hidden(self) -> Floats:
-        return self.backend.read_floats(self._output(-1), self.rows, self.trace.outputs[-1].width)
+        return self.backend.read_floats(self.output(-1), self.rows, self.trace.outputs[-1].width)
 
-    def _output(self, index: int) -> int:
+    def output(self, index: int) -> int:
         program = self.backend.loaded.steps[self.trace]
         return self.backend.step_batch(self.trace, self.bucket)[program.outputs[index]]
 
@@ -151,7 +151,10 @@ class CudaBackend:
             self._stage_guesses(trace)
         else:
             self._profile += self._time_kernels(trace, rows, share)
-        return CudaStep(self, trace, len(draws), rows)
+        step = CudaStep(self, trace, len(draws), rows)
+        if self.loaded.sampler:
+            self.sampler.follow(step.output(0), draws)
+        return step
 
     def begin_prefill(self, span: Span, longest_chunk: int) -> CudaPrefill:
         self._device.bind()

@@ -2,10 +2,27 @@
 #pragma once
 #include "slices.cuh"
 
-// One block works on one row. Every thread calls every method, and holds the same values.
+constexpr int BINS = 4096;
+
+// A search for the highest rank from which on a band still weighs `wanted`. A histogram of the
+// range leaves one of its bins, so three of them settle any.
+struct Search {
+  u32 low, high;
+  int wanted;
+
+  DEVICE bool is_open() const { return low < high; }
+  DEVICE int shift() const {
+    int shift = 0;
+    while ((high - low) >> shift >= BINS) ++shift;
+    return shift;
+  }
+};
+
+// A block works on one row, or on every `stride`-th of its slices. Every thread calls every method,
+// and holds the same values.
 template <int VOCABULARY, int THREADS>
 struct Band {
-  static constexpr int SLICES = ceil_div(VOCABULARY, SLICE), BINS = 4096;
+  static constexpr int SLICES = ceil_div(VOCABULARY, SLICE), WARPS = THREADS / 32;
   // Masses are summed as whole numbers, so that the order of the additions does not matter.
   static constexpr float WHOLE = 1 << 30;
   static_assert(SLICES <= THREADS, "a thread to each slice");
@@ -26,7 +43,8 @@ struct Band {
 
   const float* logits;
   float peak, sharpness;
-  u32 floor, ceiling;  // sort keys
+  u32 floor, ceiling;             // sort keys
+  int first = 0, stride = WARPS;  // the first warp's slices
 
   DEVICE bool holds(float logit) const {
     return sort_key(logit) >= floor && sort_key(logit) <= ceiling;
@@ -41,7 +59,7 @@ struct Band {
   // Calls `see(logit, id)` for each token of the band, in the slices that reach `lowest`.
   template <class See>
   DEVICE void visit(u32 lowest, See see) const {
-    for (int slice = warp(); slice < SLICES; slice += THREADS / 32) {
+    for (int slice = first + warp(); slice < SLICES; slice += stride) {
       if (shared<Shared>().peaks[slice] < lowest) continue;
       SliceLogits values;
       read_slice<VOCABULARY>(logits, slice, values);
@@ -51,63 +69,82 @@ struct Band {
     }
   }
 
-  // The band's mass in this thread's slice.
-  DEVICE float slice_mass() const {
-    Shared& all = shared<Shared>();
-    for (int slice = warp(); slice < SLICES; slice += THREADS / 32) {
+  DEVICE void weigh_slices(float* masses) const {
+    for (int slice = first + warp(); slice < SLICES; slice += stride) {
       float own = 0;
-      if (all.peaks[slice] >= floor) {
+      if (shared<Shared>().peaks[slice] >= floor) {
         SliceLogits values;
         read_slice<VOCABULARY>(logits, slice, values);
 #pragma unroll
         for (const float logit : values) own += held_mass(logit);
         own = lane_sum(own);
       }
-      if (lane() == 0) all.masses[slice] = own;
+      if (lane() == 0) masses[slice] = own;
     }
+  }
+
+  // The band's mass in this thread's slice.
+  DEVICE float slice_mass() const {
+    Shared& all = shared<Shared>();
+    weigh_slices(all.masses);
     __syncthreads();
     return threadIdx.x < SLICES ? all.masses[threadIdx.x] : 0.0f;
   }
 
-  // The highest rank in [low, high] from which on the band still weighs `wanted`, or else `low`.
-  // Each pass makes a histogram of the range, and keeps one bin.
+  // Fills the shared bins, from the highest rank down.
   template <bool BY_LOGIT, class Rank, class Weigh>
-  DEVICE u32 select(u32 low, u32 high, int wanted, Rank rank_of, Weigh weigh) const {
+  DEVICE void tally(Search search, Rank rank_of, Weigh weigh) const {
     Shared& all = shared<Shared>();
-    constexpr int OWN_BINS = BINS / THREADS;
-    while (low < high) {
-      int shift = 0;
-      while ((high - low) >> shift >= BINS) ++shift;
-      for (int bin = threadIdx.x; bin < BINS; bin += THREADS) all.bins[bin] = 0;
-      __syncthreads();
-      visit(BY_LOGIT ? low : floor, [&](float logit, int) {
-        const u32 below = high - rank_of(logit);
-        if (below > high - low) return;
-        if (const int weight = weigh(logit)) atomicAdd(&all.bins[below >> shift], weight);
-      });
-      __syncthreads();
-      int bin = threadIdx.x * OWN_BINS, own = 0, total;
-      for (int i = 0; i < OWN_BINS; ++i) own += all.bins[bin + i];
-      int before = block_prefix<THREADS>(own, all.counts, total);
-      if (total < wanted) break;
-      if (before < wanted && wanted <= before + own) {
-        while (before + all.bins[bin] < wanted) before += all.bins[bin++];
-        all.chosen = bin, all.before = before;
-      }
-      __syncthreads();
-      wanted -= all.before;
-      high -= (u32)all.chosen << shift;
-      low = high - least(high - low, (1u << shift) - 1);
-    }
-    return low;
+    const int shift = search.shift();
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) all.bins[bin] = 0;
+    __syncthreads();
+    visit(BY_LOGIT ? search.low : floor, [&](float logit, int) {
+      const u32 below = search.high - rank_of(logit);
+      if (below > search.high - search.low) return;
+      if (const int weight = weigh(logit)) atomicAdd(&all.bins[below >> shift], weight);
+    });
+    __syncthreads();
   }
 
-  template <bool BY_LOGIT, class Rank>
-  DEVICE u32 select_share(u32 low, u32 high, float share, float total, Rank rank_of) const {
-    const float scale = WHOLE / total;
-    return select<BY_LOGIT>(low, high, most(1, (int)(share * WHOLE)), rank_of,
-                            [&](float logit) { return (int)(mass(logit) * scale + 0.5f); });
+  // Keeps the bin in which the weight reaches what is wanted, or else only the lowest rank.
+  DEVICE Search narrow(Search search, const int* bins) const {
+    Shared& all = shared<Shared>();
+    constexpr int OWN_BINS = BINS / THREADS;
+    const int shift = search.shift(), wanted = search.wanted;
+    int bin = threadIdx.x * OWN_BINS, own = 0, total;
+    for (int i = 0; i < OWN_BINS; ++i) own += bins[bin + i];
+    int before = block_prefix<THREADS>(own, all.counts, total);
+    if (total < wanted) return {search.low, search.low, wanted};
+    if (before < wanted && wanted <= before + own) {
+      while (before + bins[bin] < wanted) before += bins[bin++];
+      all.chosen = bin, all.before = before;
+    }
+    __syncthreads();
+    const u32 high = search.high - ((u32)all.chosen << shift);
+    return {high - least(high - search.low, (1u << shift) - 1), high, wanted - all.before};
   }
+
+  template <bool BY_LOGIT, class Rank, class Weigh>
+  DEVICE u32 select(Search search, Rank rank_of, Weigh weigh) const {
+    while (search.is_open()) {
+      tally<BY_LOGIT>(search, rank_of, weigh);
+      search = narrow(search, shared<Shared>().bins);
+    }
+    return search.low;
+  }
+
+  // For searches by mass, of which the band has `total`.
+  static DEVICE int whole(float share) { return most(1, (int)(share * WHOLE)); }
+  struct ByMass {
+    float peak, sharpness, scale;
+    DEVICE int operator()(float logit) const {
+      return (int)(__expf((logit - peak) * sharpness) * scale + 0.5f);
+    }
+  };
+  DEVICE ByMass by_mass(float total) const { return {peak, sharpness, WHOLE / total}; }
+  struct ByLogit {
+    DEVICE u32 operator()(float logit) const { return sort_key(logit); }
+  };
 
   // The keys of the lowest and the highest logit that pass. If none does, they are out of order.
   template <class Passes>
@@ -143,8 +180,7 @@ struct Band {
   }
 
   DEVICE void top_k(int k) {
-    floor = select<true>(
-        floor, ceiling, k, [](float logit) { return sort_key(logit); }, [](float) { return 1; });
+    floor = select<true>({floor, ceiling, k}, ByLogit{}, [](float) { return 1; });
   }
 
   DEVICE void typical_p(float p) {
@@ -156,14 +192,13 @@ struct Band {
     const auto rank_of = [&](float logit) {
       return ~__float_as_uint(fabsf(fmaf(peak - logit, sharpness, -mean)));
     };
-    const u32 lowest = select_share<false>(1u << 31, ~0u, p, total, rank_of);
+    const u32 lowest = select<false>({1u << 31, ~0u, whole(p)}, rank_of, by_mass(total));
     const uint2 kept = extremes([&](float logit) { return rank_of(logit) >= lowest; });
     floor = kept.x, ceiling = kept.y;
   }
 
-  DEVICE void top_p(float p, float total) {
-    floor =
-        select_share<true>(floor, ceiling, p, total, [](float logit) { return sort_key(logit); });
+  DEVICE void top_p(float p) {
+    floor = select<true>({floor, ceiling, whole(p)}, ByLogit{}, by_mass(sum(slice_mass())));
   }
 
   DEVICE void min_p(float p) { raise(from_sort_key(ceiling) + logf(p) / sharpness); }
@@ -187,11 +222,11 @@ struct Band {
     return all.chosen;
   }
 
-  DEVICE int pick(float uniform) const {
-    const int first = choose(slice_mass(), uniform) * SLICE;
+  DEVICE int pick(float own_slice_mass, float uniform) const {
+    const int start = choose(own_slice_mass, uniform) * SLICE;
     const auto at = [&](int id) { return held_mass(read_logit<VOCABULARY>(logits, id)); };
-    const int own = first + 2 * threadIdx.x;
-    const int pair = first + 2 * choose(at(own) + at(own + 1), uniform);
+    const int own = start + 2 * threadIdx.x;
+    const int pair = start + 2 * choose(at(own) + at(own + 1), uniform);
     return pair + (at(pair + 1) > 0 && uniform * (at(pair) + at(pair + 1)) >= at(pair));
   }
 

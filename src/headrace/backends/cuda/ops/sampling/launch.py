@@ -23,7 +23,8 @@ from headrace.backends.sampling import (
 )
 
 DRAW = struct.Struct(f"{len(SamplingMetadata._fields)}f")
-SLICE = 1024
+SLICE, SLICES_A_BLOCK = 1024, 16
+HISTOGRAMS, BINS = 3, 4096
 
 _ADJUSTMENT = struct.Struct("5i")
 _QUERY = struct.Struct("3i")
@@ -40,6 +41,8 @@ class SamplerBuffers:
     def __init__(self, arena: Ledger, vocabulary: int, rows: int) -> None:
         self.vocabulary, self.rows = vocabulary, rows
         self.peaks = arena.take(_PEAK_BYTES * rows * ceil_div(vocabulary, SLICE))
+        self.histograms = arena.take(4 * HISTOGRAMS * BINS * rows)
+        self.masses = arena.take(4 * rows * ceil_div(vocabulary, SLICE))
         self.adjusted = arena.take(4 * rows * vocabulary)
         self.adjustments = arena.take(adjustment_bytes(vocabulary, rows))
         self.staged = arena.pinned(adjustment_bytes(vocabulary, rows))
@@ -60,15 +63,25 @@ class DeviceSampler:
         self._draws = draws
         self._slices = ceil_div(buffers.vocabulary, SLICE)
         self._alternatives = [0] * buffers.rows
+        self._top_p_rows: set[int] = set()
         self._stream, self._uploaded = device.new_stream(), device.new_event()
 
     def draw(self, logits: int, rows: int) -> None:
         """The last kernels of a step's graph."""
         self._draw(logits, rows, adjustments=0)
 
+    def follow(self, logits: int, draws: Sequence[SamplingMetadata]) -> None:
+        """Once a step has started, queue what its graph leaves out."""
+        # The kernels have the last word, since they see the settings in float32.
+        self._top_p_rows = {
+            row for row, draw in enumerate(draws) if draw.top_p < 1 and not draw.top_k
+        }
+        if any(not draws[row].adjusted for row in self._top_p_rows):
+            self._finish(self._arguments(logits, 0), len(draws), with_top_p=True)
+
     def rehearse(self) -> None:
         """Name the kernels that run outside the graph, so that they are compiled with the rest."""
-        self._draw(0, 1, self._buffers.adjustments)
+        self._draw(0, 1, self._buffers.adjustments, with_top_p=True)
         self._score(0, 1)
 
     def tokens(self, rows: int) -> list[int]:
@@ -79,12 +92,12 @@ class DeviceSampler:
     def adjust(self, logits: int, adjustments: Sequence[Adjustment]) -> None:
         staged, words = self._buffers.staged.data, ceil_div(self._vocabulary, 32)
         at = first = _ADJUSTMENT.size * self._buffers.rows
-        count = 0
+        count, with_top_p = 0, any(each.row in self._top_p_rows for each in adjustments)
         for row, edits, mask in adjustments:
             bits = b"" if mask is None else mask[:words].tobytes()
             size = edits.nbytes + len(bits)
             if at + size > len(staged):
-                self._draw_staged(logits, count, at)
+                self._draw_staged(logits, count, at, with_top_p)
                 self._launcher.device.synchronize()
                 at, count = first, 0
             staged[at : at + size] = edits.tobytes() + bits
@@ -92,7 +105,7 @@ class DeviceSampler:
             fields = row, at // 4, len(edits), mask_at, mask_words
             _ADJUSTMENT.pack_into(staged, count * _ADJUSTMENT.size, *fields)
             at, count = at + size, count + 1
-        self._draw_staged(logits, count, at)
+        self._draw_staged(logits, count, at, with_top_p)
 
     def score(self, logits: int, queries: Sequence[LogprobsQuery]) -> None:
         for index, (row, alternatives, token) in enumerate(queries):
@@ -104,28 +117,43 @@ class DeviceSampler:
         (_, logprob), *top = self._buffers.results[row, : 1 + self._alternatives[row]].tolist()
         return Logprobs(logprob, tuple(top))
 
-    def _draw_staged(self, logits: int, count: int, nbytes: int) -> None:
+    def _draw_staged(self, logits: int, count: int, nbytes: int, with_top_p: bool) -> None:
         device = self._launcher.device
         # On a stream of its own, the copy runs beside the layers.
         device.upload(self._buffers.adjustments, self._buffers.staged[:nbytes], self._stream)
         device.record(self._uploaded, self._stream)
         device.follow(self._uploaded)
-        self._draw(logits, count, self._buffers.adjustments)
+        self._draw(logits, count, self._buffers.adjustments, with_top_p)
 
-    def _draw(self, logits: int, count: int, adjustments: int) -> None:
-        arguments = {
+    def _draw(self, logits: int, count: int, adjustments: int, with_top_p: bool = False) -> None:
+        arguments = self._arguments(logits, adjustments)
+        peaks = template("FindPeaks", self._vocabulary, bool(adjustments))
+        self._launch(peaks, self._slices, count, arguments)
+        self._finish(arguments, count, with_top_p)
+
+    def _finish(self, arguments: dict[str, int], count: int, with_top_p: bool) -> None:
+        blocks = ceil_div(self._slices, SLICES_A_BLOCK)
+        for _ in range(HISTOGRAMS + 1 if with_top_p else 0):
+            self._launch(template("TopP", self._vocabulary), blocks, count, arguments)
+            arguments = arguments | {"passes": arguments["passes"] + 1}
+        self._launch(template("DrawToken", self._vocabulary), 1, count, arguments)
+
+    def _arguments(self, logits: int, adjustments: int) -> dict[str, int]:
+        return {
             "logits": logits,
             "draws": self._draws,
             "adjustments": adjustments,
             "adjusted": self._buffers.adjusted,
             "peaks": self._buffers.peaks,
+            "histograms": self._buffers.histograms,
+            "masses": self._buffers.masses,
+            "passes": 0,
             "tokens": self._buffers.tokens.ctypes.data,
         }
-        for name, grid in (
-            (template("FindPeaks", self._vocabulary, bool(adjustments)), (self._slices, count, 1)),
-            (template("DrawToken", self._vocabulary), (count, 1, 1)),
-        ):
-            self._launcher.launch("sampling", CudaKernel("sampling.cuh", name), grid, arguments)
+
+    def _launch(self, name: str, blocks: int, count: int, arguments: dict[str, int]) -> None:
+        kernel = CudaKernel("sampling.cuh", name)
+        self._launcher.launch("sampling", kernel, (blocks, count, 1), arguments)
 
     def _score(self, logits: int, count: int) -> None:
         kernel = CudaKernel(

@@ -1,7 +1,10 @@
 // Drawing tokens, as `adjusted_logits` and `draw_token` in backends/sampling.py define it.
 //
-// A step's graph runs both kernels on every row that is not `adjusted`. They run once more behind
-// the graph for the others, when the host has their adjustments ready.
+// A step's graph runs `FindPeaks` and `DrawToken` on every row that is not `adjusted`. They run
+// once more behind the graph for the others, when the host has their adjustments ready.
+//
+// Where top-p is the first filter, it may have to weigh the whole vocabulary several times, which
+// takes one block 45 us each time. So those rows too are drawn behind the graph, after `TopP`.
 #pragma once
 #include "filters.cuh"
 
@@ -31,13 +34,20 @@ struct Peak {
   float mass;  // of the slice beside its peak's, for a draw that starts with top-p
 };
 
+// What the blocks of `TopP` add up. A row's masses, one for each slice, are kept apart.
+constexpr int HISTOGRAMS = 3;
+using Histograms = int[HISTOGRAMS][BINS];
+
 struct SamplingArgs {
   const float* logits;
   const SamplingMetadata* draws;
   const Adjustment* adjustments;  // null in the graph
   float* adjusted;                // logits, in the adjustments' order
   Peak* peaks;                    // [row, slice]
-  int* tokens;                    // in host memory
+  Histograms* histograms;
+  float* masses;  // [row, slice]
+  i64 passes;     // of `TopP` that have run
+  int* tokens;    // in host memory
 };
 
 // A block to each slice of each row, or with ADJUSTS of each adjustment.
@@ -97,6 +107,9 @@ struct FindPeaks : Kernel {
       if (peak_key(logits[i]) > peak.best.key) peak.best = {peak_key(logits[i]), (u32)id_of(i)};
     peak.best = block_best<THREADS>(peak.best, shared<Shared>().best);
     if (draw.starts_with_top_p()) {
+      for (int bin = blockIdx.x * THREADS + threadIdx.x; bin < HISTOGRAMS * BINS;
+           bin += gridDim.x * THREADS)
+        args.histograms[row][bin / BINS][bin % BINS] = 0;
 #pragma unroll
       for (const float logit : logits)
         peak.mass += relative_mass(logit, from_sort_key(peak.best.key), draw.sharpness());
@@ -106,9 +119,9 @@ struct FindPeaks : Kernel {
   }
 };
 
-// A block to each row, or to each adjustment.
+// The row, or the adjustment, that `blockIdx.y` names.
 template <int VOCABULARY>
-struct DrawToken : Kernel {
+struct Drawing : Kernel {
   using Args = SamplingArgs;
   static constexpr int THREADS = 512;
   using Kept = Band<VOCABULARY, THREADS>;
@@ -116,18 +129,95 @@ struct DrawToken : Kernel {
   static constexpr int SHARED_BYTES = sizeof(Shared);
   static constexpr float NEGLIGIBLE = -25.0f;  // the log of a relative mass that can never be drawn
 
-  static DEVICE int draw_token(const float* logits, const Peak* peaks, SamplingMetadata draw) {
-    Shared& all = shared<Shared>();
-    Peak own{{0, ~0u}, 0};
-    if (threadIdx.x < Kept::SLICES) own = peaks[threadIdx.x], all.peaks[threadIdx.x] = own.best.key;
-    const Ranked best = block_best<THREADS>(own.best, all.best);
-    const float peak = from_sort_key(best.key);
-    if (fabsf(peak) == infinity()) return -1;
-    if (draw.temperature == 0) return best.index;
+  int row;
+  SamplingMetadata draw;
+  Peak slice;  // this thread's
+  Ranked best;
 
-    Kept kept{logits, peak, draw.sharpness(), sort_key(-3e38f), best.key};
+  DEVICE explicit Drawing(const Args& args)
+      : row(args.adjustments ? args.adjustments[blockIdx.y].row : blockIdx.y),
+        draw(args.draws[row]) {}
+
+  DEVICE bool awaits_adjustment(const Args& args) const {
+    return draw.adjusted && !args.adjustments;
+  }
+
+  // Every finite logit. False if the peak is not.
+  DEVICE bool open(const Args& args, Kept& kept) {
+    Shared& all = shared<Shared>();
+    slice = {{0, ~0u}, 0};
+    if (threadIdx.x < Kept::SLICES)
+      slice = args.peaks[row * Kept::SLICES + threadIdx.x], all.peaks[threadIdx.x] = slice.best.key;
+    best = block_best<THREADS>(slice.best, all.best);
+    const float* logits = args.adjustments ? args.adjusted : args.logits;
+    kept = {logits + (i64)blockIdx.y * VOCABULARY, from_sort_key(best.key), draw.sharpness(),
+            sort_key(-3e38f), best.key};
+    return fabsf(kept.peak) != infinity();
+  }
+
+  DEVICE void drop_negligible(Kept& kept) const {
+    kept.raise(kept.peak + NEGLIGIBLE * draw.temperature * fmaxf(draw.last_temperature, 1));
+  }
+
+  DEVICE void apply_last_temperature(Kept& kept) const {
+    if (draw.last_temperature == 1) return;
+    kept.peak = from_sort_key(kept.ceiling);
+    kept.sharpness /= draw.last_temperature;
+  }
+
+  // As far as the histograms so far take it. Every block works that out for itself.
+  DEVICE Search top_p_search(const Args& args, const Kept& kept) const {
+    Search search{kept.floor, kept.ceiling, Kept::whole(draw.top_p)};
+    for (int i = 0; i < least<int>(args.passes, HISTOGRAMS) && search.is_open(); ++i)
+      search = kept.narrow(search, args.histograms[row][i]);
+    return search;
+  }
+};
+
+// One pass over a row, with a warp to each slice: a histogram, and in the end the slices' masses.
+template <int VOCABULARY>
+struct TopP : Drawing<VOCABULARY> {
+  using Base = Drawing<VOCABULARY>;
+  using Kept = typename Base::Kept;
+
+  static DEVICE void run(const SamplingArgs& args) {
+    await_inputs();
+    Base own(args);
+    Kept kept;
+    if (!own.draw.starts_with_top_p() || own.awaits_adjustment(args) || !own.open(args, kept))
+      return;
+    kept.first = blockIdx.x * Kept::WARPS, kept.stride = gridDim.x * Kept::WARPS;
+    own.drop_negligible(kept);
+    const Search search = own.top_p_search(args, kept);
+    if (args.passes == HISTOGRAMS) {
+      kept.floor = search.low;
+      if (own.draw.min_p > 0) kept.min_p(own.draw.min_p);
+      own.apply_last_temperature(kept);
+      kept.weigh_slices(args.masses + own.row * Kept::SLICES);
+    } else if (search.is_open()) {
+      const Peak peak = own.slice;
+      const float mass = peak.mass > 0 ? peak.mass * kept.mass(from_sort_key(peak.best.key)) : 0;
+      kept.template tally<true>(search, typename Kept::ByLogit{}, kept.by_mass(kept.sum(mass)));
+      for (int bin = threadIdx.x; bin < BINS; bin += Base::THREADS)
+        if (const int weight = shared<typename Base::Shared>().bins[bin])
+          atomicAdd(&args.histograms[own.row][args.passes][bin], weight);
+    }
+  }
+};
+
+template <int VOCABULARY>
+struct DrawToken : Drawing<VOCABULARY> {
+  using Base = Drawing<VOCABULARY>;
+  using Kept = typename Base::Kept;
+
+  static DEVICE int draw_token(const SamplingArgs& args, Base& own) {
+    const SamplingMetadata draw = own.draw;
+    Kept kept;
+    if (!own.open(args, kept)) return -1;
+    if (draw.temperature == 0) return own.best.index;
+
     if (draw.top_n_sigma > 0) kept.top_n_sigma(draw.top_n_sigma);
-    kept.raise(peak + NEGLIGIBLE * draw.temperature * fmaxf(draw.last_temperature, 1));
+    own.drop_negligible(kept);
     if (draw.top_k > 0 && draw.top_k < VOCABULARY) {
       const int k = (int)draw.top_k;
       kept.raise_to_kth_peak(k);
@@ -139,30 +229,24 @@ struct DrawToken : Kernel {
       kept.top_k(k);
     }
     if (draw.typical_p < 1) kept.typical_p(draw.typical_p);
-    if (draw.top_p < 1) {
-      float mass = 0;
-      if (!draw.starts_with_top_p()) mass = kept.slice_mass();
-      else if (own.mass > 0) mass = own.mass * kept.mass(from_sort_key(own.best.key));
-      kept.top_p(draw.top_p, kept.sum(mass));
-    }
+    if (draw.starts_with_top_p()) kept.floor = own.top_p_search(args, kept).low;
+    else if (draw.top_p < 1) kept.top_p(draw.top_p);
     if (draw.min_p > 0) kept.min_p(draw.min_p);
     if (draw.xtc_threshold < 1) kept.xtc(draw.xtc_threshold);
-    if (draw.last_temperature != 1) {
-      kept.peak = from_sort_key(kept.ceiling);
-      kept.sharpness /= draw.last_temperature;
-    }
-    return kept.pick(draw.uniform);
+    own.apply_last_temperature(kept);
+    float mass = 0;
+    if (!draw.starts_with_top_p() || draw.xtc_threshold < 1) mass = kept.slice_mass();
+    else if (threadIdx.x < Kept::SLICES) mass = args.masses[own.row * Kept::SLICES + threadIdx.x];
+    return kept.pick(mass, draw.uniform);
   }
 
-  static DEVICE void run(const Args& args) {
-    const int row = args.adjustments ? args.adjustments[blockIdx.x].row : blockIdx.x;
-    const SamplingMetadata draw = args.draws[row];
+  static DEVICE void run(const SamplingArgs& args) {
+    Base own(args);
     await_inputs();
-    const float* logits = args.adjustments ? args.adjusted : args.logits;
-    int token = -1;
-    if (args.adjustments || !draw.adjusted)
-      token =
-          draw_token(logits + (i64)blockIdx.x * VOCABULARY, args.peaks + row * Kept::SLICES, draw);
-    if (threadIdx.x == 0) args.tokens[row] = token;
+    const bool after_top_p = own.draw.starts_with_top_p();
+    if (args.passes && !args.adjustments && (!after_top_p || own.draw.adjusted)) return;
+    const bool waits = own.awaits_adjustment(args) || (after_top_p && !args.passes);
+    const int token = waits ? -1 : draw_token(args, own);
+    if (threadIdx.x == 0) args.tokens[own.row] = token;
   }
 };
