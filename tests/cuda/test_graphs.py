@@ -1,5 +1,7 @@
 """Sharing executables among graphs, and choosing the CPU's share."""
 
+from time import perf_counter
+
 import numpy as np
 import pytest
 from support.cuda import gpu_runner, small_mixture
@@ -31,6 +33,21 @@ def test_shared_executables_give_the_same_logits(new_device, tmp_path):
     assert apart.executables == 3
     assert shared.executables == 2 + shared.refusals.total()  # a lone token needs fewer kernels
     assert shared.describe() in said
+
+
+def test_a_profiled_step_times_every_kernel_and_gives_the_same_logits(new_device, tmp_path):
+    with gpu_runner(load_model(small_mixture(tmp_path).gguf), new_device(), context=64) as runner:
+        logits = []
+
+        def run():
+            logits.append(step(runner, [span_of(runner, 0, 0, 2)], [3, 4]))
+
+        run()
+        started = perf_counter()
+        laps = runner.gpu.profile_step(run)
+        assert 0 < sum(lap.seconds for lap in laps) < perf_counter() - started
+    assert np.array_equal(*logits)
+    assert [lap.label for lap in laps[-3:]] == ["head", "sampling", "sampling"]
 
 
 def test_a_refused_update_is_counted_and_falls_back():

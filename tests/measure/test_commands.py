@@ -138,7 +138,7 @@ def test_profile_parts_add_up_to_the_step(headrace, model):
 
 
 def test_a_gpu_is_profiled_by_kernel_after_the_measured_steps():
-    with counting_engine() as engine:
+    with counting_engine(delay=0.002) as engine:
         profiled = []
 
         def profile_step(run):
@@ -157,7 +157,9 @@ def test_a_gpu_is_profiled_by_kernel_after_the_measured_steps():
         ("transfer", "transfer", None),
         ("remainder", "remainder", None),
     ]
-    assert result.parts[-1].seconds == pytest.approx(result.step_seconds - 4e-6)
+    matvec, transfer, remainder = (part.seconds for part in result.parts)
+    assert (matvec, transfer) == pytest.approx([3e-6 / result.kernel_ratio, matvec / 3])
+    assert matvec + transfer >= engine.delay and 0 < remainder < result.step_seconds - engine.delay
 
 
 @pytest.fixture

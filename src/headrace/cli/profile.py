@@ -31,10 +31,12 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show where a decode step's time goes, with bytes moved and achieved bandwidth."""
-    if engine_args.speculate != "off":
+    if engine_args.speculate not in ("off", "auto"):
         raise RequestError("profile splits plain steps of one token; drop --speculate")
     workload = Workload(prompt, decode, sequences)
-    engine_args = with_room(engine_args, [replace(workload, decode=decode + KERNEL_STEPS)])
+    engine_args = with_room(
+        replace(engine_args, speculate="off"), [replace(workload, decode=decode + KERNEL_STEPS)]
+    )
     stopwatch = Stopwatch()
     with load(open_to_run(model, engine_args), engine_args, tell, wrap=stopwatch.wrap) as engine:
         seconds_to_first_token(engine)
@@ -59,8 +61,11 @@ def _describe(result: Profile) -> str:
     for path, nbytes in (("disk to RAM", result.disk_bytes), ("RAM to GPU", result.link_bytes)):
         if nbytes is not None:
             lines.append("Moved {}: {} a step, {} GB/s.".format(path, *_traffic(nbytes, step)))
-    if result.parts[-1].seconds < 0:
-        lines.append("The remainder is negative where kernels overlap, or run slower when timed.")
+    if result.kernel_ratio is not None:
+        lines.append(
+            f"As timed, the kernels summed to {result.kernel_ratio:.0%} of the GPU's time in a "
+            "measured step, and are scaled to that."
+        )
     return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ from headrace.models import Model
 
 Kind = Literal["operation", "transfer", "wait", "remainder"]
 
-# Timing a GPU's kernels one by one slows the step, so it is done on a few steps after the rest.
+# Timing a GPU's kernels slows the step a little, so it is done on a few steps after the rest.
 KERNEL_STEPS = 8
 
 
@@ -36,6 +36,8 @@ class Profile:
     parts: list[Part]  # they add up to the step; the remainder comes last
     link_bytes: float | None  # these two mostly move while operations run
     disk_bytes: float
+    # The timed kernels' sum over the GPU's time in a measured step. Their parts are divided by it.
+    kernel_ratio: float | None = None
 
 
 def profile(engine: Engine, stopwatch: Stopwatch, workload: Workload) -> Profile:
@@ -48,8 +50,13 @@ def profile(engine: Engine, stopwatch: Stopwatch, workload: Workload) -> Profile
     counters = done.timing.decode_counters
 
     laps = [lap for ended, lap in stopwatch.laps if begin < ended <= end]
-    parts = [*_mean_parts(laps, steps), *_mean_parts(stopwatch.kernels, KERNEL_STEPS)]
-    if not on_gpu:  # with a GPU, the counters mix both devices' experts
+    parts, ratio = [*_mean_parts(laps, steps)], None
+    if on_gpu:
+        busy = sum(seconds for ended, seconds in stopwatch.gpu_seconds if begin < ended <= end)
+        kernels = [*_mean_parts(stopwatch.kernels, KERNEL_STEPS)]
+        ratio = sum(part.seconds for part in kernels) / (busy / steps)
+        parts += (replace(part, seconds=part.seconds / ratio) for part in kernels)
+    else:  # a GPU's counters would mix both devices' experts
         counted = _moe_bytes(engine.model, counters.uses / steps)
         parts = [replace(p, nbytes=counted) if p.label == EXPERTS else p for p in parts]
     parts.sort(key=lambda part: -part.seconds)
@@ -57,7 +64,7 @@ def profile(engine: Engine, stopwatch: Stopwatch, workload: Workload) -> Profile
     left = step_seconds - sum(part.seconds for part in parts)
     parts.append(Part("remainder", "remainder", left, None))
     link_bytes = counters.link_bytes / whole.decode if on_gpu else None
-    return Profile(step_seconds, parts, link_bytes, counters.disk_bytes / whole.decode)
+    return Profile(step_seconds, parts, link_bytes, counters.disk_bytes / whole.decode, ratio)
 
 
 def _mean_parts(laps: Sequence[Lap], steps: int) -> Iterator[Part]:
@@ -67,7 +74,8 @@ def _mean_parts(laps: Sequence[Lap], steps: int) -> Iterator[Part]:
     for label, own in by_label.items():
         sizes = [lap.nbytes for lap in own if lap.nbytes is not None]
         nbytes = sum(sizes) / steps if len(sizes) == len(own) else None
-        yield Part(label, _kind(label), sum(lap.seconds for lap in own) / steps, nbytes)
+        seconds = max(0.0, sum(lap.seconds for lap in own))  # a kernel can hide behind another
+        yield Part(label, _kind(label), seconds / steps, nbytes)
 
 
 def _kind(label: str) -> Kind:

@@ -151,7 +151,7 @@ class EmulatedDevice:
     def new_event(self, *, timed=False):
         return [0.0]
 
-    def record(self, event, stream=None, *, in_graph=False):
+    def record(self, event, stream=None):
         self._do(lambda: event.__setitem__(0, time.perf_counter()))
 
     def seconds_between(self, first, second):

@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise, product
+from functools import cached_property, partial
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,6 +26,7 @@ from headrace.backends.cuda.prefill import CHUNKS_IN_FLIGHT, CudaPrefill
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.graphs import Graphs
 from headrace.backends.cuda.runtime.launcher import Launcher
+from headrace.backends.cuda.runtime.timeline import Timeline
 from headrace.backends.lowering import ALIGNMENT
 from headrace.backends.placement import GraphDedup, Placement
 from headrace.backends.protocol import Inputs, Lap, Span
@@ -230,7 +231,7 @@ class CudaBackend:
         return process_gpu_bytes()
 
     def profile_step(self, run: Callable[[], None]) -> list[Lap]:
-        """Time each kernel of the steps that `run` causes. They then run one at a time."""
+        """Time each kernel of the steps that `run` causes."""
         self._profile = []
         try:
             run()
@@ -316,13 +317,10 @@ class CudaBackend:
         return partial(self.loaded.buffers.upload, self.loaded.steps[trace], rows)
 
     def _time_kernels(self, trace: Trace, rows: int, cpu_share: float) -> list[Lap]:
-        marks: list[object] = []
         work = partial(self._step, trace, rows, cpu_share)
-        graph, launches = self.launcher.capture(self._upload(trace, rows), work, marks)
-        self._device.replay(self._device.instantiate(graph))
-        self._stage_guesses(trace)
-        self._device.synchronize()
-        return [
-            Lap(launch.label, self._device.seconds_between(*around), launch.nbytes)
-            for launch, around in zip(launches, pairwise(marks), strict=True)
-        ]
+        beside = partial(self._stage_guesses, trace)
+        return self._timeline.run(self._upload(trace, rows), work, beside)
+
+    @cached_property
+    def _timeline(self) -> Timeline:
+        return Timeline(self.launcher)

@@ -139,9 +139,8 @@ class Device:
         self._owned.callback(cu.cuEventDestroy, event)
         return event
 
-    def record(self, event: Event, stream: Stream = None, *, in_graph: bool = False) -> None:
-        flags = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL.value if in_graph else 0
-        _checked(cu.cuEventRecordWithFlags(event, stream or self.main, flags))
+    def record(self, event: Event, stream: Stream = None) -> None:
+        _checked(cu.cuEventRecord(event, stream or self.main))
 
     def follow(self, event: Event, stream: Stream = None) -> None:
         """The stream's later work waits for the event."""

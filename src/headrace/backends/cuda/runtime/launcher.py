@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from headrace.backends.cuda.runtime.kernel import Arguments, Grid, Kernel, field_names, field_values
 
 if TYPE_CHECKING:
-    from headrace.backends.cuda.runtime.driver import Device, Event, Graph, Stream
+    from headrace.backends.cuda.runtime.driver import Device, Graph, Stream
 
 
 class Launch(NamedTuple):
@@ -23,7 +23,7 @@ class Launcher:
         self.rehearsing = False
         self._launches: list[Launch] | None = None
         self._overlap = False
-        self._marks: list[Event] | None = None
+        self._after_each: Callable[[], None] | None = None
         self._named: dict[Kernel, Kernel] = {}
 
     def launch(
@@ -48,9 +48,9 @@ class Launcher:
             return
         self.device.load([named], self.report)
         self.device.launch(named, grid, field_values(arguments), stream, overlap=self._overlap)
-        if self._marks is not None:
-            self._mark(self._marks)
-        elif self._launches is not None:
+        if self._after_each:
+            self._after_each()
+        if self._launches is not None:
             self._overlap = self.target.overlaps_kernels
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -70,25 +70,17 @@ class Launcher:
         self,
         before: Callable[[], None],
         work: Callable[[], None],
-        marks: "list[Event] | None" = None,
+        after_each: Callable[[], None] | None = None,
     ) -> "tuple[Graph, list[Launch]]":
-        """A graph of the copies in `before`, then the kernels in `work`, each overlapping the last.
-
-        With `marks`, kernels run one at a time, and it gets a timed event before and after each.
-        """
+        """A graph of the copies in `before`, then the kernels in `work`, each overlapping the last
+        and followed by whatever `after_each` puts on the device."""
 
         def both() -> None:
             before()
-            if marks is not None:
-                self._mark(marks)
             work()
 
-        self._launches, self._marks = [], marks
+        self._launches, self._after_each = [], after_each
         try:
             return self.device.capture(both), self._launches
         finally:
-            self._launches, self._marks, self._overlap = None, None, False
-
-    def _mark(self, marks: "list[Event]") -> None:
-        marks.append(self.device.new_event(timed=True))
-        self.device.record(marks[-1], in_graph=True)
+            self._launches, self._after_each, self._overlap = None, None, False
