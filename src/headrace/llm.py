@@ -29,7 +29,7 @@ from headrace.planner.preflight import open_to_run
 from headrace.sizes import MIB, parse_size
 from headrace.text import load_text
 
-_GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 16 * MIB, 400  # to compile one; llguidance's index
+_GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 16 * MIB, 400  # for grammars; llguidance's index
 
 
 class LLM:

@@ -52,8 +52,8 @@ def in_pairs(checkpoint):
     """A real grammar: token 4, then token 5 or 6, again and again."""
     text = load_text(checkpoint)
     a, b, c = (re.escape(text.tokenizer.token_bytes(token).decode()) for token in (4, 5, 6))
-    matcher = text.grammars.compile(output_grammar(OutputFormat("regex", f"({a}({b}|{c}))*")))
-    return ReplyConstraint(text.grammars, ReasoningParser("<think>", "</think>"), Binding(matcher))
+    grammar = text.grammars.compile(output_grammar(OutputFormat("regex", f"({a}({b}|{c}))*")))
+    return ReplyConstraint(text.grammars, ReasoningParser("<think>", "</think>"), Binding(grammar))
 
 
 class Reply:

@@ -4,8 +4,11 @@ import ctypes
 import resource
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any, cast
 
 import psutil
 
@@ -13,6 +16,7 @@ from headrace.platform.cgroups import memory_limits
 from headrace.platform.kernel_files import ROOT, read_fields
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_MAPPED, _IN_USE = 4, 7  # `hblkhd` and `uordblks`
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,29 @@ def release_freed_memory() -> None:
     """Gaps in a thread's heap stay resident in glibc, though no other thread can use them."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_int * 10),)  # glibc's `struct mallinfo`
+
+
+@cache
+def _mallinfo() -> Callable[[], _Heap]:
+    function: Any = getattr(ctypes.PyDLL(None), "mallinfo", None)  # which keeps the GIL
+    if function is None:
+        return _Heap
+    function.restype = _Heap
+    return cast(Callable[[], _Heap], function)
+
+
+def heap_mark() -> int:
+    counts = _mallinfo()().counts
+    return int(counts[_MAPPED] + counts[_IN_USE])
+
+
+def heap_growth(mark: int) -> int:
+    """In what all threads hold from `malloc`, since `mark`. Only glibc tells; elsewhere it is 0."""
+    return ctypes.c_int32(heap_mark() - mark).value  # its counts wrap around
 
 
 def process_memory(root: Path = ROOT) -> ProcessMemory:

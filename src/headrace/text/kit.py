@@ -40,7 +40,7 @@ class TextKit:
         self.generation = generation or GenerationConfig()
         if unsupported := ", ".join(self.generation.unsupported):
             logger.warning("The model's files set %s, which is not supported here.", unsupported)
-        self.grammar_bytes = 256 * 2**20  # the most for compiling one; a plan may lower it
+        self.grammar_bytes = 256 * 2**20  # for compiling and following them; a plan may lower it
         self._build = build
         self.template, self._tool_template = template or tool_template, tool_template
         self._named = named or {}

@@ -67,10 +67,10 @@ def _bind(
     if output or not tools:
         answer = output_grammar(output) if output else no_calls_grammar(parser)
         forms.append((answer_opener, answer))
-    matcher = compiler.compile(either(forms))
+    grammar = compiler.compile(either(forms))
     if output or options.tool_choice == "required" or not tools:
-        return Binding(matcher)
-    return Binding(matcher, parser.openers, parser.leading)
+        return Binding(grammar)
+    return Binding(grammar, parser.openers, parser.leading)
 
 
 def _relaxed_output(output: OutputFormat, error: RequestError) -> OutputFormat:

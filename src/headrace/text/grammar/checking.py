@@ -12,6 +12,7 @@ import msgspec
 from headrace.errors import RequestError
 from headrace.text.grammar.compiler import GrammarCompiler
 from headrace.text.grammar.lark import arguments_json
+from headrace.text.grammar.matchers import Matcher
 from headrace.text.reply.parts import ToolCall
 from headrace.text.schemas import Schema, alternatives
 from headrace.text.tools import Tool
@@ -24,7 +25,7 @@ class StrictCalls:
         self._index = compiler.index
         self._tools = {tool.name: (number, tool) for number, tool in enumerate(tools)}
         forms = (f'"{number}:" {arguments_json(tool)}' for number, tool in self._tools.values())
-        self._matcher = compiler.compile(f"start: {' | '.join(forms)}\n")
+        self._grammar = compiler.compile(f"start: {' | '.join(forms)}\n")
 
     def accepts(self, call: ToolCall) -> bool:
         if call.name not in self._tools:
@@ -42,8 +43,7 @@ class StrictCalls:
         # llguidance takes DEL only as an escape.
         text = msgspec.json.encode(value).decode().replace("\x7f", "\\u007f")
         tokens = self._index.greedy_tokenize(f"{number}:{text}")
-        matcher = self._matcher.deep_copy()
-        return matcher.validate_tokens(tokens) == len(tokens)
+        return Matcher(self._grammar).allowed_of(tokens) == len(tokens)
 
 
 def _ordered(value: Any, schemas: list[Any], root: Schema) -> Any:

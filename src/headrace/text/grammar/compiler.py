@@ -1,22 +1,19 @@
 """Compiling grammars for one vocabulary, within bounds."""
 
 import hashlib
-import re
 from collections import deque
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cached_property, partial
 from threading import Lock
 from types import SimpleNamespace
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
 from headrace.errors import RequestError
+from headrace.text.grammar.matchers import Grammar, Mask, Matcher, Room
 from headrace.text.grammar.trial import limits, survives
 from headrace.text.tokenizer.base import Tokenizer
-
-Mask = NDArray[np.uint32]  # a bit for each token, as llguidance packs them
 
 _REMEMBERED_GRAMMARS = 256
 _REHEARSED_TOKENS = 8
@@ -47,14 +44,15 @@ class GrammarCompiler:
     ) -> None:
         """Grammars spell `markers` as text, whichever tokens the model writes them with.
 
-        One that needs over `most_bytes()` to compile is refused.
+        Those in use share half of `most_bytes()`. Compiling one may take the rest, or all of it.
         """
         if not stop_ids:
             raise RequestError("the model names no end token, so its output cannot be constrained")
         self.tokenizer = tokenizer
-        self._most_bytes = most_bytes
+        self._room = Room(lambda: most_bytes() // 2)
+        self._mask_words = tokenizer.size // 32 + 1  # llguidance's masks have a spare bit
         self.stop_ids = sorted(stop_ids)
-        self._tried: deque[bytes] = deque(maxlen=_REMEMBERED_GRAMMARS)
+        self._tried: deque[tuple[bytes, bool]] = deque(maxlen=_REMEMBERED_GRAMMARS)
         self._rehearsed: deque[bytes] = deque(maxlen=_REMEMBERED_GRAMMARS)
         self._compiling = Lock()  # the memory set aside is for one at a time
         tokenizer.prepare()
@@ -81,38 +79,40 @@ class GrammarCompiler:
         return self.mask_of(range(self.tokenizer.size)) & ~self.mask_of(self.stop_ids)
 
     def mask_of(self, tokens: Collection[int]) -> Mask:
-        """As long as llguidance's masks, which have a spare bit."""
-        bits = np.zeros((self.tokenizer.size // 32 + 1) * 32, np.bool_)
+        bits = np.zeros(32 * self._mask_words, np.bool_)
         bits[np.fromiter(tokens, np.intp)] = True
         return np.packbits(bits, bitorder="little").view(np.uint32)
 
-    def compile(self, grammar: str) -> LLMatcher:
-        grammar = grammar.encode(errors="replace").decode()
-        digest = hashlib.sha256(grammar.encode()).digest()
-        if digest not in self._tried:
-            if not survives(grammar, self._most_bytes()):
-                raise GrammarTooLargeError
-            self._tried.append(digest)
-        with self._compiling:
-            matcher = LLMatcher(self.index, grammar, log_level=0, limits=limits())
-            check(matcher, "the schema or grammar cannot be enforced")
-            if digest not in self._rehearsed:
-                self._rehearse(matcher.deep_copy())
-                self._rehearsed.append(digest)
-        return matcher
+    def compile(self, source: str) -> Grammar:
+        source = source.encode(errors="replace").decode()
+        digest = hashlib.sha256(source.encode()).digest()
+        build = partial(self._build, source, self._takes_all(source, digest))
+        grammar = Grammar(build, self._room, self._mask_words)
+        Matcher(grammar).allowed_of([], "the schema or grammar cannot be enforced")
+        if digest not in self._rehearsed:
+            self._rehearse(Matcher(grammar))
+            self._rehearsed.append(digest)
+        return grammar
 
-    def _rehearse(self, matcher: LLMatcher) -> None:
+    def _takes_all(self, source: str, digest: bytes) -> bool:
+        if (takes_all := dict(self._tried.copy()).get(digest)) is None:
+            takes_all = not survives(source, self._room.nbytes())
+            if takes_all and not survives(source, 2 * self._room.nbytes()):
+                raise GrammarTooLargeError
+            self._tried.append((digest, takes_all))
+        return takes_all
+
+    def _build(self, source: str, takes_all: bool) -> LLMatcher:
+        with self._compiling:
+            if takes_all:
+                self._room.clear()
+            return LLMatcher(self.index, source, log_level=0, limits=limits())
+
+    def _rehearse(self, matcher: Matcher) -> None:
         """Some limits are met only with the real vocabulary. Meet them before the prefill."""
         for _ in range(_REHEARSED_TOKENS):
-            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
-            check(matcher, "the schema or grammar is too costly to enforce")
-            if not (going_on := np.setdiff1d(allowed, self.stop_ids, assume_unique=True)).size:
+            mask = matcher.mask("the schema or grammar is too costly to enforce") & self.unending
+            going_on = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+            if not going_on.size:
                 return
-            matcher.consume_token(int(going_on[going_on.size // 2]))
-
-
-def check(matcher: LLMatcher, problem: str) -> None:
-    if matcher.is_error():
-        # What follows the cause is a listing of the grammar, or a backtrace.
-        cause = re.split(r"\n\s*\d+ \||\n<", matcher.get_error())[0]
-        raise RequestError(f"{problem}: {' '.join(cause.split())[:300]}")
+            matcher.tokens.append(int(going_on[going_on.size // 2]))

@@ -6,15 +6,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
 
-import numpy as np
-from llguidance import LLMatcher
-
-from headrace.text.grammar.compiler import GrammarCompiler, Mask, check
+from headrace.text.grammar.compiler import GrammarCompiler
+from headrace.text.grammar.matchers import Grammar, Mask, Matcher
 from headrace.text.parsers.reasoning import ReasoningParser
 
 _MARKER_BYTES = 64
 _GAP_TOKENS = 2  # line breaks allowed between the reasoning and the answer
-_FAILED = "the grammar failed while generating"
 
 
 @dataclass(frozen=True)
@@ -24,7 +21,7 @@ class Binding:
     Each trigger maps to the text that stands for it in the grammar.
     """
 
-    matcher: LLMatcher
+    grammar: Grammar
     triggers: Mapping[str, str] = field(default_factory=dict)
     leading_triggers: Mapping[str, str] = field(default_factory=dict)  # at the answer's start
 
@@ -55,7 +52,7 @@ class ReplyConstraint:
         budget: int | None = None,
     ) -> None:
         self._compiler, self._reasoning, self._binding = compiler, reasoning, binding
-        self._matcher = binding.matcher.deep_copy() if binding else None
+        self._matcher = Matcher(binding.grammar) if binding else None
         self._from_start = binding is not None and binding.from_start
         self._opening = tuple(compiler.encode(reasoning.opener))
         self._closing = tuple(compiler.encode(reasoning.closer))
@@ -102,7 +99,7 @@ class ReplyConstraint:
 
     def fork(self) -> Self:
         twin = copy(self)
-        twin._matcher = self._matcher.deep_copy() if self._matcher else None
+        twin._matcher = self._matcher.fork() if self._matcher else None
         return twin
 
     def _enter(self, phase: _Phase, text: bytes = b"") -> None:
@@ -128,22 +125,21 @@ class ReplyConstraint:
             before, found, rest = self._recent.partition(trigger.encode())
             if found and not (before and trigger in leading):
                 self._phase = _Phase.BOUND
-                self._matcher.try_consume_tokens(
-                    self._compiler.index.greedy_tokenize(proper + rest.decode(errors="ignore"))
-                )
+                tokens = self._compiler.index.greedy_tokenize(proper + rest.decode(errors="ignore"))
+                self._matcher.tokens += tokens[: self._matcher.allowed_of(tokens)]
                 return
 
     def _consume(self, tokens: list[int]) -> None:
         assert self._matcher
         self._phase = _Phase.BOUND
-        self._matcher.consume_tokens(tokens)
-        check(self._matcher, _FAILED)
+        self._matcher.tokens += tokens
 
     def _mask_after(self, tokens: tuple[int, ...]) -> Mask:
         assert self._matcher
-        matcher = self._matcher.deep_copy() if tokens else self._matcher
-        if tokens and matcher.try_consume_tokens(list(tokens)) < len(tokens):
+        if not tokens:
+            return self._matcher.mask()
+        if self._matcher.allowed_of(list(tokens)) < len(tokens):
             return self._compiler.mask_of(())
-        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)
-        check(matcher, _FAILED)
-        return mask
+        ahead = self._matcher.fork()
+        ahead.tokens += tokens
+        return ahead.mask()
