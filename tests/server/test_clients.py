@@ -79,6 +79,7 @@ def test_what_would_change_the_output_is_named(server, route):
     ("route", "field"),
     [
         (CHAT, {"instructions": "Rules"}),
+        (CHAT, {"format": "json"}),
         (MESSAGES, {"logprobs": True}),
         (RESPONSES, {"system": "Rules"}),
         ("/v1/completions", {"tools": [function(CHAT, "look")]}),

@@ -86,7 +86,14 @@ def test_sampling_options_reach_the_engine(server, client):
     assert sampling.repetition_penalty == 1.25
 
 
+def test_open_webui_puts_more_in_the_options(server, client):
+    client.chat("any", HELLO, options={"logit_bias": "15:10, 20: -5", "reasoning_effort": "none"})
+    assert server.engine.requests[-1].sampling.logit_bias == {15: 10, 20: -5}
+    assert server.prompt.endswith("</think>\n\n")
+
+
 REFUSED_OPTIONS = {
+    "logit_bias": "15",
     "num_ctx": 10**6,
     "num_batch": 64,
     "num_gpu": 3,

@@ -66,6 +66,7 @@ def test_every_sampling_parameter_reaches_the_engine_over_the_models_defaults():
     [
         {"reasoning_effort": "none"},
         {"enable_thinking": False},
+        {"think": False},
         {"chat_template_kwargs": {"enable_thinking": False}},
         {"reasoning": {"enabled": False}},
         {"thinking": {"type": "disabled"}},

@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    StrictBool,
     field_validator,
     model_validator,
 )
@@ -50,6 +51,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
             *("system", "instructions", "tools", "echo", "logprobs", "top_logprobs", "text"),
             *("output_config", "output_format", "previous_response_id", "conversation", "prompt"),
             *("continue_final_message", "chat_template_kwargs", "enable_thinking"),
+            *("think", "format"),
         ),
         (False, "", [], {}),
     ),
@@ -250,11 +252,12 @@ class _Thinking(Shape):
 class ChatFields(Generation):
     """What every route that takes a conversation understands."""
 
-    # Front ends have five ways to switch thinking, and three to limit it.
+    # Front ends have six ways to switch thinking, and three to limit it.
     reasoning_effort: Effort | None = None
     reasoning: _Reasoning = _Reasoning(max_tokens=None)
     thinking: _Thinking | None = None
     enable_thinking: bool | None = None
+    think: StrictBool | Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     thinking_budget: int | None = aliased("thinking_token_budget", "thinking_budget_tokens", ge=-1)
     continue_final_message: bool = False
@@ -267,7 +270,9 @@ class ChatFields(Generation):
         if not (self.add_generation_prompt or self.continue_final_message):
             raise unsupported("add_generation_prompt", "it may be false only to continue a message")
         effort = self.reasoning_effort or self.reasoning.effort
+        effort = self.think if isinstance(self.think, str) else effort
         switches = (
+            self.think,
             self.enable_thinking,
             self.reasoning.enabled,
             self.thinking and self.thinking.type != "disabled",

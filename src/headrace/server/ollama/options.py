@@ -2,14 +2,15 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any, Literal
 
-from pydantic import Field, StrictBool, model_validator
+from pydantic import Field, model_validator
 
 from headrace.engine.requests import SamplingParams
 from headrace.frontend.job import NO_LIMIT, Chat, Job
-from headrace.server.fields import ChatFields, Effort, Format
+from headrace.server.fields import ChatFields, Format
 from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
@@ -17,6 +18,7 @@ from headrace.server.settings import MAX_TOP_LOGPROBS
 # These mean what they do in a request to any other route, which honours or refuses them.
 _SHARED = {
     *("num_predict", "max_tokens", "stop", "repeat_penalty", "tfs_z", "mirostat", "num_ctx"),
+    "reasoning_effort",
     *(field.name for field in fields(SamplingParams)),
 }
 # These tune only what is refused: Mirostat, and shifting a full context.
@@ -44,6 +46,7 @@ _REFUSED = {
     **dict.fromkeys(("width", "height", "steps", "runner", "_debug_render_only"), "leave it out"),
 }
 
+_MOST_BIASES = 1024
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _SPAN = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h|$)")
 _YEAR = 365 * 24 * 3600
@@ -68,7 +71,6 @@ class OllamaFields(ChatFields):
     stream: bool = True
     n: Literal[1] = 1
     format: Literal["", "json"] | dict[str, Any] = ""
-    think: StrictBool | Effort | None = None
     keep_alive: Any = None
     truncate: bool = True
     logprobs: bool = False
@@ -86,6 +88,10 @@ class OllamaFields(ChatFields):
         for name, value in options.items():
             if value is None or name in _INERT:
                 continue
+            if name == "logit_bias" and isinstance(value, str):  # Open WebUI's "15:10, 20:-5"
+                pairs = (pair.split(":") for pair in value.split(",", _MOST_BIASES))
+                with suppress(ValueError):
+                    value = [(int(token), float(bias)) for token, bias in pairs]
             if name in _SHARED:
                 body[name] = NO_LIMIT if (name, value) == ("num_predict", 0) else value
             elif name not in _FIXED:
@@ -95,12 +101,10 @@ class OllamaFields(ChatFields):
         return body
 
     def conversation(self, messages: list[dict[str, Any]], service: Service, **more: Any) -> Chat:
-        if isinstance(self.think, str):
-            self.reasoning_effort = self.think
         if self.think not in (None, False, "none") and not service.card.thinks:
             raise unsupported("think", "this model does not support thinking")
         self.truncation = "auto" if self.truncate else "disabled"
-        return self.chat(messages, thinking=self.think, **more)
+        return self.chat(messages, **more)
 
     def answering(self, prompt: Chat | list[str], service: Service) -> Job:
         """With no prompt, the client only waits for the model to be ready."""
