@@ -45,6 +45,8 @@ def test_chat_replies_and_chunks_have_the_sdks_types(server):
     )
     scores = whole.choices[0].logprobs.content
     assert bytes(b for score in scores for b in score.bytes).decode() == SCRIPT.split("</think>")[1]
+    firsts = (one for chunk in chunks for one in chunk.choices if one.logprobs and not one.index)
+    assert [one.logprobs.content[0] for one in firsts] == scores
     assert scores[0].top_logprobs[1].logprob == pytest.approx(-30, abs=1e-3)
 
 
@@ -133,6 +135,10 @@ def test_echo_scores_the_prompt_too(server):
     assert scores.tokens == ["bytes:\\xc3", "bytes:\\xa9", "q", "!"]
     assert scores.text_offset == [0, 1, 1, 2]
     uniform = -math.log(server.text.tokenizer.size)
+    asked = {"prompt": "éq", "echo": True, "logprobs": 1, "stream": True}
+    chunks = [chunk["choices"][0] for chunk in events(server.post("/v1/completions", **asked))]
+    for name, column in scores:
+        assert [one["logprobs"][name][0] for one in chunks if one["logprobs"]] == column
     assert scores.token_logprobs == pytest.approx([None, uniform, uniform, 0], abs=1e-4)
 
 

@@ -1,7 +1,7 @@
 """The events that answer a job."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Literal
@@ -36,7 +36,12 @@ class Scored:
     @property
     def top(self) -> list[tuple[int, float]]:
         """The likeliest tokens at this place, and their logprobs."""
-        return list(_PAIR.iter_unpack(self._pairs))[1:]
+        return list(self.pairs)[1:]
+
+    @property
+    def pairs(self) -> Iterator[tuple[int, float]]:
+        """The token and its logprob, and then `top`."""
+        return _PAIR.iter_unpack(self._pairs)
 
 
 EndReason = Literal["stop", "length", "tool_calls", "cancelled"]

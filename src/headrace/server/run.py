@@ -1,6 +1,7 @@
 """Carrying a job's events from the engine's thread to the event loop."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,7 +13,9 @@ from headrace.frontend.choice import Choice
 from headrace.frontend.events import Event, Usage
 from headrace.server.http.errors import ApiError, as_api_error, shutting_down
 
-_REST_PER_RUN = 0.001  # seconds; over ten times what writing to one client takes
+_LEAST_REST = 0.001  # seconds
+_REST_PER_RUN = 0.0005  # some ten times what writing to one client takes
+_LEAST_WAIT_FOR_A_STEP = 0.002
 _REST_WITHOUT_A_CORE = 0.025
 
 
@@ -21,31 +24,36 @@ class Pump:
 
     The engine's thread shares the GIL with the event loop, and a write for every token of many
     streams would slow a fast GPU. So a crowd gets its tokens in batches, and a lone stream at once.
+    A rest ends with the engine's next delivery, when it has just started a step and has no need of
+    the GIL. A timer ends it only if none comes.
     """
 
     def __init__(self, spare_core: bool) -> None:
         """Without a `spare_core`, every write stalls all of the engine's threads."""
-        self._least_rest = 0 if spare_core else _REST_WITHOUT_A_CORE
+        self._spare_core = spare_core
         self._loop = asyncio.get_running_loop()
         self._ready: deque[asyncio.Event] = deque()
-        self._ticking = False
+        self._rested_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def wake(self, waiter: asyncio.Event, urgent: bool) -> None:
         """From any thread."""
         self._ready.append(waiter)
-        if (urgent or not self._ticking) and not self._loop.is_closed():
-            self._ticking = True
+        if (urgent or perf_counter() >= self._rested_at) and not self._loop.is_closed():
+            self._rested_at = math.inf
             self._loop.call_soon_threadsafe(self._tick)
 
     def _tick(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._ticking = False  # first, so that a waiter added meanwhile is never missed
+        self._rested_at = 0.0  # first, so that a waiter added meanwhile is never missed
         if waiters := {self._ready.popleft() for _ in range(len(self._ready))}:
-            self._ticking = True
-            rest = max(self._least_rest, _REST_PER_RUN * len(waiters))
-            self._timer = self._loop.call_later(rest, self._tick)
+            rest = max(_LEAST_REST, _REST_PER_RUN * len(waiters))
+            longest = rest + max(rest, _LEAST_WAIT_FOR_A_STEP)
+            if not self._spare_core:
+                rest = longest = max(longest, _REST_WITHOUT_A_CORE)
+            self._rested_at = perf_counter() + rest
+            self._timer = self._loop.call_later(longest, self._tick)
         for waiter in waiters:
             waiter.set()
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from headrace.engine import Engine
 from headrace.frontend.choice import Choice
@@ -27,6 +27,7 @@ logger = logging.getLogger("headrace.server")
 
 PREPARING_THREADS = 2  # so that one slow grammar holds up nobody else
 _REMEMBERED_NOTES = 256
+_REMEMBERED_TOKENS = 2048
 
 
 def processor_for(
@@ -66,6 +67,7 @@ class Service:
         self.threads = ThreadPoolExecutor(PREPARING_THREADS, "headrace-prepare")
         # One for each request in hand. Its result is why the request cannot go on.
         self.interruptions: set[asyncio.Future[ApiError]] = set()
+        self.token_bytes = lru_cache(_REMEMBERED_TOKENS)(text.tokenizer.token_bytes)
         self._noted: set[str] = set()
 
     def start(self, choices: Sequence[Choice]) -> Run:

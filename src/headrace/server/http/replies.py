@@ -5,6 +5,7 @@ import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from json.encoder import encode_basestring_ascii
 from time import monotonic
 from typing import Any
@@ -21,6 +22,7 @@ from headrace.server.run import Run
 WRITE_BYTES = 16_384  # about the most that is written at once, or waits for a slow reader
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _KEPT_EVENT_BYTES = 16
+_REMEMBERED_TOKENS = 2048
 
 # Tokens are written with this and f-strings, several times faster than building dictionaries.
 quote = encode_basestring_ascii
@@ -37,14 +39,28 @@ def finite(logprob: float | None) -> float | None:
 
 def scored_entry(score: Scored, bytes_of: Callable[[int], bytes]) -> dict[str, Any]:
     """A token and its alternatives, as OpenAI's chat, Ollama and llama.cpp all list them."""
+    own, *others = (
+        _named(bytes_of(token)) | {"logprob": finite(logprob)} for token, logprob in score.pairs
+    )
+    return own | {"top_logprobs": others}
 
-    def entry(token: int, logprob: float | None) -> dict[str, Any]:
-        data = bytes_of(token)
-        text = data.decode(errors="replace")
-        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
 
-    others = [entry(*top) for top in score.top]
-    return entry(score.token, score.logprob) | {"top_logprobs": others}
+def scored_json(score: Scored, bytes_of: Callable[[int], bytes]) -> str:
+    """`scored_entry` as text, for streams, at a third of the cost."""
+    own, *others = [
+        f"{_opening(bytes_of(token))}{max(logprob, _LEAST_LOGPROB)!r}"
+        for token, logprob in score.pairs
+    ]
+    return f'{own},"top_logprobs":[{"},".join(others)}{"}" if others else ""}]}}'
+
+
+def _named(data: bytes) -> dict[str, Any]:
+    return {"token": data.decode(errors="replace"), "bytes": list(data)}
+
+
+@lru_cache(_REMEMBERED_TOKENS)
+def _opening(data: bytes) -> str:
+    return f'{dumps(_named(data))[:-1]},"logprob":'
 
 
 def dropped(usage: Usage) -> dict[str, int]:
@@ -144,7 +160,8 @@ async def send_stream(send: Send, run: Run, writer: Writer, keep_alive_seconds: 
             if count:
                 await asyncio.sleep(0)
             # This is called only if `send` has to wait, which is when the client is not reading.
-            pausing = loop.call_soon(run.pause)
+            # Unlike `call_soon`, a timer that is cancelled costs no turn of the loop.
+            pausing = loop.call_later(0, run.pause)
             await send({"type": "http.response.body", "body": data, "more_body": True})
             pausing.cancel()
             run.resume()

@@ -11,7 +11,7 @@ from headrace.frontend.job import NO_PARAMETERS, Chat, Job, ToolChoice
 from headrace.server.content import Images, MessageContent, newest_question, read_content, read_text
 from headrace.server.fields import ChatFields, Items, Shape, ToolName, aliased
 from headrace.server.http.errors import ApiError, unsupported
-from headrace.server.http.replies import dumps, new_id, quote, scored_entry
+from headrace.server.http.replies import dumps, new_id, quote, scored_entry, scored_json
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
 from headrace.server.openai.tools import is_hosted
 from headrace.server.service import Service
@@ -164,8 +164,8 @@ class ChatWriter(ChunkWriter):
                 self._calls[choice] += 1
                 return self.chunk(choice, f'"delta":{dumps(delta)}')
             case Scored():
-                logprobs = {"content": [self._score(event)], "refusal": None}
-                return self.chunk(choice, f'"delta":{{}},"logprobs":{dumps(logprobs)}')
+                logprobs = f'{{"content":[{scored_json(event, self.bytes_of)}],"refusal":null}}'
+                return self.chunk(choice, f'"delta":{{}},"logprobs":{logprobs}')
             case Ended():
                 return self.chunk(choice, '"delta":{}', quote(event.reason))
 

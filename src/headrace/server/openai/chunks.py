@@ -29,7 +29,7 @@ class ChunkWriter(Writer):
     def __init__(
         self, body: CompletionFields, service: Service, id_prefix: str, chunk: str
     ) -> None:
-        self.bytes_of = service.text.tokenizer.token_bytes
+        self.bytes_of = service.token_bytes
         self._envelope = {
             "id": new_id(id_prefix),
             "created": int(time.time()),

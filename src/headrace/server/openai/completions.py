@@ -68,8 +68,13 @@ class CompletionWriter(ChunkWriter):
             case Content():
                 return self.chunk(choice, f'"text":{quote(event.text)},"logprobs":null')
             case Scored():
-                columns = self._logprobs(choice, [event]).items()
-                logprobs = dumps({name: list(column) for name, column in columns})
+                token, top = event.token, self._top(event)
+                logprobs = (
+                    f'{{"tokens":[{quote(_spelt(self.bytes_of(token)))}],'
+                    f'"token_logprobs":[{"null" if top is None else finite(event.logprob)}],'
+                    f'"top_logprobs":[{dumps(top)}],'
+                    f'"text_offset":[{self._advance(choice, token)}]}}'
+                )
                 return self.chunk(choice, f'"text":"","logprobs":{logprobs}')
             case Ended():
                 return self.chunk(choice, '"text":"","logprobs":null', quote(event.reason))
@@ -77,7 +82,7 @@ class CompletionWriter(ChunkWriter):
 
     def _logprobs(self, choice: int, scores: Sequence[Scored]) -> dict[str, Iterator[Any]]:
         return {
-            "tokens": (self._spell(score.token) for score in scores),
+            "tokens": (_spelt(self.bytes_of(score.token)) for score in scores),
             "token_logprobs": (finite(score.logprob) for score in scores),
             "top_logprobs": map(self._top, scores),
             "text_offset": (self._advance(choice, score.token) for score in scores),
@@ -89,14 +94,14 @@ class CompletionWriter(ChunkWriter):
         return offset
 
     def _top(self, score: Scored) -> dict[str, float | None] | None:
-        if score.logprob is None:
+        if not (pairs := list(score.pairs)):
             return None
-        pairs = (*score.top, (score.token, score.logprob))
-        return {self._spell(token): finite(value) for token, value in pairs}
+        own_last = *pairs[1:], pairs[0]
+        return {_spelt(self.bytes_of(token)): finite(value) for token, value in own_last}
 
-    def _spell(self, token: int) -> str:
-        data = self.bytes_of(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+def _spelt(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
