@@ -5,7 +5,7 @@
 namespace headrace {
 
 Fetch::Fetch(Store& store, int key, std::span<const int> experts, std::span<const float> heat,
-             int64_t clock, Delivery delivery)
+             int64_t clock, Delivery delivery, bool in_prompt)
     : store_(store), layer_(store.index_of(key)), delivery_(delivery) {
   if (heat.size() != experts.size()) throw std::invalid_argument("each expert needs one heat");
   store_.require_experts(layer_, experts);
@@ -14,7 +14,7 @@ Fetch::Fetch(Store& store, int key, std::span<const int> experts, std::span<cons
   store_.require_open();
   mark_ = store_.medium_->watch();
   store_.policy_.observe(store_.pool_, layer_, experts, heat, clock);
-  store_.start_layer(layer_);
+  store_.start_layer(layer_, in_prompt);
   pin_hits();
   admit_waiting();
   store_.fetches_.push_back(this);
@@ -24,6 +24,11 @@ Fetch::~Fetch() {
   std::lock_guard lock(store_.mutex_);
   release_all();
   std::erase(store_.fetches_, this);
+}
+
+bool Fetch::has_all_slots() const {
+  std::lock_guard lock(store_.mutex_);
+  return !has(State::WAITING);
 }
 
 std::optional<Group> Fetch::next() {
@@ -112,12 +117,13 @@ void Fetch::admit_waiting() {
 }
 
 int Fetch::claim(int expert) {
-  const int slot = store_.pool_.claim(layer_, expert, {layer_, store_.shelter_.next});
+  const Shelter shelter = {layer_, store_.shelter_.next, store_.shelter_.in_prompt};
+  const int slot = store_.pool_.claim(layer_, expert, shelter);
   if (slot != NO_SLOT) return slot;
   for (Fetch* other : store_.fetches_) {
     if (other->over_) other->release(State::DELIVERED);
   }
-  return store_.pool_.claim(layer_, expert, {layer_, store_.shelter_.next});
+  return store_.pool_.claim(layer_, expert, shelter);
 }
 
 Group Fetch::take_ready() {

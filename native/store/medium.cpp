@@ -5,6 +5,8 @@
 #include <map>
 #include <tuple>
 
+#include "mailbox.h"
+
 namespace headrace {
 namespace {
 
@@ -12,6 +14,7 @@ constexpr size_t OVERREAD_BYTES = 64;        // that a vector load may take past
 constexpr size_t HUGE_PAGE_BYTES = 2 << 20;  // a file gets these only at a matching address
 
 size_t part_room(size_t bytes) { return round_up(bytes, BLOCK_BYTES) + BLOCK_BYTES; }
+size_t gpu_part_room(size_t bytes) { return round_up(bytes, PART_ALIGNMENT); }
 
 struct Range {
   int file;
@@ -47,7 +50,7 @@ class Slots : public Medium {
 
   const std::byte* address(Place place, int part) const override {
     const Range range = range_of(sources_.layers[place.layer], place.expert, part);
-    return room(place, part) + range.offset % BLOCK_BYTES;
+    return room(place, part) + (place.demoted ? 0 : range.offset % BLOCK_BYTES);
   }
 
   size_t load(Place place, int part) override {
@@ -59,7 +62,8 @@ class Slots : public Medium {
  private:
   std::byte* room(Place place, int part) const {
     std::byte* start = memory_.data() + offsets_[place.slot];
-    for (int p = 0; p < part; ++p) start += part_room(sources_.layers[place.layer].part_bytes[p]);
+    const auto room_of = place.demoted ? gpu_part_room : part_room;
+    for (int p = 0; p < part; ++p) start += room_of(sources_.layers[place.layer].part_bytes[p]);
     return start;
   }
 
@@ -192,6 +196,12 @@ LayerShape LayerSource::shape() const {
   size_t slot_size = 0;
   for (size_t bytes : part_bytes) slot_size += part_room(bytes);
   return {experts(), slot_size};
+}
+
+size_t LayerSource::gpu_slot_bytes() const {
+  size_t slot_bytes = 0;
+  for (size_t bytes : part_bytes) slot_bytes += gpu_part_room(bytes);
+  return slot_bytes;
 }
 
 std::unique_ptr<Medium> make_slots(const Sources& sources, const std::vector<SlotClass>& classes) {

@@ -20,6 +20,7 @@ struct LayerSource {
   int parts() const { return int(part_bytes.size()); }
   int experts() const { return int(offsets.size()) / parts(); }
   LayerShape shape() const;
+  size_t gpu_slot_bytes() const;
 };
 
 struct Sources {
@@ -31,6 +32,7 @@ struct Place {
   int layer;  // an index into Sources::layers
   int expert;
   int slot;
+  bool demoted = false;  // so its parts lie as in a GPU's slot
 };
 
 using Region = std::pair<uintptr_t, size_t>;

@@ -1,6 +1,7 @@
 // headrace.experts._store. Its types are declared in _store.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -110,6 +111,11 @@ void bind_store(nb::module_& module) {
              const Counters counters = store.counters();
              return std::pair(counters.reading.count(), counters.waiting.count());
            })
+      .def("set_counts",
+           [](Store& store, int layer, Vector<int> experts, Vector<double> counts, int64_t clock) {
+             store.set_counts(layer, span_of(experts), span_of(counts), clock);
+           })
+      .def("forget_demoted", &Store::forget_demoted)
       .def("assume_resident", &Store::assume_resident)
       .def("mapped", &Store::mapped)
       .def("direct", &Store::direct)
@@ -120,6 +126,21 @@ void bind_store(nb::module_& module) {
 
 void bind_server(nb::module_& module) {
   module.attr("MAILBOX_BYTES") = sizeof(Mailbox);
+  module.attr("ON_GPU") = ON_GPU;
+  nb::class_<Lease>(module, "Lease")
+      .def("hold",
+           [](Lease& lease, int layer, int expert) {
+             std::array<unsigned long long, MAX_PARTS> addresses = {};
+             lease.hold(layer, expert, addresses.data());
+             return addresses;
+           })
+      .def("demote",
+           [](Lease& lease, int layer, int expert) {
+             const Demotion demotion = lease.demote(layer, expert);
+             return std::pair(demotion.address, demotion.bytes);
+           })
+      .def("end", &Lease::end);
+
   nb::class_<MailboxServer>(module, "MailboxServer")
       .def(
           "__init__",
@@ -143,6 +164,12 @@ void bind_server(nb::module_& module) {
           },
           "store"_a, "mailbox"_a, "computer"_a.none(), "inputs"_a, "outputs"_a, "pinned"_a,
           "bounce"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+      .def(
+          "lease",
+          [](MailboxServer& server, int reserve) {
+            return new Lease(server.store(), server.pinned(), reserve);
+          },
+          nb::keep_alive<0, 1>())
       .def("wake", &MailboxServer::wake)
       .def("rest", &MailboxServer::rest)
       .def("raise_failure", &MailboxServer::raise_failure)

@@ -28,12 +28,18 @@ class PinnedMemory {
   // The GPU has finished with the earlier copies.
   void start_request() { used_ = 0; }
 
-  uintptr_t reach(uintptr_t address, size_t bytes) {
+  bool is_whole() const { return bounce_.bytes == 0; }
+
+  // Null if these bytes are not pinned.
+  uintptr_t find(uintptr_t address, size_t bytes) const {
     const auto after = std::ranges::upper_bound(ranges_, address, {}, &PinnedRange::host);
-    if (after != ranges_.begin()) {
-      const PinnedRange& range = *(after - 1);
-      if (address - range.host + bytes <= range.bytes) return address - range.host + range.device;
-    }
+    if (after == ranges_.begin()) return 0;
+    const PinnedRange& range = *(after - 1);
+    return address - range.host + bytes <= range.bytes ? address - range.host + range.device : 0;
+  }
+
+  uintptr_t reach(uintptr_t address, size_t bytes) {
+    if (const uintptr_t in_place = find(address, bytes)) return in_place;
     const size_t at = round_up(used_, LINE_BYTES);
     if (at + bytes > bounce_.bytes) throw std::invalid_argument("the bounce buffer is too small");
     std::memcpy(reinterpret_cast<void*>(bounce_.host + at), reinterpret_cast<void*>(address),

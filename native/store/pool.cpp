@@ -36,21 +36,33 @@ std::span<double> SlotPool::ranks(int layer) {
 }
 
 int SlotPool::claim(int layer, int expert, Shelter shelter) {
+  const int slot = take(layer, shelter);
+  if (slot != NO_SLOT) assign(slot, layer, expert);
+  return slot;
+}
+
+int SlotPool::take(int layer, Shelter shelter, int most_class) {
   const int least_class = layers_[layer].least_class;
-  auto vacant = std::find_if(free_.begin() + least_class, free_.end(),
-                             [](const std::vector<int>& slots) { return !slots.empty(); });
-  int slot;
-  if (vacant != free_.end()) {
-    slot = vacant->back();
-    vacant->pop_back();
-  } else {
-    slot = victim(least_class, shelter);
+  most_class = std::min(most_class, int(free_.size()) - 1);
+  int slot = NO_SLOT;
+  for (int size_class = least_class; slot == NO_SLOT && size_class <= most_class; ++size_class) {
+    if (free_[size_class].empty()) continue;
+    slot = free_[size_class].back();
+    free_[size_class].pop_back();
+  }
+  if (slot == NO_SLOT) {
+    slot = victim(least_class, most_class, shelter);
     if (slot == NO_SLOT) return NO_SLOT;
     vacate(slot);
   }
-  slots_[slot] = {slots_[slot].size_class, layer, expert, 1};
-  layers_[layer].slot[expert] = slot;
+  slots_[slot].pins = 1;
   return slot;
+}
+
+void SlotPool::assign(int slot, int layer, int expert) {
+  slots_[slot].layer = layer;
+  slots_[slot].expert = expert;
+  layers_[layer].slot[expert] = slot;
 }
 
 void SlotPool::pin(int slot) {
@@ -74,16 +86,18 @@ void SlotPool::vacate(int slot) {
   layer.stale = true;
 }
 
-int SlotPool::victim(int least_class, Shelter shelter) {
+int SlotPool::victim(int least_class, int most_class, Shelter shelter) {
   int best = NO_SLOT;
-  std::pair<bool, double> best_claim;
+  std::pair<int, double> best_claim;
   for (int index = 0; index < int(layers_.size()); ++index) {
     if (shelter.strict && shelter.covers(index)) continue;
     Layer& layer = layers_[index];
     if (layer.stale) find_coldest(layer);
-    for (int expert : std::span(layer.coldest).subspan(least_class)) {
+    for (int size_class = least_class; size_class <= most_class; ++size_class) {
+      const int expert = layer.coldest[size_class];
       if (expert < 0) continue;
-      std::pair claim_to_stay(shelter.covers(index), layer.rank[expert]);
+      const double rank = layer.rank[expert];
+      std::pair claim_to_stay(rank == ON_GPU ? 0 : shelter.strength(index), rank);
       if (best == NO_SLOT || claim_to_stay < best_claim) {
         best = layer.slot[expert];
         best_claim = claim_to_stay;
@@ -106,16 +120,27 @@ void SlotPool::find_coldest(Layer& layer) {
 
 void FadingCounts::observe(SlotPool& pool, int layer, std::span<const int> experts,
                            std::span<const float> heat, int64_t clock) {
+  std::span<double> counts = fade(pool, layer, clock);
+  for (size_t i = 0; i < experts.size(); ++i) {
+    if (std::isfinite(heat[i])) counts[experts[i]] = std::max(counts[experts[i]], 0.0) + heat[i];
+  }
+}
+
+void FadingCounts::set(SlotPool& pool, int layer, std::span<const int> experts,
+                       std::span<const double> counts, int64_t clock) {
+  std::span<double> ranks = fade(pool, layer, clock);
+  for (size_t i = 0; i < experts.size(); ++i) ranks[experts[i]] = counts[i];
+}
+
+std::span<double> FadingCounts::fade(SlotPool& pool, int layer, int64_t clock) {
   constexpr double FORGOTTEN = 1e-100;  // subnormal numbers are slow to multiply
   std::span<double> counts = pool.ranks(layer);
   const auto elapsed = int32_t(uint32_t(clock) - std::exchange(clocks_[layer], uint32_t(clock)));
   if (elapsed > 0) {
-    const double fade = std::exp2(-elapsed / half_life_);
-    for (double& count : counts) count = count > FORGOTTEN ? count * fade : 0.0;
+    const double factor = std::exp2(-elapsed / half_life_);
+    for (double& count : counts) count = count > FORGOTTEN ? count * factor : std::min(count, 0.0);
   }
-  for (size_t i = 0; i < experts.size(); ++i) {
-    if (std::isfinite(heat[i])) counts[experts[i]] += heat[i];
-  }
+  return counts;
 }
 
 }  // namespace headrace

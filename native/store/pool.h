@@ -1,6 +1,7 @@
 // Which expert lives in which slot, and which one leaves next. No memory, no files, no threads.
 #pragma once
 
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -10,6 +11,7 @@ namespace headrace {
 
 constexpr int NO_SLOT = -1;
 constexpr int NO_LAYER = -1;
+constexpr double ON_GPU = -1;  // the rank of an expert whose copy in RAM is the first to go
 
 struct LayerShape {
   int experts;
@@ -25,9 +27,11 @@ struct SlotClass {
 struct Shelter {
   int running = NO_LAYER;  // so that the next piece of a prompt finds its experts
   int next = NO_LAYER;     // whose experts are being read ahead
+  bool in_prompt = false;  // which has yet to use the later layers, so those it has passed go first
   bool strict = false;
 
   bool covers(int layer) const { return layer == running || layer == next; }
+  int strength(int layer) const { return covers(layer) ? 2 : in_prompt && layer > running; }
 };
 
 // Slots are numbered through the classes, which come smallest first. An expert may take any slot
@@ -39,6 +43,7 @@ class SlotPool {
   int size() const { return int(slots_.size()); }
   int slots_fitting(int layer) const;
   int slot_of(int layer, int expert) const { return layers_[layer].slot[expert]; }
+  int class_of(int slot) const { return slots_[slot].size_class; }
   int pins(int slot) const { return slots_[slot].pins; }
 
   // One rank per expert, resident or not, for the eviction policy to write.
@@ -46,6 +51,9 @@ class SlotPool {
 
   // A pinned slot for an expert that has none, or NO_SLOT if every fitting slot is pinned.
   int claim(int layer, int expert, Shelter shelter);
+  // The two halves of `claim`. A slot that is taken holds no expert until it is assigned one.
+  int take(int layer, Shelter shelter, int most_class = INT_MAX);
+  void assign(int slot, int layer, int expert);
   void pin(int slot);
   void unpin(int slot);
   // Takes a pinned slot from its expert. It is free once the last pin has gone.
@@ -66,7 +74,7 @@ class SlotPool {
     bool stale = true;         // whether `coldest` is
   };
 
-  int victim(int least_class, Shelter shelter);
+  int victim(int least_class, int most_class, Shelter shelter);
   void find_coldest(Layer& layer);
 
   std::vector<Slot> slots_;
@@ -82,8 +90,13 @@ class FadingCounts {
 
   void observe(SlotPool& pool, int layer, std::span<const int> experts, std::span<const float> heat,
                int64_t clock);
+  // Replaces counts by those of the tier above, which sees every use.
+  void set(SlotPool& pool, int layer, std::span<const int> experts, std::span<const double> counts,
+           int64_t clock);
 
  private:
+  std::span<double> fade(SlotPool& pool, int layer, int64_t clock);
+
   std::vector<uint32_t> clocks_;  // the GPU's clock has 32 bits, and may wrap
   double half_life_;
 };

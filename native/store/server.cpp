@@ -1,6 +1,7 @@
 #include "server.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace headrace {
 namespace {
@@ -36,6 +37,7 @@ void MailboxServer::close() {
   set_mode(Mode::CLOSED);
   if (thread_.joinable()) thread_.join();
   fetch_.reset();
+  lease_.reset();
 }
 
 void MailboxServer::raise_failure() {
@@ -82,7 +84,7 @@ void MailboxServer::serve(unsigned ticket) {
   start_fetch();
   const int parts = fetch_->parts();
   int missing = fetch_count_;
-  if (missing == 0 && !assist_indices_.empty()) write_flag(mailbox_.fetched, ticket);
+  if (missing == 0 && !assist_indices_.empty()) answer(ticket);
   while (const std::optional<Group> group = fetch_->next()) {
     for (size_t i = 0; i < group->indices.size(); ++i) {
       if (group->indices[i] >= fetch_count_) continue;
@@ -90,20 +92,21 @@ void MailboxServer::serve(unsigned ticket) {
         mailbox_.addresses[group->indices[i]][part] =
             pinned_.reach(group->addresses[i * parts + part], fetch_->part_bytes(part));
       }
-      if (--missing == 0 && !assist_indices_.empty()) write_flag(mailbox_.fetched, ticket);
+      if (--missing == 0 && !assist_indices_.empty()) answer(ticket);
     }
     apply_assists(*group);
   }
-  write_flag(mailbox_.fetched, ticket);
+  if (assist_indices_.empty()) answer(ticket);
   write_flag(mailbox_.assisted, ticket);
 }
 
 void MailboxServer::start_fetch() {
   fetch_.reset();
+  if (lease_) lease_->commit();
   assist_indices_.clear();
   pinned_.start_request();
   const unsigned fetches = mailbox_.fetch_count, assists = mailbox_.assist_count;
-  if (fetches > MAX_EXPERTS || assists > (assistant_.computer ? MAX_ASSISTS : 0)) {
+  if (fetches > MAX_EXPERTS || assists > (assistant_.computer ? MAX_POSTED_ASSISTS : 0)) {
     throw std::invalid_argument("the GPU posted a malformed request for experts");
   }
   layer_ = mailbox_.layer, fetch_count_ = int(fetches);
@@ -111,8 +114,9 @@ void MailboxServer::start_fetch() {
   experts_.assign(mailbox_.experts, mailbox_.experts + fetches);
   heat_.assign(mailbox_.heat, mailbox_.heat + fetches);
   for (const Assist& assist : assists_) {
-    const size_t index =
-        std::find(experts_.begin(), experts_.end(), assist.expert) - experts_.begin();
+    // From the end, since an expert's assists come together.
+    const auto known = std::find(experts_.rbegin(), experts_.rend(), assist.expert);
+    const size_t index = known == experts_.rend() ? experts_.size() : experts_.rend() - known - 1;
     if (index == experts_.size()) {
       experts_.push_back(assist.expert);
       heat_.push_back(0);
@@ -120,33 +124,93 @@ void MailboxServer::start_fetch() {
     heat_[index] += 1;
     assist_indices_.push_back(int(index));
   }
-  fetch_.emplace(store_, layer_, experts_, heat_, mailbox_.clock, Delivery::TOGETHER);
+  fetch_.emplace(store_, layer_, experts_, heat_, mailbox_.clock, Delivery::TOGETHER,
+                 mailbox_.in_prompt);
+  lease_.reset();  // only now, so that a right guess stays where the GPU began to copy it from
+}
+
+void MailboxServer::answer(unsigned ticket) {
+  if (!store_.mapped()) {
+    lease_.emplace(store_, pinned_, 0);
+    std::unique_lock lock(mutex_);
+    const bool has_room = !is_abandoned(ticket) && fetch_->has_all_slots();
+    lock.unlock();
+    locate_guesses(has_room);
+    demote(has_room);
+  }
+  write_flag(mailbox_.fetched, ticket);
+}
+
+void MailboxServer::demote(bool has_room) {
+  std::fill_n(mailbox_.demotions, fetch_count_, Demotion{});
+  if (!pinned_.is_whole()) return;
+  const std::vector<double> on_gpu(fetch_count_, ON_GPU);
+  store_.set_counts(layer_, std::span(experts_).first(fetch_count_), on_gpu, mailbox_.clock);
+  // All the counts first, or one evicted expert could take the slot of another.
+  const std::vector evictions(mailbox_.evictions, mailbox_.evictions + fetch_count_);
+  for (const auto& [layer, expert, log_count] : evictions) {
+    const double count = std::exp2(double(log_count));
+    if (layer >= 0)
+      store_.set_counts(store_.key_at(layer), {&expert, 1}, {&count, 1}, mailbox_.clock);
+  }
+  for (int i = 0; has_room && i < fetch_count_; ++i) {
+    if (evictions[i].layer < 0) continue;
+    mailbox_.demotions[i] = lease_->demote(store_.key_at(evictions[i].layer), evictions[i].expert);
+  }
+}
+
+void MailboxServer::locate_guesses(bool has_room) {
+  for (auto& row : mailbox_.guessed) std::fill_n(row, MAX_PARTS, 0);
+  const int count = has_room ? std::clamp(mailbox_.guess_count, 0, MAX_GUESSES) : 0;
+  if (count == 0) return;
+  const int next = store_.key_after(layer_);
+  std::vector<int> to_read;
+  for (int i = 0; i < count; ++i) {
+    const int expert = mailbox_.guesses[i];
+    if (!lease_->hold(next, expert, mailbox_.guessed[i]) && i < mailbox_.sure_guesses) {
+      to_read.push_back(expert);
+    }
+  }
+  store_.prefetch(next, to_read);
 }
 
 void MailboxServer::apply_assists(const Group& group) {
-  Assist assists[MAX_ASSISTS];
-  unsigned long long addresses[MAX_ASSISTS][MAX_PARTS] = {};
+  if (assists_.empty()) return;
   const int parts = fetch_->parts();
-  int count = 0;
-  for (size_t assist = 0; assist < assist_indices_.size(); ++assist) {
-    auto found = std::find(group.indices.begin(), group.indices.end(), assist_indices_[assist]);
-    if (found == group.indices.end()) continue;
-    std::copy_n(&group.addresses[(found - group.indices.begin()) * parts], parts, addresses[count]);
-    assists[count++] = assists_[assist];
+  std::vector<const uint64_t*> addresses(experts_.size());
+  for (size_t i = 0; i < group.indices.size(); ++i) {
+    addresses[group.indices[i]] = &group.addresses[i * parts];
   }
-  if (count == 0) return;
-  assistant_.computer->apply(assistant_.computer->context, layer_, assists, count, addresses,
-                             assistant_.inputs, assistant_.outputs);
+  std::vector<Assist> ready;
+  const auto rows = std::make_unique<unsigned long long[][MAX_PARTS]>(assists_.size());
+  for (size_t assist = 0; assist < assists_.size(); ++assist) {
+    if (const uint64_t* found = addresses[assist_indices_[assist]]) {
+      std::copy_n(found, parts, rows[ready.size()]);
+      ready.push_back(assists_[assist]);
+    }
+  }
+  for (size_t first = 0; first < ready.size(); first += MAX_ASSISTS) {
+    const int count = int(std::min<size_t>(ready.size() - first, MAX_ASSISTS));
+    assistant_.computer->apply(assistant_.computer->context, layer_, &ready[first], count,
+                               &rows[first], assistant_.inputs, assistant_.outputs);
+  }
+}
+
+bool MailboxServer::is_abandoned(unsigned ticket) const {
+  return abandoned_ && *abandoned_ - ticket <= MOST_ABANDONED;
 }
 
 void MailboxServer::fail(unsigned ticket, const char* message) {
   std::lock_guard lock(mutex_);
-  if (!abandoned_ || *abandoned_ - ticket > MOST_ABANDONED) {
+  if (!is_abandoned(ticket)) {
     if (failure_.empty()) failure_ = message;
     write_flag(mailbox_.failed, 1);
   }
   if (read_flag(mailbox_.fetched) != ticket) {
     for (auto& row : mailbox_.addresses) std::fill_n(row, MAX_PARTS, 0);
+    for (auto& row : mailbox_.guessed) std::fill_n(row, MAX_PARTS, 0);
+    std::fill_n(mailbox_.demotions, MAX_EXPERTS, Demotion{});
+    lease_.reset();
     write_flag(mailbox_.fetched, ticket);
   }
   write_flag(mailbox_.assisted, ticket);

@@ -3,9 +3,7 @@
 
 #include <atomic>
 
-#include "mailbox.h"
-#include "pinned.h"
-#include "store.h"
+#include "lease.h"
 
 namespace headrace {
 
@@ -19,6 +17,9 @@ class MailboxServer {
  public:
   MailboxServer(Store& store, Mailbox& mailbox, Assistant assistant, PinnedMemory pinned = {});
   ~MailboxServer() { close(); }
+
+  const PinnedMemory& pinned() const { return pinned_; }
+  Store& store() const { return store_; }
 
   void wake() { set_mode(Mode::WATCHING); }
   void rest() { set_mode(Mode::RESTING); }
@@ -35,7 +36,11 @@ class MailboxServer {
   void watch();
   void serve(unsigned ticket);
   void start_fetch();
+  void answer(unsigned ticket);
+  void demote(bool has_room);
+  void locate_guesses(bool has_room);
   void apply_assists(const Group& group);
+  bool is_abandoned(unsigned ticket) const;
   void fail(unsigned ticket, const char* message);
 
   Store& store_;
@@ -51,6 +56,7 @@ class MailboxServer {
   std::vector<Assist> assists_;
   std::vector<int> assist_indices_;  // of each assist's expert in `experts_`
   std::optional<Fetch> fetch_;
+  std::optional<Lease> lease_;
 
   std::mutex mutex_;
   std::condition_variable mode_changed_;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "mailbox.h"
-
 namespace headrace {
 namespace {
 
@@ -50,6 +48,11 @@ Store::Store(const std::vector<std::string>& paths, std::vector<LayerSource> lay
   if (!mapped_) medium_ = make_slots(sources_, options.classes);
   for (size_t layer = 0; layer < sources_.layers.size(); ++layer) {
     wave_ = std::min(wave_, pool_.slots_fitting(int(layer)));
+  }
+  unleased_.resize(pool_.class_of(pool_.size() - 1) + 1);
+  for (int slot = 0; slot < pool_.size(); ++slot) {
+    for (int size_class = 0; size_class <= pool_.class_of(slot); ++size_class)
+      ++unleased_[size_class];
   }
   try {
     for (int i = 0; i < std::max(1, options.queue_depth); ++i) {
@@ -140,6 +143,32 @@ void Store::prefetch(int key, std::span<const int> experts) {
   start_guesses();
 }
 
+void Store::set_counts(int key, std::span<const int> experts, std::span<const double> counts,
+                       int64_t clock) {
+  if (counts.size() != experts.size()) throw std::invalid_argument("each expert needs one count");
+  const int layer = index_of(key);
+  require_experts(layer, experts);
+  std::lock_guard lock(mutex_);
+  policy_.set(pool_, layer, experts, counts, clock);
+}
+
+void Store::forget_demoted() {
+  std::lock_guard lock(mutex_);
+  ++epoch_;
+  for (int slot = 0; slot < pool_.size(); ++slot) {
+    const Place& place = loads_[slot].place;
+    if (!place.demoted || pool_.slot_of(place.layer, place.expert) != slot) continue;
+    pool_.pin(slot);
+    pool_.vacate(slot);
+    pool_.unpin(slot);
+  }
+}
+
+int Store::key_at(int index) const {
+  if (size_t(index) >= sources_.layers.size()) throw std::invalid_argument("no such layer");
+  return sources_.layers[index].key;
+}
+
 int Store::index_of(int key) const {
   for (size_t layer = 0; layer < sources_.layers.size(); ++layer) {
     if (sources_.layers[layer].key == key) return int(layer);
@@ -160,7 +189,8 @@ void Store::require_experts(int layer, std::span<const int> experts) const {
   }
 }
 
-void Store::start_layer(int layer) {
+void Store::start_layer(int layer, bool in_prompt) {
+  shelter_.in_prompt = in_prompt;
   shelter_.running = layer;
   if (shelter_.next == layer) {
     shelter_.next = NO_LAYER;
@@ -193,7 +223,8 @@ void Store::start_guesses() {
     const int layer = shelter_.next, expert = guesses_.front();
     guesses_.pop_front();
     if (pool_.slot_of(layer, expert) != NO_SLOT) continue;
-    const int slot = pool_.claim(layer, expert, {shelter_.running, layer, true});
+    const int slot =
+        pool_.claim(layer, expert, {shelter_.running, layer, shelter_.in_prompt, true});
     if (slot == NO_SLOT) return guesses_.clear();
     start_load({layer, expert, slot}, true);
     queued_.notify_all();

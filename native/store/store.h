@@ -9,6 +9,7 @@
 #include <string>
 #include <thread>
 
+#include "mailbox.h"
 #include "medium.h"
 
 namespace headrace {
@@ -44,6 +45,8 @@ class Store {
   bool mapped() const { return mapped_; }
   int wave() const { return wave_; }
   int parts(int key) const { return sources_.layers[index_of(key)].parts(); }
+  int key_at(int index) const;
+  int key_after(int key) const { return key_at(index_of(key) + 1); }
   bool direct();
   Counters counters();
   std::vector<Region> regions();
@@ -54,9 +57,15 @@ class Store {
   // Replaces the guesses of what will be fetched next, most likely first. They are read while the
   // disk has nothing else to do, until that layer is fetched.
   void prefetch(int key, std::span<const int> experts);
+  // Takes a GPU's word for these experts' use counts, or that they are ON_GPU.
+  void set_counts(int key, std::span<const int> experts, std::span<const double> counts,
+                  int64_t clock);
+  // For a GPU whose slots may have held the wrong bytes. Covers demotions still under way too.
+  void forget_demoted();
 
  private:
   friend class Fetch;
+  friend class Lease;
 
   // What was last put in a slot. It holds a pin of its own until it is done.
   struct Load {
@@ -71,7 +80,7 @@ class Store {
   int index_of(int key) const;
   void require_open() const;
   void require_experts(int layer, std::span<const int> experts) const;
-  void start_layer(int layer);
+  void start_layer(int layer, bool in_prompt);
   void count_use(int slot);
   void start_load(Place place, bool guessed);
   void start_guesses();
@@ -95,6 +104,8 @@ class Store {
   Shelter shelter_;
   std::deque<int> guesses_;  // experts of the layer `shelter_.next`
   std::vector<Fetch*> fetches_;
+  std::vector<int> unleased_;  // slots of each class or a larger one
+  unsigned epoch_ = 0;         // a demotion counts only in the one that it began in
   Counters counters_;
   bool closed_ = false;
   std::vector<std::thread> readers_;
@@ -115,12 +126,13 @@ enum class Delivery {
 class Fetch {
  public:
   Fetch(Store& store, int key, std::span<const int> experts, std::span<const float> heat,
-        int64_t clock, Delivery delivery);
+        int64_t clock, Delivery delivery, bool in_prompt = false);
   Fetch(const Fetch&) = delete;
   ~Fetch();
 
   int parts() const { return store_.sources_.layers[layer_].parts(); }
   size_t part_bytes(int part) const { return store_.sources_.layers[layer_].part_bytes[part]; }
+  bool has_all_slots() const;
   // Waits for more experts. After the last it checks that the bytes stayed good, and returns none.
   std::optional<Group> next();
 

@@ -33,7 +33,7 @@ class Interleaving(EmulatedDevice):
 
     def stage(self):
         with patch.object(prefetch, "PATIENCE_NANOSECONDS", 0):
-            self.gpu.slots.stage_guesses(self.gpu._clock)
+            self.gpu.slots.stage_guesses()
         _, segments, stamps, each = self.gpu.slots.prefetcher.staging.values()
         for index in range(0, prefetch.GUESSES * each, self.lost) if self.lost else ():
             ctypes.memset(segments + index * prefetch.STAGED_BYTES, 0xFF, prefetch.STAGED_BYTES)
@@ -72,6 +72,12 @@ def test_staged_segments_and_fetched_ones_make_the_same_expert(model):
         most = foreseen
 
 
+def test_experts_are_staged_from_ram_slots_too(model):
+    logits, _, foreseen = decode(model, Interleaving(2), 6, slots=0.3, ram=0.7)
+    assert foreseen > 0
+    assert np.array_equal(logits, decode(model, EmulatedDevice(), 6, slots=1)[0])
+
+
 def test_experts_may_lie_anywhere_in_their_file(tmp_path):
     folder = small_mixture(tmp_path, QuantType.BF16).safetensors
     data = (path := folder / "model.safetensors").read_bytes()
@@ -101,12 +107,12 @@ def test_staging_in_turn_with_the_step(real_gpu, model, monkeypatch):
     def stage_then_route(self, batch, *arguments):
         if batch.is_step:
             batch.launcher._overlap = False
-            link = batch.slots._link_arguments(is_step=True)
+            link = batch.slots.link_arguments()
             batch.slots.prefetcher.stage(clock=1 << 20, link=link, stream=None)
         route(self, batch, *arguments)
 
     monkeypatch.setattr(Routing, "_route", stage_then_route)
-    monkeypatch.setattr(ExpertSlots, "stage_guesses", lambda self, clock: None)
+    monkeypatch.setattr(ExpertSlots, "stage_guesses", lambda self: None)
     monkeypatch.setattr(prefetch, "PATIENCE_NANOSECONDS", 0)
     logits, _, foreseen = decode(model, real_gpu(), 4, 1, slots=0.3)
     assert foreseen > 0
@@ -114,10 +120,10 @@ def test_staging_in_turn_with_the_step(real_gpu, model, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 2])
-def test_a_real_race_with_the_link_changes_no_logit(real_gpu, tmp_path, rows):
+@pytest.mark.parametrize(("rows", "ram"), [(1, "all"), (2, "all"), (1, 0.6), (2, 0.6)])
+def test_a_real_race_with_the_link_changes_no_logit(real_gpu, tmp_path, rows, ram):
     model = wide_model(tmp_path, QuantType.Q4_K)
     resident, _, _ = decode(model, real_gpu(), 60, rows, slots=1)
-    logits, _, foreseen = decode(model, real_gpu(), 60, rows, slots=0.4)
+    logits, _, foreseen = decode(model, real_gpu(), 60, rows, slots=0.4, ram=ram)
     assert foreseen > 0
     assert np.array_equal(logits, resident)

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.cuda import gpu_runner, small_mixture
+from support.cuda import gpu_runner, mixed_sizes, small_mixture
 from support.emulation import EmulatedDevice
 from support.forward import prefill, span_of, step
-from support.tiny_models import load_model
+from support.tiny_models import load_model, random_tokens
 
 from headrace.backends.cuda.ops.moe import routing
 from headrace.experts.counters import Tier
@@ -37,6 +37,10 @@ class SlowLink(EmulatedDevice):
         while last and last in queue:
             queue.popleft()()
 
+    def await_event(self, event):
+        if event[0]:
+            self.follow(event)
+
 
 @pytest.fixture
 def model(tmp_path, monkeypatch):
@@ -44,9 +48,9 @@ def model(tmp_path, monkeypatch):
     return load_model(small_mixture(tmp_path, layers=4).gguf)
 
 
-def run(model, device, slots, *, interrupted=False):
+def run(model, device, slots, *, interrupted=False, ram="all"):
     """The logits of the prompt and of steps that want other experts, and the prompt's traffic."""
-    with gpu_runner(model, device, slots=slots, **SIZES) as runner:
+    with gpu_runner(model, device, slots=slots, ram=ram, **SIZES) as runner:
         assert bool(runner.gpu.slots.stream) == (slots < 1)
         steps = []
 
@@ -69,9 +73,31 @@ def test_only_chosen_experts_cross_a_slow_link(model, monkeypatch):
     assert moved == run(model, EmulatedDevice(), 0.7)[1]
 
 
-def test_steps_may_come_while_a_layer_is_on_its_way(model):
-    logits, _ = run(model, SlowLink(), 0.7, interrupted=True)
+@pytest.mark.parametrize("ram", ["all", 0.6])
+def test_steps_may_come_while_a_layer_is_on_its_way(model, ram):
+    logits, _ = run(model, SlowLink(), 0.7, interrupted=True, ram=ram)
     assert np.array_equal(logits, run(model, EmulatedDevice(), 1, interrupted=True)[0])
+
+
+@pytest.mark.parametrize("chunk", [16, 32])
+def test_layers_stream_from_ram_slots(tmp_path, monkeypatch, new_device, chunk):
+    monkeypatch.setattr(routing, "STREAMING_LENGTH", 1)
+    model, tokens = mixed_sizes(tmp_path, layers=6), random_tokens(24)
+    device = SlowLink() if new_device is EmulatedDevice else new_device()
+    sizes, streamed = SIZES | {"chunk": chunk}, []
+    with gpu_runner(model, new_device(), **sizes) as runner:
+        expected = prefill(runner, tokens)
+    with gpu_runner(model, device, slots=0.5, ram=0.7, **sizes) as runner:
+        assert np.array_equal(prefill(runner, tokens), expected)
+        cold = runner.counters()
+
+        def between():
+            streamed.append(int((runner.residency()[2] == Tier.GPU).sum()))
+
+        assert np.array_equal(prefill(runner, tokens, between=between), expected)
+        assert (runner.counters() - cold).disk_bytes < cold.disk_bytes * 0.6
+        first_of_layer_1 = -(-len(tokens) // chunk)
+        assert streamed[first_of_layer_1] > streamed[0]
 
 
 def test_dropping_changes_no_logit(model, new_device):

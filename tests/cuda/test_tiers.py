@@ -1,10 +1,11 @@
 """Where an expert comes from never changes an answer."""
 
 import os
+import time
 
 import numpy as np
 import pytest
-from support.cuda import gpu_runner, small_mixture
+from support.cuda import gpu_runner, mixed_sizes, small_mixture
 from support.forward import logit_error, prefill, prefill_then_decode, span_of, step
 from support.tiny_models import TinyModel, load_model, random_tokens
 
@@ -66,6 +67,29 @@ def test_the_cpus_share_changes_only_rounding(run):
         assert 0 < logit_error(logits[-STEPS:], alone[-STEPS:]) < 0.03
 
 
+@pytest.mark.parametrize("ram", ["all", 0.6])
+def test_the_cpu_takes_a_short_prompts_rarest_experts_off_the_link(tiny, new_device, ram):
+    def run(share):
+        options = {"slots": 0.4, "ram": ram, "cpu_share": share, **SIZES}
+        with gpu_runner(load_model(tiny.gguf), new_device(), **options) as runner:
+            return prefill(runner, TOKENS[:20]), runner.counters()
+
+    (alone, unaided), (_, some), (logits, most) = run(0.0), run(0.5), run(0.9)
+    assert 0 == unaided.cpu_assists < some.cpu_assists < most.cpu_assists
+    assert most.link_bytes < some.link_bytes < unaided.link_bytes
+    assert 0 < logit_error(logits, alone) < 0.03
+
+
+def test_an_imitated_link_slows_prompts_too(tiny, new_device):
+    with gpu_runner(load_model(tiny.gguf), new_device(), slots=0.7, **SIZES) as runner:
+        prefill(runner, TOKENS)  # compiles
+        runner.gpu.slots.empty()
+        rate = runner.gpu.slots.link_bytes_per_second = runner.counters().link_bytes / 2
+        before, started = runner.counters(), time.monotonic()
+        prefill(runner, TOKENS)
+        assert time.monotonic() - started >= (runner.counters() - before).link_bytes / rate > 1
+
+
 def test_steps_between_the_chunks_of_a_prompt_disturb_neither(tiny, new_device):
     def run(slots):
         steps = []
@@ -89,6 +113,22 @@ def test_a_prompt_moves_each_expert_once_and_gives_its_slots_back(tiny, new_devi
         for at in range(8):
             step(runner, [span_of(runner, 1, at, 1)], [at])
         assert sum((row == Tier.GPU).sum() for row in runner.residency().values()) > resident
+
+
+def test_ram_and_the_gpu_hold_different_experts(tmp_path, new_device):
+    """Neither holds them all, but together they do, so the disk is left alone."""
+    model = mixed_sizes(tmp_path, layers=4)
+
+    with gpu_runner(model, new_device(), slots=0.2, ram=0.7, **SIZES) as runner:
+        rounds = []
+        for _ in range(3):
+            logits = [step(runner, [span_of(runner, 0, at, 1)], [TOKENS[at]]) for at in range(5)]
+            rounds.append((np.concatenate(logits), runner.counters()))
+        in_ram = np.concatenate([*runner.gpu.host.store.residency().values()]) == Tier.RAM
+    (from_disk, first), _, (from_ram, last) = rounds
+    assert np.array_equal(from_ram, from_disk)
+    assert first.disk_reads > in_ram.sum()
+    assert (last - first).ram_hits > (last - first).disk_reads == 0
 
 
 def limit_pinning(device, monkeypatch, most):

@@ -44,6 +44,24 @@ def test_a_host_that_does_not_answer_fails_only_that_work(model, new_device, wor
         assert np.array_equal(work(runner), expected)
 
 
+@pytest.mark.parametrize("options", [{"ram": "least"}, {"cpu_share": 1.0}])
+def test_a_step_beside_a_prompt_is_not_blamed_for_its_time_out(model, new_device, options):
+    with gpu_runner(model, new_device(), **SIZES, **options) as runner:
+        expected, steps = one_step(runner), []
+        runner.gpu.slots.empty()
+        stalled = pytest.MonkeyPatch()
+        stalled.setattr(runner.gpu.host, "wake", lambda: None)
+
+        def between():
+            stalled.undo()
+            steps.append(one_step(runner))
+
+        with pytest.raises(InferenceError, match="gave up waiting"):
+            prefill(runner, random_tokens(12), sequence=1, between=between)
+        assert len(steps) == 1
+        assert np.array_equal(steps[0], expected)
+
+
 def test_a_step_spends_its_patience_once_however_many_waits_it_has(model, new_device, monkeypatch):
     with gpu_runner(model, new_device(), ram="least", **SIZES) as runner:
         monkeypatch.setattr(runner.gpu.host, "wake", lambda: None)

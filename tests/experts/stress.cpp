@@ -49,6 +49,15 @@ void check(const LayerSource& layer, int expert, const Address* addresses) {
   }
 }
 
+void demote(const LayerSource& layer, int expert, uintptr_t address) {
+  for (int part = 0; part < PARTS; ++part) {
+    for (size_t i = 0; i < layer.part_bytes[part]; ++i) {
+      reinterpret_cast<uint8_t*>(address)[i] = byte_at(layer.offsets[expert * PARTS + part] + i);
+    }
+    address += round_up(layer.part_bytes[part], PART_ALIGNMENT);
+  }
+}
+
 std::vector<int> some_experts(std::mt19937& random, int most) {
   std::vector<int> experts(1 + random() % most);
   for (int& expert : experts) expert = int(random() % EXPERTS);
@@ -88,6 +97,7 @@ void post_often(Store& store, std::vector<LayerSource>& layers) {
   const ExpertComputer computer = {layers.data(), check_assists};
   MailboxServer server(store, *mailbox, {&computer});
   std::mt19937 random(9);
+  Eviction evicted = {-1, 0, 0};
   for (unsigned ticket = 1; ticket <= ROUNDS; ++ticket) {
     const std::vector<int> experts = some_experts(random, 3);
     mailbox->layer = int(random() % LAYERS);
@@ -95,12 +105,24 @@ void post_often(Store& store, std::vector<LayerSource>& layers) {
     std::copy(experts.begin(), experts.end(), mailbox->experts);
     mailbox->assist_count = int(random() % 2);
     mailbox->assists[0] = {int(random() % EXPERTS), 0, 0};
+    // The last expert of the last answer goes back to RAM, and the next layer's are guessed at.
+    for (size_t i = 0; i < experts.size(); ++i) mailbox->evictions[i] = {-1, 0, 0};
+    mailbox->evictions[0] = evicted;
+    mailbox->guess_count = mailbox->sure_guesses = mailbox->layer + 1 < LAYERS;
+    mailbox->guesses[0] = int(random() % EXPERTS);
     server.wake();
     __atomic_store_n(&mailbox->posted, ticket, __ATOMIC_RELEASE);
     const unsigned* answer = mailbox->assist_count ? &mailbox->assisted : &mailbox->fetched;
     while (__atomic_load_n(answer, __ATOMIC_ACQUIRE) != ticket) std::this_thread::yield();
     for (size_t i = 0; i < experts.size(); ++i) {
       check(layers[mailbox->layer], experts[i], mailbox->addresses[i]);
+    }
+    if (!store.mapped()) {
+      if (mailbox->guessed[0][0])
+        check(layers[mailbox->layer + 1], mailbox->guesses[0], mailbox->guessed[0]);
+      if (const auto to = mailbox->demotions[0].address)
+        demote(layers[evicted.layer], evicted.expert, to);
+      evicted = {mailbox->layer, experts.back(), 0};
     }
     if (ticket % 8 == 0) server.rest();
     server.raise_failure();
@@ -114,7 +136,7 @@ int main(int, char** arguments) {
   std::vector<LayerSource> layers = write_file(path);
   const size_t small = layers.front().shape().slot_size, large = layers.back().shape().slot_size;
   for (const bool map : {false, true}) {
-    Store store({path}, layers, {{{small, 6}, {large, 14}}, map, true, 4, 16});
+    Store store({path}, layers, {{{small, 6}, {large, 16}}, map, true, 4, 16});
     std::thread first([&] { fetch_often(store, layers, 1, 3); });
     std::thread second([&] { fetch_often(store, layers, 2, 3); });
     post_often(store, layers);

@@ -6,7 +6,9 @@ import os
 import time
 
 import pytest
+from support.expert_files import resident
 
+from headrace.backends.cuda.offload.host_tier import MOST_ASSISTS
 from headrace.backends.cuda.offload.slot_layout import MOST_PARTS
 from headrace.errors import InferenceError
 from headrace.experts.server import MAILBOX_BYTES, MailboxServer, Pinned
@@ -27,6 +29,10 @@ Apply = ctypes.CFUNCTYPE(
 CAPSULE_NAME = b"headrace.ExpertComputer"
 
 
+class Eviction(ctypes.Structure):
+    _fields_ = (("layer", ctypes.c_int), ("expert", ctypes.c_int), ("log_count", ctypes.c_float))
+
+
 class Mailbox(ctypes.Structure):
     _fields_ = (
         ("posted", ctypes.c_uint),
@@ -34,14 +40,22 @@ class Mailbox(ctypes.Structure):
         ("clock", ctypes.c_int),
         ("fetch_count", ctypes.c_int),
         ("assist_count", ctypes.c_int),
+        ("in_prompt", ctypes.c_int),
+        ("guess_count", ctypes.c_int),
+        ("sure_guesses", ctypes.c_int),
+        ("guesses", ctypes.c_int * 4),
         ("experts", ctypes.c_int * 1024),
         ("heat", ctypes.c_float * 1024),
-        ("assists", Assist * 64),
-        ("padding", ctypes.c_char * 44),
+        ("evictions", Eviction * 1024),
+        ("assists", Assist * MOST_ASSISTS),
+        ("padding", ctypes.c_char * 16),
         ("fetched", Line),
         ("assisted", Line),
         ("failed", Line),
         ("addresses", Row * 1024),
+        ("guessed", Row * 4),
+        ("demotions", ctypes.c_ulonglong * 2 * 1024),
+        ("tail", ctypes.c_char * 32),
     )
 
 
@@ -70,8 +84,11 @@ class FakeGpu:
             right = self.file.holds(layer, assist[0], row[:3]) and (inputs, outputs) == (64, 128)
             self.applied.append((*assist, right))
 
-    def ask(self, layer, experts, assists=()):
+    def ask(self, layer, experts, assists=(), evicted=(), guesses=(), sure=0):
         box = self.mailbox
+        evictions = [*evicted, *[(-1, 0)] * (len(experts) - len(evicted))]
+        box.evictions[: len(experts)] = [Eviction(*each) for each in evictions]
+        box.guesses[: len(guesses)], box.guess_count, box.sure_guesses = guesses, len(guesses), sure
         box.layer, box.fetch_count, box.assist_count = layer, len(experts), len(assists)
         box.experts[: len(experts)] = experts
         box.assists[: len(assists)] = [Assist(*assist) for assist in assists]
@@ -111,6 +128,77 @@ def test_each_assist_is_applied_once_to_the_right_bytes(gpu):
     assert gpu.gets(2, [0, 1], assists)
     assert sorted(gpu.applied) == sorted((*assist, True) for assist in assists)
     assert gpu.store.counters().disk_reads == 4
+
+
+def test_a_prompts_many_assists_are_all_applied(gpu):
+    assists = [(row // 50, row, row) for row in range(200)]
+    assert gpu.gets(2, [], assists)
+    assert sorted(gpu.applied) == [(*assist, True) for assist in assists]
+
+
+def demote(gpu, index, layer, expert):
+    """Write an expert where the answer says, laid out as in a GPU's slot."""
+    address, nbytes = gpu.mailbox.demotions[index]
+    parts = [gpu.file.data[p.offset :][: p.nbytes] for p in gpu.file.layers[layer].parts(expert)]
+    image = b"".join(part + bytes(-len(part) % 256) for part in parts)
+    assert nbytes == len(image)
+    ctypes.memmove(address, image, nbytes)
+    return parts
+
+
+def test_an_evicted_expert_takes_the_slot_of_one_that_the_gpu_holds(gpu):
+    gpu.ask(2, [0])
+    gpu.ask(2, [], [(1, 0, 0), (2, 0, 1)])
+    gpu.ask(2, [3], evicted=[(1, 7)])
+    parts = demote(gpu, 0, 2, 7)
+    assert resident(gpu.store)[2] == {1, 2, 3}  # and 7 only once the GPU has gone on
+    reads = gpu.store.counters().disk_reads
+    (row,) = gpu.ask(2, [7], evicted=[(1, 3)])
+    assert [ctypes.string_at(at, len(parts[0])) for at in row] == parts
+    assert gpu.store.counters().disk_reads == reads
+    assert list(gpu.mailbox.demotions[0]) == [0, 0]  # RAM still has it
+
+
+@pytest.mark.parametrize("when", ["unanswered", "under way", "done"])
+def test_nothing_is_kept_that_a_failing_gpu_demoted(gpu, when):
+    """Here it never writes the slot at all."""
+    if when == "unanswered":
+        gpu.mailbox.posted += 1
+        gpu.server.abandon()
+        gpu.mailbox.posted -= 1
+        gpu.store.forget_demoted()
+    gpu.ask(2, [3], evicted=[(1, 7)])
+    if when == "done":
+        gpu.ask(2, [])
+    if when != "unanswered":
+        gpu.store.forget_demoted()
+    assert gpu.gets(2, [7])
+
+
+def test_guesses_are_located_if_in_ram_and_read_if_sure(gpu):
+    gpu.ask(2, [5])
+    gpu.ask(0, [], guesses=[1, 5, 2], sure=2)
+    on_disk, in_ram, doubtful = (row[:3] for row in gpu.mailbox.guessed[:3])
+    assert on_disk == doubtful == [0, 0, 0]
+    assert gpu.file.holds(2, 5, in_ram)
+    deadline = time.monotonic() + 300
+    while 1 not in resident(gpu.store)[2] and time.monotonic() < deadline:
+        time.sleep(0.001)
+    assert resident(gpu.store)[2] == {1, 5}
+    assert gpu.gets(2, [0, 2, 3, 4])  # a wrong guess keeps no slot from a whole wave
+
+
+def test_a_lease_leaves_a_fetch_its_slots(gpu):
+    gpu.ask(2, [0, 1, 2, 3])
+    gpu.ask(2, [])
+    lease = gpu.server.lease(reserve=2)
+    held = [lease.hold(2, expert)[:3] for expert in range(4)]
+    assert [any(row) for row in held] == [True, True, False, False]
+    assert lease.demote(2, 6) == (0, 0)
+    assert gpu.gets(2, [4, 5])
+    assert all(gpu.file.holds(2, expert, held[expert]) for expert in (0, 1))
+    lease.end()
+    assert gpu.gets(2, [4, 5, 6, 7])
 
 
 def test_a_prompt_can_take_the_slots_of_the_last_answer(gpu, file):

@@ -157,16 +157,14 @@ def test_the_cpu_is_never_a_silent_fallback(moe):
                 plan(moe, machine, **engine_args)
 
 
-def test_the_ram_that_a_plan_names_is_what_turns_prefetching_on(moe):
+def test_the_ram_that_a_plan_names_is_what_holds_every_expert(moe):
     assert "streaming needs more --vram" in plan(moe, DESKTOP, vram=8 * GIB).notes[-1]
-    short = plan(moe, DESKTOP, vram=16 * GIB, ram=12 * GIB)
-    named = parse_size(
-        re.search(r"streaming are off. They need --ram (\S+)\.$", short.notes[-1])[1]
-    )
+    short = plan(moe, DESKTOP, vram=16 * GIB, ram=4 * GIB)
+    named = parse_size(re.search(r"from disk when needed; --ram (\S+) would", short.notes[-1])[1])
     enough = plan(moe, DESKTOP, vram=16 * GIB, ram=named)
     assert enough.gpus[0].host_slot_bytes >= full_slot_bytes(experts_of(enough.gpus[0].placement))
     assert "fetches them ahead" in enough.notes[-1]
-    assert "are off" in plan(moe, DESKTOP, vram=16 * GIB, ram=int(0.98 * named)).notes[-1]
+    assert "holds the others" in plan(moe, DESKTOP, vram=16 * GIB, ram=int(0.98 * named)).notes[-1]
 
 
 def test_a_card_with_a_display_keeps_room_for_it(moe):

@@ -23,8 +23,8 @@ def gpu_runner(
     model, device, *, slots=1.0, ram="all", host_layers=0, cpu_share=0.0, context=192, chunk=80,
     sequences=3, kv_type="f16", mtp=False, streams=False, encoder=None, cuts=(), **options,
 ):  # fmt: skip
-    """`slots` goes from 0, one token's experts, to 1, all resident. `ram` is "all" or "least".
-    With `cuts`, `device` is a list of one more."""
+    """`slots` goes from 0, one token's experts, to 1, all resident. `ram` is "all", "least" or a
+    share of the experts. With `cuts`, `device` is a list of one more."""
     pages = sequences * -(-context // PAGE_TOKENS)
     step_rows = max(4, sequences)
     capacity = Capacity(
@@ -39,14 +39,14 @@ def gpu_runner(
             store = ExpertStore(experts, full_slot_bytes(experts))
             opened.callback(store.close)
         host = opened.enter_context(closing(CpuBackend(first, store, 1)))
-        gpus = []
+        gpus, share = [], {"all": 1, "least": 0}.get(ram, ram)
         for placement, own in zip(
             rest, map(SelfBinding, device) if cuts else [device], strict=True
         ):
             experts = experts_of(placement)
             gpu = CudaBackend(
                 _with_slots(placement, slots, ram),
-                full_slot_bytes(experts) if ram == "all" else least_slot_bytes(experts, 2),
+                max(int(share * full_slot_bytes(experts)), least_slot_bytes(experts, 2)),
                 threads=1,
                 cpu_share=cpu_share,
                 cpu=host,
@@ -73,7 +73,7 @@ def gpu_runner(
 def _with_slots(placement, slots, ram):
     needs, moes = footprint(placement), placement.moes
     least = needs.full_slot_bytes - full_bytes(moes) + least_bytes(moes)
-    if slots and ram == "all" and least + staging_bytes(moes) < needs.full_slot_bytes:
+    if slots and ram != "least" and least + staging_bytes(moes) < needs.full_slot_bytes:
         least += staging_bytes(moes)
     return replace(placement, slot_bytes=least + int(slots * (needs.full_slot_bytes - least)))
 
@@ -84,16 +84,27 @@ def put(arena, array):
     return address
 
 
-def small_mixture(directory, quant_type=QuantType.Q8_0, layers=3):
+def small_mixture(directory, quant_type=QuantType.Q8_0, layers=3, width=32):
     """Quick enough to emulate many times over."""
     sizes = {
         "num_hidden_layers": layers,
         "hidden_size": 64,
         "num_attention_heads": 2,
         "num_key_value_heads": 1,
-        "intermediate_size": 32,
+        "intermediate_size": width,
     }
     return TinyModel(directory, "granitemoe", quant_type, **sizes)
+
+
+def mixed_sizes(directory, layers):
+    """Odd layers have smaller experts. Each part takes several segments, and ends in padding."""
+    names = (
+        f"blk.{i}.ffn_{part}_exps.weight" for i in range(1, layers, 2) for part in ("up", "down")
+    )
+    tiny = small_mixture(directory, layers=layers, width=96)
+    return load_model(
+        tiny.write_gguf("mixed.gguf", exceptions=dict.fromkeys(names, QuantType.Q4_0))
+    )
 
 
 def wide_model(directory, quant_type, experts=32):

@@ -171,11 +171,12 @@ def write_gguf(
     shards=1,
     edit=None,
     settings=add_settings,
+    exceptions=None,
 ):
     """Return the first file. A float encoding keeps the values; any other redraws the matrices.
 
     As in the largest published models, the first of several shards holds no tensors.
-    `edit(writer)` may add keys or tensors.
+    `edit(writer)` may add keys or tensors. `exceptions` gives some tensors another encoding.
     """
     per_shard = -(-len(tensors) // (shards - 1)) if shards > 1 else 0
     writer = gguf.GGUFWriter(
@@ -189,7 +190,7 @@ def write_gguf(
     rng = np.random.default_rng(len(tensors))
     for name, values in tensors.items():
         is_matrix = values.ndim > 1 and not any(part in name for part in KEPT_IN_F32)
-        stored = quant_type if is_matrix else QuantType.F32
+        stored = (exceptions or {}).get(name, quant_type) if is_matrix else QuantType.F32
         if stored in FLOAT_ENCODINGS:
             data = encode_floats(values, stored)
         else:

@@ -7,6 +7,7 @@ from headrace.experts import _store
 from headrace.experts.store import ExpertStore
 
 MAILBOX_BYTES = _store.MAILBOX_BYTES
+Lease = _store.Lease
 
 
 class Pinned(NamedTuple):
@@ -46,6 +47,10 @@ class MailboxServer:
             sorted(pinned),
             bounce or Pinned(0, 0, 0),
         )
+
+    def lease(self, reserve: int) -> Lease:
+        """For a transfer that bypasses the mailbox; see native/store/lease.h."""
+        return self._native.lease(reserve)
 
     def wake(self) -> None:
         """Watch the mailbox, which keeps one core busy until `rest`."""

@@ -32,8 +32,9 @@ class ExpertStore:
     """Keeps the most used experts of `layers` in `slot_bytes` of memory.
 
     Where that covers every expert, the files are mapped instead, if `may_map` and their file
-    system agree. Either way a part lies at its file offset modulo 4096, and the 64 bytes after it
-    are readable. With `direct`, reads bypass the page cache where the file system allows it.
+    system agree. Either way a part lies at its file offset modulo 4096, unless a GPU has demoted
+    it, and the 64 bytes after it are readable. With `direct`, reads bypass the page cache where
+    the file system allows it.
     With `trace`, every fetch is recorded in that file.
     """
 
@@ -107,6 +108,17 @@ class ExpertStore:
         the next call or when the layer is fetched.
         """
         self.native.prefetch(layer, experts)
+
+    def set_counts(
+        self, layer: int, counts: NDArray[np.float64], on_gpu: NDArray[np.bool_], clock: int
+    ) -> None:
+        """Adopt a GPU's use counts. Copies of the experts that it holds are the first to go."""
+        experts = np.arange(len(counts), dtype=np.int32)
+        self.native.set_counts(layer, experts, np.where(on_gpu, _store.ON_GPU, counts), clock)
+
+    def forget_demoted(self) -> None:
+        """Drop what a GPU has written to the slots, and what it is still writing."""
+        self.native.forget_demoted()
 
     def addresses(self, layer: int) -> Addresses:
         """Every expert's parts, [experts, parts]. Only a mapped store has them."""

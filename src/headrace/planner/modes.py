@@ -26,14 +26,17 @@ def _notes_on(gpu: PlannedStage, needs: Needs, plan: Plan, *, unified: bool) -> 
     if gpu.placement.slot_bytes >= experts + lendable:
         return [f"{name} holds every expert of its layers."]
     held = f"{name} holds some of its layers' experts"
-    if gpu.host_slot_bytes >= full_slot_bytes(experts_of(gpu.placement)):
+    every_expert = full_slot_bytes(experts_of(gpu.placement))
+    if gpu.host_slot_bytes >= every_expert:
         notes = [f"{held}. RAM holds them all, so it fetches them ahead of their use."]
     elif unified:
         return [f"{held}. Others are read from disk into RAM, and copied from there."]
+    elif gpu.host_slot_bytes + gpu.placement.slot_bytes - lendable >= every_expert:
+        notes = [f"{held}. RAM is too small for them all, but holds the others."]
     else:
         notes = [
-            f"{held}. RAM is too small for them all, so some are read from disk, and prefetching "
-            f"and layer streaming are off. They need --ram {_ram_for_all(needs, plan)}."
+            f"{held}, and RAM holds others. The rest are read from disk when needed; "
+            f"--ram {_ram_for_all(needs, plan)} would hold them all."
         ]
     nbytes = gpu.placement.slot_bytes - prefetch.staging_bytes(moes)
     layout = slot_layout.cut_slots(moes, nbytes, lendable)

@@ -77,11 +77,10 @@ def estimate(plan: Plan, rates: Rates) -> Speed:
         step += _gpu_step(gpu, stage, plan, rates)
         linked = passes * gpu.missed_by_a_pass(slot_bytes) / rates.gpu.link
         computing = _gpu_products(gpu, plan, tokens, rates)
-        if gpu.missed_by_a_pass(stage.host_slot_bytes):  # then nothing overlaps
-            held = max(slot_bytes, stage.host_slot_bytes)
-            prompt += computing + linked + _from_disk(passes * gpu.missed_by_a_pass(held), rates)
-        else:
-            prompt += max(computing, linked)
+        reading = _from_disk(
+            passes * gpu.missed_by_a_pass(slot_bytes + stage.host_slot_bytes), rates
+        )
+        prompt += _overlapped(max(computing, linked), reading)
     return Speed(_rounded(tokens / prompt), _rounded(1 / step))
 
 
@@ -107,8 +106,8 @@ def _gpu_step(work: _Work, stage: PlannedStage, plan: Plan, rates: Rates) -> flo
     seconds += work.layers * GPU_STEP_SECONDS_PER_LAYER
     if not (missed := work.missed_by_a_token(stage.placement.slot_bytes)):
         return seconds
-    from_disk = min(missed, work.missed_by_a_token(stage.host_slot_bytes))
-    fetching = missed / rates.gpu.link * (1 if from_disk else UNHIDDEN_MISSES)
+    from_disk = work.missed_by_a_token(stage.placement.slot_bytes + stage.host_slot_bytes)
+    fetching = missed / rates.gpu.link * UNHIDDEN_MISSES
     if plan.cpu_share is None:
         computing = _cpu_reading(work.experts, rates) * missed / work.token_bytes
         fetching = min(fetching, CPU_SHARE_SLOWDOWN * computing)

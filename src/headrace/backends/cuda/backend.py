@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 
 # A prompt ages the cache by no more than this, or it would flush what steps have learnt.
 PROMPT_AGEING_TOKENS = 32
-CLOCK_PERIOD = 1 << 28  # a whole number of turns of the kernels' 32-bit ticks
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +111,7 @@ class CudaBackend:
         self.graphs = Graphs(device, graph_dedup)
         self.chunks_done = [device.new_event() for _ in range(CHUNKS_IN_FLIGHT)]
         self._buckets = steps.buckets(placement.capacity.step_rows)
-        # In tokens. Unused experts start at warmth 0, which must lie well in the past.
-        self._clock = 1 << 12
-        self._in_prefill = False
+        self._prefill: CudaPrefill | None = None
         self._profile: list[Lap] | None = None
 
     def prepare(self) -> None:
@@ -141,10 +138,13 @@ class CudaBackend:
     ) -> CudaStep:
         self._device.bind()
         rows = self.bucket(len(draws))
-        self._clock = (self._clock + 1) % CLOCK_PERIOD
-        self.loaded.buffers.write(self.loaded.steps[trace], spans, inputs, draws, rows, self._clock)
+        if self._prefill:
+            self._prefill.settle()
+        self.loaded.buffers.write(
+            self.loaded.steps[trace], spans, inputs, draws, rows, self._age(1)
+        )
         self._stop_streaming()
-        share = self.cpu_share.begin_step((trace, rows), in_prefill=self._in_prefill)
+        share = self.cpu_share.begin_step((trace, rows), in_prefill=bool(self._prefill))
         if self.host and (share or self.host.serves_fetches):
             self.host.wake()
         if self._profile is None:
@@ -159,18 +159,21 @@ class CudaBackend:
 
     def begin_prefill(self, span: Span, longest_chunk: int) -> CudaPrefill:
         self._device.bind()
-        self._clock = (self._clock + min(span.length, PROMPT_AGEING_TOKENS)) % CLOCK_PERIOD
-        prefill = CudaPrefill(self, span, longest_chunk, self._pool_end, self._clock)
-        self._in_prefill = True
+        clock, share = self._age(min(span.length, PROMPT_AGEING_TOKENS)), 0.0
+        # The CPU's experts get no slot, so each further chunk would miss them again.
+        if self.host and span.length <= min(longest_chunk, self.host.assist_rows):
+            share = self.cpu_share.of_prompts
+        prefill = CudaPrefill(self, span, longest_chunk, self._pool_end, clock, share)
+        self._prefill = prefill
         if self.slots:
             self.slots.lend(prefill.address)
         prefill.upload_rows()
-        if self.host and self.host.serves_fetches:
+        if self.host and prefill.waits_for_host:
             self.host.wake()
         return prefill
 
     def end_prefill(self) -> None:
-        self._in_prefill = False
+        self._prefill = None
         if self.slots:
             self.slots.take_back()
         self.finish()
@@ -208,7 +211,7 @@ class CudaBackend:
         """Wait for the GPU, and raise what went wrong meanwhile."""
         self._device.synchronize()
         self.cpu_share.end_step()
-        if self.host and not self._in_prefill:
+        if self.host and not self._prefill:
             self.host.rest()
         if self.slots:
             self.slots.check()
@@ -257,7 +260,7 @@ class CudaBackend:
                 self.host = HostTier(self._device, placement, host_slot_bytes, self.launcher.report)
                 opened.callback(self._close_host, self.host)
                 nbytes = prefetch.staging_bytes(moes)
-                if self.host.store.mapped and 0 < nbytes <= spare - least_bytes(moes):
+                if 0 < nbytes <= spare - least_bytes(moes):
                     staging, pool = pool, pool + nbytes
             layout = cut_slots(moes, self._pool_end - pool, loaded.lendable)
             self.slots = ExpertSlots(
@@ -291,9 +294,12 @@ class CudaBackend:
         if not self.cpu_share.is_calibrated and self.placement.stage.step:
             self._step(self.placement.stage.step, 1, 1.0)
         longest = Span(0, self.placement.capacity.pass_tokens, (), 0)
-        prefill = CudaPrefill(self, longest, 1, self._pool_end, self._clock)
+        prefill = CudaPrefill(self, longest, 1, self._pool_end, 0)
         for trace in self.loaded.prefills:
             prefill.launch(trace, Span(0, 1, (), 0), {})
+
+    def _age(self, tokens: int) -> int:
+        return self.slots.age(tokens) if self.slots else 0
 
     def _stop_streaming(self) -> None:
         if self.slots and self.slots.stream:
@@ -304,7 +310,7 @@ class CudaBackend:
 
     def _stage_guesses(self, trace: Trace) -> None:
         if self.slots and self.prefetches and self._can_prefetch(trace):
-            self.slots.stage_guesses(self._clock)
+            self.slots.stage_guesses()
 
     def _step(self, trace: Trace, rows: int, cpu_share: float) -> None:
         program, batch = self.loaded.steps[trace], self.step_batch(trace, rows, cpu_share)

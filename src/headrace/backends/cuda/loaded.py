@@ -9,6 +9,7 @@ from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp, Lau
 from headrace.backends.cuda.offload import prefetch, slot_layout
 from headrace.backends.cuda.offload.dense_streaming import Overlay
 from headrace.backends.cuda.offload.expert_slots import SlotTables
+from headrace.backends.cuda.offload.host_tier import ASSIST_BYTES
 from headrace.backends.cuda.ops.attention.op import DeviceAttention
 from headrace.backends.cuda.ops.convolution.op import DeviceConvolution
 from headrace.backends.cuda.ops.gated_delta.op import DELTA_CHUNK, DeviceGatedDelta
@@ -128,7 +129,7 @@ class Loaded:
         shares = 2 if stage.moes else 1  # the CPU's, and its rival
         graphs = shares * len(steps.buckets(capacity.step_rows)) + CALIBRATION_GRAPHS
         tables = sum(overlay.table_bytes for overlay in self.overlays.values())
-        tables += sum(map(expert_bias_bytes, stage.moes))
+        tables += sum(map(expert_bias_bytes, stage.moes)) + ASSIST_BYTES * bool(stage.moes)
         layers = len(stage.layers) + len(stage.steps) - 1
         # With fewer slots a step would run in waves, and its graph would outgrow its allowance.
         least = slot_layout.least_bytes(stage.moes, capacity.step_rows)

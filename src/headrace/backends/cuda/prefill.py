@@ -11,6 +11,7 @@ from headrace.backends.cuda.loaded import padded
 from headrace.backends.cuda.runtime.kernel import ceil_div
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.backends.protocol import Inputs, Span
+from headrace.errors import InferenceError
 from headrace.layers.trace import Trace
 
 if TYPE_CHECKING:
@@ -25,12 +26,21 @@ class CudaPrefill:
     """Its memory ends at `end`."""
 
     def __init__(
-        self, backend: "CudaBackend", span: Span, longest_chunk: int, end: int, clock: int
+        self,
+        backend: "CudaBackend",
+        span: Span,
+        longest_chunk: int,
+        end: int,
+        clock: int,
+        cpu_share: float = 0.0,
     ) -> None:
         self._backend = backend
         self._device = backend.launcher.device
         self._span = span
         self._clock = clock
+        self._cpu_share = cpu_share
+        self.waits_for_host = bool(backend.host and (cpu_share or backend.host.serves_fetches))
+        self._failure: InferenceError | None = None
         self._width = backend.placement.stage.stream_width
         sizes = backend.loaded.pass_sizes(span.length, longest_chunk)
         starts = accumulate(sizes[:-1], initial=end - sum(sizes))
@@ -50,6 +60,7 @@ class CudaPrefill:
         self._device.upload(self._page_table, np.array(pages, np.int32))
 
     def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
+        self._raise_failure()
         streamed, span = self._backend.streamed, self._span
         if streamed and trace not in streamed.overlays:
             streamed = None
@@ -62,9 +73,14 @@ class CudaPrefill:
         events.append(event := events.pop(0))
         self._device.await_event(event)
         self._device.record(event)
-        if self._backend.host and self._backend.host.serves_fetches:
-            # A failed read must not be built on, nor blamed on another request.
-            self._backend.finish()
+
+    def settle(self) -> None:
+        """Call before a step, so that it is not blamed for what went wrong with this pass."""
+        try:
+            if self.waits_for_host:
+                self._backend.finish()
+        except InferenceError as failure:
+            self._failure = failure
 
     def launch(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
         program, stream = self._backend.loaded.prefills[trace], self._stream(chunk.start)
@@ -78,6 +94,7 @@ class CudaPrefill:
             workspace=self._workspace,
             external=dict.fromkeys(program.external, stream),
             slots=self._backend.slots,
+            cpu_share=self._cpu_share,
             chunk=Chunk(chunk, self._span.end - chunk.end, self._span.length, self._clock),
         )
         for value, rows in inputs.items():
@@ -89,10 +106,12 @@ class CudaPrefill:
                 batch.launcher.copy(stream, batch[output], 4 * chunk.length * self._width)
 
     def read(self, chunk: Span) -> Floats:
+        self._raise_failure()
         return self._backend.read_floats(self._stream(chunk.start), chunk.length, self._width)
 
     def logits(self, head: Trace, start: int, end: int) -> Floats:
         """In the steps' workspace, so a step's rows at a time."""
+        self._raise_failure()
         backend, most = self._backend, self._backend.placement.capacity.step_rows
         program = backend.loaded.steps[head]
         logits = np.empty((end - start, head.outputs[0].width), np.float32)
@@ -108,6 +127,12 @@ class CudaPrefill:
 
     def close(self) -> None:
         self._backend.end_prefill()
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
 
     def _stream(self, position: int) -> int:
         return self.address + 4 * (position - self._span.start) * self._width

@@ -34,6 +34,11 @@ class MissCosts(NamedTuple):
     fetched: float
     computed: float
 
+    @property
+    def balanced_share(self) -> float:
+        """At which both ways end together."""
+        return self.fetched / (self.fetched + self.computed)
+
     def best_share(self, resident: float) -> float:
         """`resident` is the part of the experts that the GPU holds.
 

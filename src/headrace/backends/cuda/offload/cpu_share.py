@@ -1,5 +1,5 @@
-"""The share of a step's missing experts that the CPU computes: given, or calibrated and then
-checked while running."""
+"""The share of the missing experts that the CPU computes: given, or calibrated and then checked
+while running."""
 
 import time
 from collections.abc import Hashable
@@ -26,6 +26,8 @@ class CpuShare:
         self.share = share or 0.0
         self.rival: float | None = None
         self._threads = threads
+        self._costs: calibration.MissCosts | None = None
+        self._latest: ShareTrials | None = None
         self._trials: dict[Hashable, ShareTrials] = {}
         self._timed: tuple[ShareTrials, float] | None = None  # the running step, and its start
 
@@ -34,13 +36,21 @@ class CpuShare:
         """Each needs graphs of its own."""
         return [share for share in (self.share, self.rival) if share is not None]
 
+    @property
+    def of_prompts(self) -> float:
+        """A prompt misses enough to keep both ways busy. It follows the steps off busy cores."""
+        if self.rival is None or not self._costs:
+            return self.share
+        wins = self._latest.winner if self._latest else self.share
+        return self._costs.balanced_share if wins else 0.0
+
     def begin_step(self, kind: Hashable, *, in_prefill: bool) -> float:
         """Steps of one `kind` are compared with each other."""
         if self.rival is None:
             return self.share
         if kind not in self._trials:
             self._trials[kind] = ShareTrials(self.share, self.rival)
-        trials = self._trials[kind]
+        trials = self._latest = self._trials[kind]
         # Beside a prompt, a step first waits for the chunks ahead of it.
         self._timed = None if in_prefill else (trials, time.perf_counter())
         return trials.share
@@ -77,8 +87,9 @@ class CpuShare:
         setting = machine, store.mapped, gate.shape, gate.quant_type.name
         self.is_calibrated, self.rival = True, None
         self._trials.clear()
+        self._latest = None
         backend.prefetches = False  # the share is of the misses that nobody foresaw
-        costs = calibration.miss_costs(step, width, setting, in_ram=store.mapped)
+        costs = self._costs = calibration.miss_costs(step, width, setting, in_ram=store.mapped)
         backend.prefetches = True
         slots.empty()
         self.share = costs.best_share(slots.resident_share) if costs else 0.0

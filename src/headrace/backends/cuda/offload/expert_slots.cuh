@@ -21,10 +21,14 @@ struct alignas(8) Entry {
   u32 warmth;
 };
 
-// An expert on its way into a slot.
+// An expert on its way into a slot. MOVE in residency.py has the same fields.
 struct alignas(16) Move {
-  i64 slot;  // its address; 0 once the move is dropped
-  i64 expert;
+  i64 slot;  // its address
+  int expert;
+  int evicted;     // an entry of the cache, or negative
+  i64 demoted_to;  // where in RAM the evicted expert goes, or 0
+  int demoted_bytes;
+  int is_dropped;
 };
 
 struct Moves {
@@ -53,8 +57,12 @@ struct Cache {
   DEVICE Entry& entry(int expert) const { return entries[layer * experts + expert]; }
 };
 
+DEVICE float log_count(u32 warmth, u32 now) {
+  return least((int)(warmth - now), 32 * HALF_LIFE) * (1.0f / HALF_LIFE);
+}
+
 DEVICE u32 add_heat(u32 warmth, u32 now, float heat) {
-  const float count = exp2f(least((int)(warmth - now), 32 * HALF_LIFE) * (1.0f / HALF_LIFE)) + heat;
+  const float count = exp2f(log_count(warmth, now)) + heat;
   return heat > 0 ? now + (u32)(int)rintf(log2f(count) * HALF_LIFE) : warmth;
 }
 
@@ -100,8 +108,9 @@ DEVICE void admit(const Cache& cache, const short* missing, int count, u32 now, 
     const int expert = missing[threadIdx.x];
     const Slot old = cache.slots[victim];
     const u32 warmth = cache.entry(expert).warmth;
-    cache.moves->moves[threadIdx.x] = {cache.addresses[victim], expert};
-    if (old.layer >= 0) cache.entries[old.layer * cache.experts + old.expert].slot = -1;
+    const int evicted = old.layer < 0 ? -1 : old.layer * (int)cache.experts + old.expert;
+    cache.moves->moves[threadIdx.x] = {cache.addresses[victim], expert, evicted};
+    if (evicted >= 0) cache.entries[evicted].slot = -1;
     cache.entry(expert).slot = victim;
     cache.slots[victim] = {(int)cache.layer, expert, warmth, old.capacity};
   }

@@ -7,10 +7,12 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.host_tier import MOST_ASSISTS, HostTier
+from headrace.backends.cuda.offload.residency import ENTRY, Residency, moves_bytes
 from headrace.backends.cuda.offload.slot_layout import SlotLayout, cut_of, part_offsets
-from headrace.backends.cuda.offload.streaming import FETCH_BLOCKS, LayerStream, StreamedLayer
+from headrace.backends.cuda.offload.streaming import FETCH_BLOCKS, LayerStream
 from headrace.backends.cuda.offload.watchdog import Watchdog
 from headrace.backends.cuda.probe import upload_rate
 from headrace.backends.cuda.runtime.arena import Arena, Ledger
@@ -24,7 +26,8 @@ COUNTER_BYTES, NOTICE_BYTES = 5 * 8, 128
 CLEAR = CudaKernel("expert_slots.cuh", "ClearSlots")
 STEP_FETCH_BLOCKS = 64  # a step waits for its misses, and more blocks empty staging buffers sooner
 LINK_SAMPLE_BYTES = 4 << 20
-FETCH = CudaKernel("fetching.cuh", "Fetch")
+LOCATE = CudaKernel("fetching.cuh", "LocateExperts")
+CLOCK_PERIOD = 1 << 28  # a whole number of turns of the kernels' 32-bit ticks
 
 
 class SlotTables:
@@ -33,13 +36,13 @@ class SlotTables:
     def __init__(self, arena: Ledger, moes: Sequence[MoE]) -> None:
         experts = max(len(moe.experts) for moe in moes)
         entries = len(moes) * experts
-        self.slots, self.entries = arena.take(16 * entries), arena.take(8 * entries)
+        self.slots, self.entries = arena.take(16 * entries), arena.take(ENTRY.itemsize * entries)
         self.addresses, self.capacities = arena.take(8 * entries), arena.take(4 * entries)
         self.counters, self.link_busy_until = arena.zeros(COUNTER_BYTES), arena.zeros(8)
         self.watchdog = Watchdog(arena)
         self.assisted = arena.take(4 * MOST_ASSISTS)
         self.notices = [arena.zeros(NOTICE_BYTES * moe.top_k) for moe in moes]
-        self.moves, *self.layer_moves = (arena.zeros(16 * (experts + 1)) for _ in range(3))
+        self.moves, *self.layer_moves = (arena.zeros(moves_bytes(experts)) for _ in range(3))
         # Where the host has each part of each expert.
         self.sources = [arena.take(8 * experts * len(moe.experts.parts(0))) for moe in moes]
 
@@ -60,18 +63,20 @@ class ExpertSlots:
         staging: int | None,
     ) -> None:
         self._launcher, self._device = launcher, launcher.device
-        self._moes = moes
+        self.moes = moes
         self.host = host
         self.tables = tables
-        self.link_bytes_per_second: float | None = None  # imitates a slower link in steps
-        self._experts = max(len(moe.experts) for moe in moes)
+        self.link_bytes_per_second: float | None = None  # imitates a slower link
+        # In tokens. Unused experts start at warmth 0, which must lie well in the past.
+        self.clock = 1 << 12
+        self.experts = max(len(moe.experts) for moe in moes)
         self._offsets = [part_offsets(moe) for moe in moes]
         self._bounds = list(accumulate(layout.sizes, initial=pool))
         self._count = self._first_lent = len(layout.sizes)
         self.resident_share = self._count / sum(len(moe.experts) for moe in moes)
-        self.wave = min(self._experts, layout.universal, host.wave if host else self._experts)
+        self.wave = min(self.experts, layout.universal, host.wave if host else self.experts)
 
-        entries = np.zeros((len(moes), self._experts, 2), np.int32)
+        entries = np.zeros((len(moes), self.experts, 2), np.int32)
         entries[..., 0] = -1
         if layout.holds_all:
             self._fill(arena, entries)
@@ -85,16 +90,19 @@ class ExpertSlots:
         if host and host.store.mapped:
             for moe, sources in zip(moes, tables.sources, strict=True):
                 upload(sources, host.device_addresses(moe.layer))
-        self._cuts = list(map(cut_of, moes, tables.sources))
+        self.cuts = list(map(cut_of, moes, tables.sources))
         self._link = self._device.new_stream(urgent=True)
-        self.prefetcher = (
-            prefetch.Prefetcher(launcher, staging, moes, self._cuts) if staging else None
-        )
         self._reader = self._device.new_stream()
-        self.stream = None
-        if host and host.store.mapped and layout.fits_two_layers(self._experts):
-            layers = [self._streamed(i, tables.layer_moves[i % 2]) for i in range(len(moes))]
-            self.stream = LayerStream(launcher, layers, self._link)
+        self.prefetcher = self.stream = None
+        if host and staging:
+            mapped = host.store.mapped
+            self.prefetcher = prefetch.Prefetcher(launcher, staging, moes, self.cuts, mapped=mapped)
+        if host and layout.fits_two_layers(self.experts):
+            self.stream = LayerStream(launcher, self, host, self._link)
+
+    def age(self, tokens: int) -> int:
+        self.clock = (self.clock + tokens) % CLOCK_PERIOD
+        return self.clock
 
     def arguments(self, layer: int, moves: int | None = None) -> Arguments:
         """The kernels' `Cache`."""
@@ -103,7 +111,7 @@ class ExpertSlots:
             "addresses": self.tables.addresses,
             "slot_count": self._count,
             "entries": self.tables.entries,
-            "experts": self._experts,
+            "experts": self.experts,
             "layer": layer,
             "expert_bytes": self._offsets[layer][-1],
             "moves": moves or self.tables.moves,
@@ -113,36 +121,40 @@ class ExpertSlots:
     def fixed_slots(self, layer: int) -> Arguments:
         """Where no host is needed, each of the layer's experts lies at a known place."""
         assert not self.host
-        first = self._bounds[sum(len(moe.experts) for moe in self._moes[:layer])]
+        first = self._bounds[sum(len(moe.experts) for moe in self.moes[:layer])]
         size = self._offsets[layer][-1]
         return {"first_slot": first, "slot_bytes": size, "counters": self.tables.counters}
 
-    def fetch(self, layer: int, *, is_step: bool, prefetches: bool) -> None:
+    def fetch(self, layer: int, batch: DeviceBatch) -> None:
         """Carry out the moves that the router listed."""
         assert self.host
-        tables, cut = self.tables, self._cuts[layer]
         if self.host.serves_fetches:
-            self._launcher.launch(
-                "wait: experts from the host",
-                CudaKernel("fetching.cuh", template("LocateExperts", cut["part_count"])),
-                (1, 1, 1),
-                {
-                    "moves": tables.moves,
-                    "mailbox": self.host.mailbox,
-                    "watchdog": tables.watchdog.arguments(),
-                    "sources": tables.sources[layer],
-                },
+            own, following = (
+                {"sources": cut["sources"], "parts": cut["part_count"]}
+                for cut in (self.cuts[layer], self.cuts[(layer + 1) % len(self.cuts)])
             )
+            arguments = {
+                "cache": self.arguments(layer),
+                "mailbox": self.host.mailbox,
+                "layer": self.moes[layer].layer,
+                "clock": batch.clock,
+                "in_prompt": not batch.is_step,
+                "watchdog": self.tables.watchdog.arguments(),
+                "staging": self.staging(batch.prefetches),
+                "own": own,
+                "next": following,
+            }
+            self._launcher.launch("wait: experts from the host", LOCATE, (1, 1, 1), arguments)
         self._launcher.launch(
             "transfer: missing experts",
-            FETCH,
-            (STEP_FETCH_BLOCKS if is_step else FETCH_BLOCKS, 1, 1),
+            CudaKernel("fetching.cuh", template("Fetch", self.host.serves_fetches)),
+            (STEP_FETCH_BLOCKS if batch.is_step else FETCH_BLOCKS, 1, 1),
             {
-                "moves": tables.moves,
-                "first_entry": layer * self._experts,
-                "staging": self.staging(prefetches),
-                "link": self._link_arguments(is_step=is_step),
-                "cut": cut,
+                "moves": self.tables.moves,
+                "first_entry": layer * self.experts,
+                "staging": self.staging(batch.prefetches),
+                "link": self.link_arguments(),
+                "cut": self.cuts[layer],
             },
         )
 
@@ -150,15 +162,15 @@ class ExpertSlots:
         """The kernels' `Staging`."""
         return self.prefetcher.staging if prefetches and self.prefetcher else prefetch.NO_STAGING
 
-    def stage_guesses(self, clock: int) -> None:
-        """Call once the step with this clock has been launched."""
+    def stage_guesses(self) -> None:
+        """Call once a step has been launched."""
         if self.prefetcher:
-            self.prefetcher.stage(clock, self._link_arguments(is_step=True), self._link)
+            self.prefetcher.stage(self.clock, self.link_arguments(), self._link)
 
     def rehearse(self) -> None:
         """Name the kernels that no program launches on every run."""
         self._clear(0, 0)
-        self.stage_guesses(0)
+        self.stage_guesses()
         if self.stream:
             self.stream.drop_unchosen(0, 0, 0)
 
@@ -172,6 +184,8 @@ class ExpertSlots:
             self.stream.end_prompt()
         self._clear(self._first_lent, self.tables.capacities)
         self._first_lent = self._count
+        if self.host and self.host.serves_fetches:
+            self.tell_host()
 
     def check(self) -> None:
         """Raise what went wrong on the host, once the GPU has stopped using the slots."""
@@ -184,6 +198,7 @@ class ExpertSlots:
             self.host.raise_failure()
         except InferenceError:
             self.empty()  # some slots were promised experts that never came
+            self.host.store.forget_demoted()
             raise
 
     def empty(self) -> None:
@@ -191,6 +206,16 @@ class ExpertSlots:
             self.stream.stop()
         self._clear(0, self.tables.capacities)
         self._clear(self._first_lent, 0)
+        if self.host and self.host.serves_fetches:
+            self.tell_host()
+
+    def tell_host(self) -> Residency:
+        """The mailbox tells only of misses. This covers the other ways that slots change hands."""
+        assert self.host
+        residency = self._read_residency(None)
+        if self.host.demotes:
+            residency.tell(self.host.store, self.moes, self.clock)
+        return residency
 
     def link_bandwidth(self) -> float:
         """It is measured in the slots, which it empties."""
@@ -215,26 +240,27 @@ class ExpertSlots:
         return self._read_counters()[3]
 
     def residency(self) -> dict[int, NDArray[np.uint8]]:
-        entries = self._device.download(
-            self.tables.entries, 8 * len(self._moes) * self._experts, self._reader
-        )
-        resident = entries.view(np.int32).reshape(-1, self._experts, 2)[..., 0] >= 0
         below = self.host.store.residency() if self.host else {}
         return {
-            moe.layer: np.where(
-                resident[layer, : len(moe.experts)], Tier.GPU, below.get(moe.layer, Tier.DISK)
-            ).astype(np.uint8)
-            for layer, moe in enumerate(self._moes)
+            moe.layer: np.where(on_gpu, Tier.GPU, below.get(moe.layer, Tier.DISK)).astype(np.uint8)
+            for moe, on_gpu in zip(
+                self.moes, self._read_residency(self._reader).on_gpu, strict=True
+            )
         }
 
-    def _link_arguments(self, *, is_step: bool) -> Arguments:
+    def link_arguments(self) -> Arguments:
         """The kernels' `Link`."""
-        rate = self.link_bytes_per_second if is_step else None
+        rate = self.link_bytes_per_second
         return {
             "counters": self.tables.counters,
             "busy_until": self.tables.link_busy_until,
             "nanoseconds_per_byte": 1e9 / rate if rate else 0,
         }
+
+    def _read_residency(self, stream: object) -> Residency:
+        nbytes = ENTRY.itemsize * len(self.moes) * self.experts
+        table = self._device.download(self.tables.entries, nbytes, stream)
+        return Residency.of(table, self.moes, self.clock)
 
     def _read_counters(self) -> list[int]:
         table = self._device.download(self.tables.counters, COUNTER_BYTES, self._reader)
@@ -242,7 +268,7 @@ class ExpertSlots:
 
     def _fill(self, arena: Arena, entries: NDArray[np.int32]) -> None:
         slot = 0
-        for layer, moe in enumerate(self._moes):
+        for layer, moe in enumerate(self.moes):
             for expert in range(len(moe.experts)):
                 entries[layer, expert, 0] = slot
                 for offset, part in zip(
@@ -250,15 +276,6 @@ class ExpertSlots:
                 ):
                     arena.fill(self._bounds[slot] + offset, part)
                 slot += 1
-
-    def _streamed(self, layer: int, moves: int) -> StreamedLayer:
-        fetching = {
-            "moves": moves,
-            "link": self._link_arguments(is_step=False),
-            "cut": self._cuts[layer],
-        }
-        experts = len(self._moes[layer].experts)
-        return StreamedLayer(experts, self.arguments(layer, moves), fetching)
 
     def _clear(self, first: int, capacities: int) -> None:
         if first < self._count:

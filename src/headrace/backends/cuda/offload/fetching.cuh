@@ -27,31 +27,93 @@ struct Watchdog {
   }
 };
 
-// Waits until the host has the missing experts in RAM, and notes where. One block does it, because
-// reads of one line of host memory take turns, at about a microsecond each.
-template <int PARTS>
+// Tells the host of Route's misses, evictions and guesses. Then waits until it has the missing
+// experts in RAM, and notes where. One block does it, because reads of one line of host memory take
+// turns, at about a microsecond each.
 struct LocateExperts : Kernel {
   struct Args {
-    const Moves* moves;
-    const headrace::Mailbox* mailbox;
+    Cache cache;
+    headrace::Mailbox* mailbox;
+    i64 layer;  // as the host numbers it
+    const int* clock;
+    i64 in_prompt;
     Watchdog watchdog;
-    i64* sources;
+    Staging staging;
+    struct {
+      i64* sources;
+      i64 parts;
+    } own, next;
   };
   static constexpr int THREADS = 128;
+
+  // As an expert of the next layer, or negative.
+  static DEVICE int guess(const Args& args, int index) {
+    const Staging& staging = args.staging;
+    if (!staging.rounds) return -1;
+    const int entry = load_fresh(staging.rounds->guesses[(staging.round() + 1) % 2][index]);
+    return entry < 0 ? -1 : entry % (int)args.cache.experts;
+  }
+
+  static DEVICE void ask(const Args& args, int count, int guesses, int own_guess) {
+    const Cache& cache = args.cache;
+    headrace::Mailbox& mailbox = *args.mailbox;
+    const int clock = *args.clock, experts = (int)cache.experts;
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+      const int evicted = cache.moves->moves[i].evicted;
+      headrace::Eviction eviction{-1};
+      if (evicted >= 0) {
+        const u32 warmth = load_entry(cache.entries + evicted).warmth;
+        eviction = {evicted / experts, evicted % experts,
+                    log_count(warmth, (u32)clock * TICKS_PER_TOKEN)};
+      }
+      mailbox.evictions[i] = eviction;
+    }
+    if (own_guess >= 0) mailbox.guesses[threadIdx.x] = own_guess;
+    if (threadIdx.x == 0) {
+      mailbox.in_prompt = (int)args.in_prompt, mailbox.guess_count = guesses;
+      mailbox.sure_guesses = guesses ? load_fresh(args.staging.rounds->sure_guesses) : 0;
+    }
+    post(mailbox, *cache.moves, (int)args.layer, clock, count, cache.moves->assist_count);
+  }
 
   static DEVICE void run(const Args& args) {
     let_next_kernel_start();
     await_inputs();
-    const int count = args.moves->count;
-    if (count == 0) return;
-    const bool answered = args.watchdog.await_host(&args.mailbox->fetched, args.moves->ticket);
-    for (int i = threadIdx.x; i < count * PARTS; i += THREADS)
-      args.sources[args.moves->moves[i / PARTS].expert * PARTS + i % PARTS] =
-          answered ? __ldcv(&args.mailbox->addresses[i / PARTS][i % PARTS]) : 0;
+    Moves& moves = *args.cache.moves;
+    const headrace::Mailbox& mailbox = *args.mailbox;
+    const int count = moves.count,
+              own_guess = threadIdx.x < GUESSES ? guess(args, threadIdx.x) : -1;
+    const int guesses = __syncthreads_count(own_guess >= 0);
+    if (count + guesses + moves.assist_count == 0) return;
+    ask(args, count, guesses, own_guess);
+    if (count + guesses == 0) return;
+
+    const bool answered = args.watchdog.await_host(&mailbox.fetched, moves.ticket);
+    const auto read = [&](const unsigned long long& word) { return answered ? __ldcv(&word) : 0; };
+    // A warp to each list, so that their trips over the link overlap.
+    if (warp() >= 2) {
+      const int parts = (int)args.own.parts;
+      for (int i = threadIdx.x - 64; i < count * parts; i += THREADS - 64)
+        args.own.sources[moves.moves[i / parts].expert * parts + i % parts] =
+            read(mailbox.addresses[i / parts][i % parts]);
+    } else if (warp() == 1) {
+      const int parts = (int)args.next.parts;
+      for (int i = lane(); i < guesses * parts; i += 32)
+        args.next.sources[guess(args, i / parts) * parts + i % parts] =
+            read(mailbox.guessed[i / parts][i % parts]);
+    } else {
+      for (int i = lane(); i < count; i += 32) {
+        const headrace::Demotion demotion{read(mailbox.demotions[i].address),
+                                          read(mailbox.demotions[i].bytes)};
+        moves.moves[i].demoted_to = demotion.address,
+        moves.moves[i].demoted_bytes = (int)demotion.bytes;
+      }
+    }
   }
 };
 
 // Carries out the moves.
+template <bool DEMOTES>
 struct Fetch : Kernel {
   struct Args {
     const Moves* moves;
@@ -63,8 +125,8 @@ struct Fetch : Kernel {
   static constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
   static DEVICE void copy_experts(const Args& args, int count, u64 round) {
-    for_each_segment<WARPS>(
-        args.moves, count, args.cut, [&](Move move, int index, Segment segment) {
+    for_each_segment<WARPS, DEMOTES>(
+        args.moves, count, args.cut, [&](const Move& move, int index, Segment segment) {
           u8* to = reinterpret_cast<u8*>(move.slot + segment.offset);
           if (const u8* staged =
                   args.staging.find(round, (int)(args.first_entry + move.expert), index)) {

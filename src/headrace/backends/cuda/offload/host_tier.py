@@ -1,6 +1,6 @@
 """Where the GPU's misses come from: a pinned mapping of the files, or RAM slots over the disk."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
@@ -10,16 +10,24 @@ from numpy.typing import NDArray
 from headrace.backends.placement import Placement
 from headrace.errors import DeviceError
 from headrace.experts.layout import least_slot_bytes
-from headrace.experts.server import MAILBOX_BYTES, MailboxServer, Pinned
+from headrace.experts.server import MAILBOX_BYTES, Lease, MailboxServer, Pinned
 from headrace.experts.store import ExpertStore
+from headrace.layers.ops import MoE
 from headrace.sizes import MIB, format_size
 
 if TYPE_CHECKING:
     from headrace.backends.cuda.runtime.driver import Device
 
-MOST_ASSISTS = 64  # MAX_ASSISTS in experts/mailbox.h
+MOST_ASSISTS = 2048  # MAX_POSTED_ASSISTS in experts/mailbox.h
+STEP_ASSISTS = 64
+ASSIST_BYTES = 16 * MIB  # for a prompt's rows on their way to the CPU and back
 BOUNCE_BYTES = 256 * MIB
 PIECE_BYTES = 128 * MIB  # that are pinned at a time, under a limit
+
+
+def assist_rows(moes: Sequence[MoE]) -> int:
+    """The most of a layer's results that the CPU gives a prompt."""
+    return max(STEP_ASSISTS, min(MOST_ASSISTS, ASSIST_BYTES // (6 * moes[0].width())))
 
 
 class HostTier:
@@ -39,19 +47,29 @@ class HostTier:
         self._server: MailboxServer | None = None
         self._bounce: Pinned | None = None
         self.mailbox = self.inputs = self.outputs = 0
+        self.assist_rows = assist_rows(self._moes)
         self.wave = 0  # the most experts that one request may fetch
         if not self._open_pinned(slot_bytes):
             self._open_partly_pinned(slot_bytes)
             pinned = format_size(sum(each.nbytes for each in self._pinned))
             report(
                 f"The driver refused to pin the experts' {format_size(slot_bytes)} of RAM whole. "
-                f"{pinned} is pinned, and experts in the rest take one more copy. "
-                "Prefetching and layer streaming are off."
+                f"{pinned} is pinned, and experts in the rest take one more copy "
+                "and are not fetched ahead of their use."
             )
 
     @property
     def serves_fetches(self) -> bool:
         return not self.store.mapped
+
+    @property
+    def demotes(self) -> bool:
+        """Whether evicted experts go back to RAM, so that it need keep no copy of the GPU's."""
+        return self.serves_fetches and not self._bounce
+
+    def lease(self, reserve: int) -> Lease:
+        assert self._server
+        return self._server.lease(reserve)
 
     def device_addresses(self, layer: int) -> NDArray[np.int64]:
         """Every mapped expert's parts, as the GPU reaches them."""
@@ -71,8 +89,9 @@ class HostTier:
             assistant = ExpertAssistant(self._moes, threads)
             self._owned.callback(assistant.close)
             computer, width = assistant.capsule, self._moes[0].width()
-            self.inputs = self._device.allocate_pinned(2 * self._step_rows * width).ctypes.data
-            self.outputs = self._device.allocate_pinned(4 * MOST_ASSISTS * width).ctypes.data
+            rows = max(self._step_rows, self.assist_rows)
+            self.inputs = self._device.allocate_pinned(2 * rows * width).ctypes.data
+            self.outputs = self._device.allocate_pinned(4 * self.assist_rows * width).ctypes.data
         self._server = MailboxServer(
             self.store,
             self.mailbox,

@@ -8,13 +8,14 @@
 #include "segments.cuh"
 
 // As in prefetch.py. A staged segment keeps its source's alignment, so it needs more room.
-constexpr int GUESSES = 4, STAGED_BYTES = SEGMENT_BYTES + 128;
+constexpr int GUESSES = headrace::MAX_GUESSES, STAGED_BYTES = SEGMENT_BYTES + 128;
 
 struct Rounds {
   u64 phase;     // twice the round, plus one once Fetch wants the link for itself
   u32 ended_at;  // the time of the last step to have run all its layers
   u32 blocks_done;
   int guesses[2][GUESSES];  // by the round's parity: entries of the cache, or negative
+  int sure_guesses;         // of the latest, those that the router would choose
 };
 
 struct Staging {
@@ -59,6 +60,7 @@ struct Staging {
 // Runs beside a step's graph, on a stream of its own. Each segment of a buffer has one warp that
 // writes it, so a warp that lags behind the rounds cannot spoil another's work. Reads from the host
 // slow down whatever shares their multiprocessor, so the warps crowd into a few blocks.
+template <bool IS_MAPPED>
 struct StageGuesses : Kernel {
   struct Args {
     Staging staging;
@@ -69,13 +71,15 @@ struct StageGuesses : Kernel {
     i64 patience_nanoseconds;  // for the next round; bounds the wait where streams take turns
   };
   static constexpr int WARPS = 16, THREADS = 32 * WARPS;
-  static constexpr int SHARED_BYTES = WARPS * STAGED_BYTES;
+  static constexpr int SHARED_BYTES = IS_MAPPED * WARPS * STAGED_BYTES;
 
   // One lane's view, so that the warp stays together.
   static DEVICE bool agree(bool own) { return __shfl_sync(ALL_LANES, (int)own, 0); }
 
   // Through shared memory, which lets a multiprocessor keep more reads in flight than registers do.
+  // But that way may be cached, and a RAM slot's bytes change.
   static DEVICE void copy(u8* to, const Segment& segment) {
+    if (!IS_MAPPED) return copy_segment(to + segment.skew(), segment.source, segment.bytes);
     u8* held = shared_bytes + warp() * STAGED_BYTES;
     const int skew = segment.skew(), end = segment.bytes ? skew + segment.bytes : 0;
     for (int at = 16 * lane(); at < end; at += 512)
@@ -99,6 +103,7 @@ struct StageGuesses : Kernel {
         const u64 phase = load_fresh(staging.rounds->phase);
         const Segment segment = cut.segment(expert, index);
         if (agree(phase != 2 * round)) return;
+        if (!IS_MAPPED && agree(!segment.source)) break;  // it is on the disk
         args.link.carry(segment.bytes, [&] { copy(staging.segment(guess, index), segment); });
         __threadfence();
         __syncwarp();

@@ -6,20 +6,19 @@ from itertools import accumulate
 import numpy as np
 
 from headrace.backends.cuda.offload.slot_layout import CUT_BYTES, SEGMENT_BYTES, first_segments
-from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, field_values
+from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, field_values, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.lowering import aligned
 from headrace.layers.ops import MoE
 
 GUESSES, STAGED_BYTES = 4, SEGMENT_BYTES + 128  # as in prefetch.cuh
 NO_STAGING = {"rounds": 0, "segments": 0, "stamps": 0, "segments_each": 0}
-STAGE = CudaKernel("prefetch.cuh", "StageGuesses")
 END = CudaKernel("prefetch.cuh", "EndRounds")
 MOST_BLOCKS = 4  # these fill a PCIe 5 link; a small GPU spares fewer
 PATIENCE_NANOSECONDS = 100_000_000
 BREADTH = 1.5  # times top-k. The link would idle otherwise, so a doubtful guess is worth making
 # The kernels' `Rounds`. No segment has the stamp of round 1, and that round is already closed.
-FIRST_ROUNDS = np.array([3, 0, 0, 0, *[-1] * 2 * GUESSES], np.int32)
+FIRST_ROUNDS = np.array([3, 0, 0, 0, *[-1] * 2 * GUESSES, 0, 0], np.int32)
 
 
 def _most_segments(moes: Sequence[MoE]) -> int:
@@ -44,8 +43,15 @@ def breadth(moe: MoE) -> int:
 
 class Prefetcher:
     def __init__(
-        self, launcher: Launcher, address: int, moes: Sequence[MoE], cuts: list[Arguments]
+        self,
+        launcher: Launcher,
+        address: int,
+        moes: Sequence[MoE],
+        cuts: list[Arguments],
+        *,
+        mapped: bool,
     ) -> None:
+        self._kernel = CudaKernel("prefetch.cuh", template("StageGuesses", mapped))
         self._launcher = launcher
         self._blocks = max(1, min(MOST_BLOCKS, launcher.target.multiprocessors // 16))
         self._rounds, segments, stamps, self._cuts, _ = accumulate(_sizes(moes), initial=address)
@@ -70,7 +76,7 @@ class Prefetcher:
             "patience_nanoseconds": PATIENCE_NANOSECONDS,
         }
         self._launcher.launch(
-            "transfer: likely experts", STAGE, (self._blocks, 1, 1), arguments, stream=stream
+            "transfer: likely experts", self._kernel, (self._blocks, 1, 1), arguments, stream=stream
         )
 
     def end_step(self, clock_address: int) -> None:

@@ -30,7 +30,7 @@ struct Cut {
     int p = 0;
 #pragma unroll
     for (int i = 1; i < headrace::MAX_PARTS; ++i) p += index >= (int)parts[i].first_segment;
-    const i64 source = sources[expert * part_count + p];
+    const i64 source = load_fresh(sources[expert * part_count + p]);
     const int end = (index - (int)parts[p].first_segment + 1) * SEGMENT_BYTES - (int)(source & 112),
               begin = most(0, end - SEGMENT_BYTES);
     return {source ? reinterpret_cast<const u8*>(source) + begin : nullptr, parts[p].offset + begin,
@@ -60,14 +60,57 @@ DEVICE void copy_segment(u8* to, const u8* from, int bytes) {
   else copy_units<u8>(to, from, bytes);
 }
 
-// Shares out the segments of the first `count` moves among a grid's warps.
-template <int WARPS, class Copy>
-DEVICE void for_each_segment(const Moves* moves, int count, const Cut& cut, Copy copy) {
-  const int segments = (int)cut.segments;
-  for (int i = blockIdx.x * WARPS + warp(); i < count * segments; i += gridDim.x * WARPS) {
-    const Move& move = moves->moves[i / segments];
-    copy(move, i % segments, cut.segment((int)move.expert, i % segments));
+// The warp saves what of the evicted expert lies in this range of the slot.
+DEVICE void demote(const Move& move, i64 offset, int bytes) {
+  bytes = least(bytes, move.demoted_bytes - (int)offset);
+  if (bytes <= 0) return;
+  copy_segment(reinterpret_cast<u8*>(move.demoted_to + offset),
+               reinterpret_cast<const u8*>(move.slot + offset), bytes);
+  __syncwarp();
+}
+
+// The ranges that no segment overwrites: the padding after each part, and a larger expert's end.
+template <int WARPS>
+DEVICE void demote_the_rest(const Move& move, const Cut& cut, int own) {
+  int end = 0;
+  for (int p = 0; p < (int)cut.part_count; ++p) {
+    const int used = (int)(cut.parts[p].offset + cut.parts[p].bytes);
+    end = ceil_div(used, headrace::PART_ALIGNMENT) * headrace::PART_ALIGNMENT;
+    if (own == 0) demote(move, used, end - used);
   }
+  for (int at = end + own * SEGMENT_BYTES; at < move.demoted_bytes;
+       at += gridDim.x * WARPS * SEGMENT_BYTES)
+    demote(move, at, SEGMENT_BYTES);
+}
+
+// Shares out the segments of the first `count` moves among a grid's warps. The link carries both
+// ways at once, so demoting segment by segment takes little more time than fetching alone.
+template <int WARPS, bool DEMOTES, class Copy>
+DEVICE void for_each_segment(const Moves* moves, int count, const Cut& cut, Copy copy) {
+  const int segments = (int)cut.segments, own = blockIdx.x * WARPS + warp();
+  for (int i = own; i < count * segments; i += gridDim.x * WARPS) {
+    const Move& move = moves->moves[i / segments];
+    const Segment segment = cut.segment(move.expert, i % segments);
+    if constexpr (DEMOTES) demote(move, segment.offset, segment.bytes);
+    copy(move, i % segments, segment);
+  }
+  if constexpr (DEMOTES) {
+    for (int i = 0; i < count; ++i) demote_the_rest<WARPS>(moves->moves[i], cut, own);
+    __threadfence_system();
+  }
+}
+
+// The block has filled in the rest of the request.
+DEVICE void post(headrace::Mailbox& mailbox, Moves& moves, int layer, int clock, int fetches,
+                 int assists) {
+  if (threadIdx.x == 0) {
+    mailbox.layer = layer, mailbox.clock = clock;
+    mailbox.fetch_count = fetches, mailbox.assist_count = assists;
+  }
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  __threadfence_system();
+  store_now(mailbox.posted, ++moves.ticket);
 }
 
 struct Link {

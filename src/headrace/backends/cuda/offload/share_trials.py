@@ -19,6 +19,10 @@ class ShareTrials:
         self._steps = 0  # of the trial; negative before it
 
     @property
+    def winner(self) -> float:
+        return self._shares[0]
+
+    @property
     def share(self) -> float:
         """For the next step."""
         return self._shares[max(0, self._steps) % 2]

@@ -3,13 +3,15 @@
 #pragma once
 #include "segments.cuh"
 
-// Makes room for all of a layer's experts ahead of a prompt, without touching `kept_layer`.
+// Makes room for those of a layer's experts that RAM has, without touching `kept_layer`.
 template <int EXPERTS>
 struct AdmitLayer : Kernel {
   struct Args {
     Cache cache;
     i64 kept_layer;
     i64 clock;
+    const i64* sources;
+    i64 parts;
   };
   static constexpr int THREADS = most(512, ceil_div(EXPERTS, 32) * 32);
   struct Shared {
@@ -22,7 +24,10 @@ struct AdmitLayer : Kernel {
   static DEVICE void run(const Args& args) {
     Shared& all = shared<Shared>();
     const Cache& cache = args.cache;
-    const bool missing = threadIdx.x < EXPERTS && cache.entry(threadIdx.x).slot < 0;
+    const bool is_expert = threadIdx.x < EXPERTS;
+    const bool resident = is_expert && cache.entry(threadIdx.x).slot >= 0;
+    const bool missing = is_expert && !resident && args.sources[threadIdx.x * args.parts];
+    const int hits = __syncthreads_count(resident);
     int count;
     const int place = block_prefix<THREADS>(missing, all.counts, count);
     if (missing) all.missing[place] = threadIdx.x;
@@ -32,11 +37,12 @@ struct AdmitLayer : Kernel {
     };
     admit<THREADS>(cache, all.missing, count, (u32)args.clock * TICKS_PER_TOKEN, true, in_use,
                    all.best);
-    if (threadIdx.x == 0) cache.counters->uses += EXPERTS, cache.counters->misses += count;
+    if (threadIdx.x == 0) cache.counters->uses += hits + count, cache.counters->misses += count;
   }
 };
 
 // Carries out AdmitLayer's moves, on a stream of its own.
+template <bool DEMOTES>
 struct FetchLayer : Kernel {
   struct Args {
     const Moves* moves;
@@ -47,11 +53,11 @@ struct FetchLayer : Kernel {
 
   static DEVICE void run(const Args& args) {
     const int count = args.moves->count;
-    for_each_segment<WARPS>(
+    for_each_segment<WARPS, DEMOTES>(
         args.moves, count, args.cut, [&](const Move& move, int, Segment segment) {
           // One lane's view, so that the warp stays together.
-          u8* slot = reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, load_fresh(move.slot), 0));
-          if (!slot) return;
+          if (__shfl_sync(ALL_LANES, load_fresh(move.is_dropped), 0)) return;
+          u8* slot = reinterpret_cast<u8*>(move.slot);
           args.link.carry(segment.bytes, [&] {
             copy_segment(slot + segment.offset, segment.source, segment.bytes);
           });
@@ -83,8 +89,8 @@ struct DropUnchosen : Kernel {
     if ((int)threadIdx.x >= args.cache.moves->count) return;
     Move& move = args.cache.moves->moves[threadIdx.x];
     if (is_chosen[move.expert]) return;
-    store_now(move.slot, (i64)0);
-    Entry& entry = args.cache.entry((int)move.expert);
+    store_now(move.is_dropped, 1);
+    Entry& entry = args.cache.entry(move.expert);
     args.cache.slots[entry.slot].layer = -1;
     entry.slot = -1;
   }

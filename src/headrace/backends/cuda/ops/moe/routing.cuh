@@ -9,6 +9,8 @@ struct HostArgs {
   i64 serves_fetches;
   i64 layer;  // as the host numbers it
   double cpu_share;
+  double row_cost;  // on the CPU, of each further row, where an expert's first costs one
+  i64 most_assists;
   const uint4* inputs;
   uint4* host_inputs;
   i64 input_quads;  // 16-byte pieces in a token's row
@@ -33,7 +35,7 @@ struct Route : Kernel {
     Cache cache;
     const int* clock;
     i64 tokens_after;  // in the prompt, behind this piece
-    i64 counts_uses;
+    i64 is_streamed;   // so its experts are counted already, and the next layer's are arriving
     HostArgs host;
     GuessArgs ahead;
   };
@@ -43,7 +45,7 @@ struct Route : Kernel {
     int sums[32];
     int cursors[EXPERTS];
     float heats[EXPERTS];
-    int ages[EXPERTS];
+    int keys[EXPERTS];  // by which the CPU's share is chosen
     short missing[EXPERTS];
     bool wanted[EXPERTS];
   };
@@ -108,11 +110,9 @@ struct Route : Kernel {
                         (int)(share * (args.ahead.segments - 1)));
   }
 
-  // Hands the CPU its share of the misses: the coldest, which are least worth a slot. The larger
-  // the share, the slower the link, so an expert is left out once as much of it has been staged.
-  // Returns the number of assists posted, and takes those experts out of `missing` and
-  // `own.wanted`.
-  static DEVICE int share_with_cpu(const Args& args, Own& own, bool& missing, int age) {
+  // A step gives the CPU its coldest misses, which are least worth a slot. The larger the share,
+  // the slower the link, so an expert is left out once as much of it has been staged.
+  static DEVICE bool is_among_coldest(const Args& args, bool missing, int age) {
     Shared& all = shared<Shared>();
     const float credit = args.cache.moves->assist_credit;
     const bool is_offered = missing && !has_arrived(args, args.host.cpu_share);
@@ -121,16 +121,43 @@ struct Route : Kernel {
     const int place = block_prefix<THREADS>(is_offered, all.sums, misses);
     const float due = credit + misses * (float)args.host.cpu_share;
     if (threadIdx.x == 0) args.cache.moves->assist_credit = due - (int)due;
-    if (due < 1) return 0;
-    if (is_offered) all.ages[place] = age;
+    if (due < 1) return false;
+    if (is_offered) all.keys[place] = age;
     __syncthreads();
     int colder = 0;
     for (int i = 0; is_offered && i < misses; ++i)
-      colder += all.ages[i] > age || (all.ages[i] == age && i < place);
-    bool assisted = is_offered && colder < (int)due;
+      colder += all.keys[i] > age || (all.keys[i] == age && i < place);
+    return is_offered && colder < (int)due;
+  }
+
+  // A prompt gives it the misses that have the fewest tokens, as many as it computes while the
+  // others cross the link.
+  static DEVICE bool is_among_rarest(const Args& args, bool missing, int tokens) {
+    Shared& all = shared<Shared>();
+    int misses;
+    const int place = block_prefix<THREADS>(missing, all.sums, misses);
+    if (missing) all.keys[place] = tokens;
+    __syncthreads();
+    int experts = 0, rows = 0;
+    for (int i = 0; missing && i < misses; ++i)
+      if (all.keys[i] < tokens || (all.keys[i] == tokens && i <= place))
+        ++experts, rows += all.keys[i];
+    const float share = args.host.cpu_share,
+                cost = experts + (rows - experts) * (float)args.host.row_cost;
+    return missing && rows <= args.host.most_assists &&
+           cost * (1 - share) <= (misses - experts) * share;
+  }
+
+  // Returns the number of assists written, and takes their experts out of `missing` and
+  // `own.wanted`.
+  static DEVICE int share_with_cpu(const Args& args, Own& own, bool& missing, int age) {
+    Shared& all = shared<Shared>();
+    bool assisted =
+        IS_STEP ? is_among_coldest(args, missing, age) : is_among_rarest(args, missing, own.count);
+    if (__syncthreads_count(assisted) == 0) return 0;
     int offered, assists;
     const int first = block_prefix<THREADS>(assisted ? own.count : 0, all.sums, offered);
-    assisted = assisted && first + own.count <= headrace::MAX_ASSISTS;
+    assisted = assisted && first + own.count <= args.host.most_assists;
     block_prefix<THREADS>(assisted ? own.count : 0, all.sums, assists);
     if (assisted) {
       missing = own.wanted = false;
@@ -144,18 +171,6 @@ struct Route : Kernel {
          i += THREADS)
       args.host.host_inputs[i] = args.host.inputs[i];
     return assists;
-  }
-
-  static DEVICE void post(const Args& args, int clock, int fetches, int assists) {
-    headrace::Mailbox& mailbox = *args.host.mailbox;
-    if (threadIdx.x == 0) {
-      mailbox.layer = (int)args.host.layer, mailbox.clock = clock;
-      mailbox.fetch_count = fetches, mailbox.assist_count = assists;
-    }
-    __syncthreads();
-    if (threadIdx.x > 0) return;
-    __threadfence_system();
-    store_now(mailbox.posted, ++args.cache.moves->ticket);
   }
 
   // Warms this wave's experts and finds slots for the missing ones. Returns this expert's slot.
@@ -175,7 +190,8 @@ struct Route : Kernel {
     if (misses == 0) return entry.slot;
 
     if (threadIdx.x == 0) atomicAdd(&cache.counters->misses, (u64)misses);
-    if (IS_STEP && args.host.cpu_share > 0)
+    if (threadIdx.x == 0 && args.is_streamed) atomicAdd(&cache.counters->uses, (u64)misses);
+    if (args.host.cpu_share > 0)
       assists = share_with_cpu(args, own, missing, (int)(now - entry.warmth));
     const int place = block_prefix<THREADS>(missing, all.sums, misses);
     if (threadIdx.x == 0) cache.moves->assist_count = assists;
@@ -184,10 +200,11 @@ struct Route : Kernel {
       args.host.mailbox->experts[place] = threadIdx.x;
       args.host.mailbox->heat[place] = added;
     }
-    const int fetches = args.host.serves_fetches ? misses : 0;
-    if (fetches || assists) post(args, clock, fetches, assists);
+    if (assists && !args.host.serves_fetches)  // else LocateExperts posts it, with the evictions
+      post(*args.host.mailbox, *cache.moves, (int)args.host.layer, clock, 0, assists);
     __syncthreads();
     const auto in_use = [&](const Slot& slot) {
+      if (!IS_STEP && args.is_streamed && slot.layer == cache.layer + 1) return true;
       return slot.layer == cache.layer && all.wanted[slot.expert];
     };
     admit<THREADS>(cache, all.missing, misses, now, !IS_STEP, in_use, all.best);
@@ -233,7 +250,7 @@ struct Route : Kernel {
 
     Own own = is_alone ? choose_alone(args, resident_at) : sort_by_expert(args);
     const int uses = __syncthreads_count(own.wanted);
-    if (threadIdx.x == 0 && args.counts_uses) atomicAdd(&args.cache.counters->uses, (u64)uses);
+    if (threadIdx.x == 0 && !args.is_streamed) atomicAdd(&args.cache.counters->uses, (u64)uses);
     int slot = entry.slot;
     if constexpr (CACHED) slot = place_in_slots(args, own, entry, clock);
 

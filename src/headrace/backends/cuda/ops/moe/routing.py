@@ -6,6 +6,7 @@ from typing import NamedTuple
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.expert_slots import ExpertSlots
+from headrace.backends.cuda.offload.host_tier import STEP_ASSISTS
 from headrace.backends.cuda.offload.slot_layout import first_segments
 from headrace.backends.cuda.offload.streaming import LayerStream
 from headrace.backends.cuda.ops.gemm.launch import Finder, Routed
@@ -22,6 +23,10 @@ COLLECT_BLOCKS = 8
 # A prompt this many times as long as it takes to choose every expert once leaves few unused, so
 # whole layers set out ahead of it, rather than what it turns out to miss.
 STREAMING_LENGTH = 16
+# The CPU reads an expert once for all its rows. On a desktop each further one adds about this much.
+ROW_COST = 1 / 4
+WORTH_NOT_STREAMING = 1 / 3  # of the misses, which the CPU would spare the link
+RAREST_USES = 1 / 4  # of a prompt's, which go to the rarer half of its experts at most
 
 
 class Choices(NamedTuple):
@@ -58,8 +63,7 @@ class Routing:
 
     def stream(self, batch: DeviceBatch) -> LayerStream | None:
         """What brings in this layer. Without one, misses are fetched as they are met."""
-        uses = batch.chunk.pass_tokens * self._op.top_k if batch.chunk else 0
-        return _slots(batch).stream if uses >= STREAMING_LENGTH * len(self._op.experts) else None
+        return _slots(batch).stream if self._is_long(batch) and not self._cpu_share(batch) else None
 
     def request(self, batch: DeviceBatch) -> None:
         if batch.chunk and (stream := self.stream(batch)):
@@ -90,9 +94,9 @@ class Routing:
         routed = self._routed(batch, choices, choice)
         for wave in range(ceil_div(min(batch.tokens * op.top_k, len(op.experts)), slots.wave)):
             if slots.host or not self._is_lone(batch):
-                self._route(batch, choices, choice, routed.item_count, wave, not stream)
-            if slots.host and not stream:
-                slots.fetch(self._layer, is_step=batch.is_step, prefetches=batch.prefetches)
+                self._route(batch, choices, choice, routed.item_count, wave, bool(stream))
+            if slots.host and (slots.host.serves_fetches or not stream):
+                slots.fetch(self._layer, batch)
             yield routed
 
     def notices(self, batch: DeviceBatch) -> int:
@@ -102,6 +106,8 @@ class Routing:
     def collect_assists(self, batch: DeviceBatch, results: Buffer) -> None:
         tables, host = _slots(batch).tables, _slots(batch).host
         assert host
+        if not self._cpu_share(batch):
+            return
         arguments = {
             "moves": tables.moves,
             "mailbox": host.mailbox,
@@ -112,6 +118,20 @@ class Routing:
             "quads": self._op.width() // 4,
         }
         batch.launcher.launch("wait: the CPU's share", COLLECT, (COLLECT_BLOCKS, 1, 1), arguments)
+
+    def _is_long(self, batch: DeviceBatch) -> bool:
+        uses = batch.chunk.pass_tokens * self._op.top_k if batch.chunk else 0
+        return uses >= STREAMING_LENGTH * len(self._op.experts)
+
+    def _cpu_share(self, batch: DeviceBatch) -> float:
+        """A long prompt takes it only where the link is slow enough, and else is streamed."""
+        share, slots, uses = batch.cpu_share, _slots(batch), batch.tokens * self._op.top_k
+        if not (share and slots.host and slots.stream and self._is_long(batch)):
+            return share
+        cost = 1 + (uses / len(self._op.experts) - 1) * ROW_COST
+        spared = share / (share + (1 - share) * cost)
+        pays = spared >= WORTH_NOT_STREAMING and uses * RAREST_USES <= slots.host.assist_rows
+        return share if pays else 0.0
 
     def _is_lone(self, batch: DeviceBatch) -> bool:
         """Whether this is a step of one token, whose experts fit one wave."""
@@ -144,7 +164,7 @@ class Routing:
         choice: Arguments,
         item_count: int,
         wave: int,
-        counts_uses: bool,
+        is_streamed: bool,
     ) -> None:
         slots, host = _slots(batch), _slots(batch).host
         arguments = {
@@ -159,12 +179,14 @@ class Routing:
             "cache": slots.arguments(self._layer),
             "clock": batch.clock,
             "tokens_after": batch.chunk.tokens_after if batch.chunk else 0,
-            "counts_uses": counts_uses,
+            "is_streamed": is_streamed,
             "host": {
                 "mailbox": host.mailbox if host else 0,
                 "serves_fetches": bool(host and host.serves_fetches),
                 "layer": self._op.layer,
-                "cpu_share": batch.cpu_share,
+                "cpu_share": self._cpu_share(batch),
+                "row_cost": ROW_COST,
+                "most_assists": host.assist_rows if host and batch.chunk else STEP_ASSISTS,
                 "inputs": batch[choices.inputs],
                 "host_inputs": host.inputs if host else 0,
                 "input_quads": self._op.width() // 8,

@@ -152,12 +152,14 @@ DEVICE void guess(const GuessArgs& args, const ChoiceArgs& choice, const Cache& 
         Candidates<R>(args.logits + token * choice.logit_stride, args.bias).take(breadth);
     if (lane() < breadth && !is_padding) atomicAdd(votes + likely.index, breadth - lane());
   }
+  if (threadIdx.x == 0) args.staging.rounds->sure_guesses = 0;
   __syncthreads();
   Ranked own{is_missing ? (u32)votes[threadIdx.x] : 0, threadIdx.x};
   for (int i = 0; i < GUESSES; ++i) {
     const Ranked best = block_best<THREADS>(own, scratch);
     if (best.index != threadIdx.x) continue;
     guesses[i] = best.key ? first_entry + threadIdx.x : -1;
+    if ((int)best.key > breadth - R::TOP_K) args.staging.rounds->sure_guesses = i + 1;
     own.key = 0;
   }
 }
