@@ -55,7 +55,7 @@ class LLM:
         sequences: int = 1,
         kv_type: Literal["f16", "q8"] = "f16",
         cpu_share: float | None = None,
-        speculate: Literal["off", "auto", "lookup", "mtp"] = "off",
+        speculate: Literal["off", "auto", "lookup", "mtp"] = "auto",
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_size: int | str = PROMPT_CACHE_SIZE,
         chat_template: str | os.PathLike[str] | None = None,

@@ -160,7 +160,7 @@ def test_any_traffic_gets_the_replies_of_a_fresh_engine(examples):
         rng=st.randoms(use_true_random=True),
         hybrid=st.booleans(),
         on_gpu=st.booleans(),
-        speculate=st.sampled_from([None, None, "lookup", "auto"]),
+        speculate=st.sampled_from([None, "lookup"]),
         pages=st.sampled_from([4, 5, 7, 20]),
         sequences=st.sampled_from([4, 3, 2, 1]),
         spare_states=st.sampled_from([4, 0, 1, 12]),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.engines import ask, ask_all, in_pairs
+from support.engines import ask, ask_all, choose_lengths, in_pairs
 from support.families.deepseek import GLM
 from support.forward import logit_error
 from support.predictor import reference_predictor_logits
@@ -22,7 +22,7 @@ from headrace.sizes import GIB
 
 BOUND = 0.03
 TOKENS = random_tokens(140)
-ON_CPU = EngineArgs(device="cpu", threads=1, context=192, chunk=32, sequences=2)
+ON_CPU = EngineArgs(device="cpu", threads=1, context=192, chunk=32, sequences=2, speculate="off")
 ON_GPU = replace(ON_CPU, device="cuda", cpu_share=0.0)
 
 
@@ -151,19 +151,22 @@ def test_a_mixed_batch_draws_what_the_plain_sampler_would(checkpoint, speculate)
 
 
 @pytest.mark.parametrize("checkpoint", ["qwen35moe", "glm"], indirect=True)
-def test_rejected_drafts_leave_no_trace(checkpoint, expected):
-    with load(checkpoint, replace(ON_GPU, speculate="mtp")) as engine:
-        drafter, drafted = engine.speculator.mtp.draft, {}
+def test_rejected_drafts_leave_no_trace(checkpoint, expected, monkeypatch):
+    """Nor do plain steps, behind which the block catches up."""
+    choose_lengths(monkeypatch, 0, 0, 0, 0, 2, 3, 1, 2, 2, 3)
+    with load(checkpoint, replace(ON_GPU, speculate="auto")) as engine:
+        mtp, drafted = engine.speculator.mtp, {}
+        finish = mtp.finish
 
-        def partly_right(counts):
-            ((generation, count),) = counts.items()
+        def partly_right():
+            ((generation, drafts),) = mtp._started.drafts.items()
+            finish()
             position = len(generation.tokens)
-            if drafts := drafter(counts)[generation]:
-                drafted[position] = drafts[0]
-            right = TOKENS[position : position + count]
-            return {generation: [token ^ (i == len(drafted) % 3) for i, token in enumerate(right)]}
+            drafted[position] = drafts[0]
+            right = TOKENS[position : position + len(drafts)]
+            drafts[:] = [token ^ (i == len(drafted) % 3) for i, token in enumerate(right)]
 
-        engine.speculator.mtp.draft = partly_right
+        mtp.finish = partly_right
         reply = ask(engine, forced(55, 75))
     assert 0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens
     assert error(reply, expected) < BOUND

@@ -12,7 +12,6 @@ from support.tiny_models import quick_model, random_tokens
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import Engine, load
 from headrace.engine.model_runner import ModelRunner
-from headrace.engine.request_state import RequestState
 from headrace.engine.requests import Request, SamplingParams
 from headrace.engine.speculative.lookup import Lookup
 from headrace.engine.speculative.speculator import Speculator
@@ -34,7 +33,7 @@ def drafts_wrong_at(truth, place):
         drafts = truth[generation.generated_tokens :][:most]
         return [token ^ (index == place) for index, token in enumerate(drafts)]
 
-    def propose(self, room, sequences):
+    def propose(self, room):
         return {generation: spoiled(generation, most) for generation, most in room.items()}
 
     return propose
@@ -108,27 +107,3 @@ def test_sampling_keeps_its_distribution():
     }
     chi_square = sum((seen[reply] - count) ** 2 / count for reply, count in expected.items())
     assert chi_square < 54.05  # the 99.9th percentile with 26 degrees of freedom
-
-
-def simulated_speed_up(text, prompt_tokens, cost_of_draft):
-    """`auto` on a known text, with a step's time given by its width."""
-    generation = RequestState(Request([0]), None, None, text[:prompt_tokens], prompt_tokens, 0)
-    speculator, elapsed = Speculator("auto", 7), 0.0
-    while len(generation.tokens) < len(text):
-        drafts = speculator.propose({generation: 7}, 1).get(generation, [])
-        for draft in [*drafts, None]:
-            generation.tokens += text[len(generation.tokens) :][:1]
-            if generation.tokens[-1] != draft:
-                break
-        seconds = 1 + cost_of_draft * len(drafts)
-        speculator.read_step([generation], [], None, seconds)
-        elapsed += seconds
-    return (len(text) - prompt_tokens) / elapsed
-
-
-def test_auto_drafts_only_when_it_pays():
-    copied = random_tokens(1000) * 2
-    misleading = np.random.default_rng(0).integers(0, 4, 2000).tolist()
-    assert simulated_speed_up(copied, 1000, cost_of_draft=0.1) > 4
-    assert simulated_speed_up(copied, 1000, cost_of_draft=1.3) > 0.97
-    assert simulated_speed_up(misleading, 1000, cost_of_draft=0.5) > 0.97

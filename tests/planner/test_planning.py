@@ -134,9 +134,9 @@ def test_ram_is_shared_between_the_cpus_layers_and_the_tier_behind_the_gpu(moe):
 
 
 def test_speculation_gets_its_block_and_state_slots(moe, dense):
-    plain, drafting = plan(moe), plan(moe, speculate="auto")
+    plain, drafting = plan(moe), plan(moe, speculate="mtp")
     assert drafting.host.stage.mtp_step and not plain.host.stage.mtp_step
-    assert drafting.capacity.state_slots == plain.capacity.state_slots + 4
+    assert drafting.capacity.state_slots == plain.capacity.state_slots + 3
     with pytest.raises(RequestError, match="no MTP block"):
         plan(dense, speculate="mtp")
 

@@ -15,6 +15,8 @@ import headrace as package
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "surface.json").read_text())
+# Each has its upgrade step in the changelog.
+NEW_DEFAULTS = {"speculate='off'": "speculate='auto'"}
 CPU = ["--device", "cpu", "--threads", 1, "--context", 256]
 MESSAGES = [{"role": "user", "content": "Hi"}]
 SAMPLING = {
@@ -104,7 +106,7 @@ def test_the_python_names_are_exported():
 
 @pytest.mark.parametrize("method", RELEASED["signatures"])
 def test_methods_keep_their_parameters_and_need_no_new_one(method):
-    released = RELEASED["signatures"][method]
+    released = [NEW_DEFAULTS.get(each, each) for each in RELEASED["signatures"][method]]
     present = list(parameters(getattr(package.LLM, method)))
     assert not missing(released, present)
     assert all("=" in added for added in set(present) - set(released))

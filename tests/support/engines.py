@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from itertools import cycle
 from queue import SimpleQueue
 
 import numpy as np
@@ -10,6 +11,7 @@ from headrace.backends.placement import Placement
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.engine.model_runner import ModelRunner
 from headrace.engine.requests import Failed, Finished, Token
+from headrace.engine.speculative.draft_length import DraftLength
 from headrace.text.grammar.constraints import Binding, ReplyConstraint
 from headrace.text.grammar.grammars import output_grammar
 from headrace.text.loading import load_text
@@ -29,6 +31,12 @@ def reference_runner(model, host_layers=None, **sizes):
     if host_layers is None:
         return ModelRunner(model, capacity, host, mtp=True)
     return ModelRunner(model, capacity, host, gpu, host_layers=host_layers, mtp=True)
+
+
+def choose_lengths(monkeypatch, *lengths):
+    """Have `auto` take these draft lengths in turn, whatever it measures."""
+    turns = cycle(lengths)
+    monkeypatch.setattr(DraftLength, "choose", lambda self, batch: next(turns))
 
 
 @dataclass

@@ -17,8 +17,8 @@ CARD = Gpu("Card", 80 * GIB, 80 * GIB, (8, 9))
 DESKTOP = replace(LAPTOP, gpus=(CARD,))
 
 
-def plan(model, machine=LAPTOP, **engine_args):
-    return make_plan(model, machine, EngineArgs(**engine_args))
+def plan(model, machine=LAPTOP, speculate="off", **engine_args):
+    return make_plan(model, machine, EngineArgs(speculate=speculate, **engine_args))
 
 
 def check(made, model):

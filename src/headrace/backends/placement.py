@@ -30,7 +30,7 @@ class Capacity:
     pass_tokens: int  # most tokens of a prompt that go through the layers together
     kv_type: KvType = "f16"
     ram_state_slots: int = 0  # beside a GPU, for more snapshots; the backends never see them
-    trail_slots: int = 8  # most state slots lent to one step's drafts
+    trail_slots: int = 8  # for a step's drafts, beside those of absent sequences
 
 
 @dataclass(frozen=True)

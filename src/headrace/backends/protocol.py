@@ -119,6 +119,10 @@ class Backend(Protocol):
     ) -> Step:
         """Run a trace on a few rows. If it ends in logits, draw a token for each."""
 
+    def write_caches(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> None:
+        """Run a trace without outputs on a few rows. A GPU queues it behind a running step, whose
+        results it leaves alone."""
+
     def begin_prefill(self, span: Span, longest_chunk: int) -> Prefill:
         """Of at most the capacity's `pass_tokens`. A GPU has one at a time. On a host, one of a
         single chunk may come in between."""

@@ -72,8 +72,9 @@ def _args(
         _option("Share of the GPU's misses the CPU computes. Default: calibrated.", min=0, max=1),
     ] = None,
     speculate: Annotated[
-        Literal["off", "auto", "lookup", "mtp"], _option("Where speculative drafts come from.")
-    ] = "off",
+        Literal["off", "auto", "lookup", "mtp"],
+        _option("Where speculative drafts come from; auto uses an MTP block where it pays."),
+    ] = "auto",
     graph_dedup: Annotated[
         Literal["off", "exact", "coarse"], _option("Let similar CUDA graphs share an executable.")
     ] = "off",

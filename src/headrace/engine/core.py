@@ -18,7 +18,7 @@ from headrace.engine.requests import Failed, Finished, Progress, PromptScores
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.speculative.speculator import Speculator
 from headrace.engine.status import Totals
-from headrace.engine.step_plan import Drafts, NextStep, StepPlan
+from headrace.engine.step_plan import NextStep, StepPlan
 from headrace.errors import DeviceError, HeadraceError
 
 _PROGRESS_SECONDS = 0.25
@@ -111,34 +111,45 @@ class EngineCore:
         the one before, and its tokens are recorded and delivered during the next."""
         if self._runner.gpu is None:
             self.queues.deliver()  # a CPU computes inside `start_step`, so listeners go first
-        began = perf_counter()
-        plan = StepPlan.of(generations, spans, self._draft(generations, spans))
+        began, speculator, on_gpu = perf_counter(), self._speculator, self._runner.gpu is not None
+        plan = self._plan(generations, spans)
+        if speculator and not on_gpu:
+            speculator.look_ahead(generations)
         start_step, texts = self._runner.start_step, [each.tokens for each in generations]
         step = start_step(plan.spans, plan.inputs, plan.draws, texts)
         for steps_left in reversed(range(_MOST_STEPS_A_TURN)):
             self._feed_sampler(plan, step)
+            if speculator and on_gpu:
+                speculator.look_ahead(generations)
             self.queues.deliver()
-            ahead = self._plan_ahead(generations) if steps_left else None
+            ahead = self._plan_ahead(generations) if steps_left and not plan.drafts else None
             drawn, now = step.tokens(), perf_counter()
+            hidden = step.hidden().copy() if self._mtp else None
             following = ahead.complete(drawn) if ahead and not self.queues.news else None
+            if following:
+                started = start_step(following.spans, following.inputs, following.draws, texts)
+            self._outputs.record(plan, step, drawn, now)
+            if speculator:
+                speculator.read_step(plan, hidden, None if self._jobs else now - began)
             if following is None:
                 break
-            started = start_step(following.spans, following.inputs, following.draws, texts)
-            self._outputs.record(plan, step, drawn, now)
             plan, step, began = following, started, now
-        self._outputs.record(plan, step, drawn, now)
         self._step_seconds = now - began
-        if self._speculator:
-            self._speculator.read_step(generations, plan.spans, step, self._step_seconds)
         self._note_prompts(generations, now)
 
-    def _draft(self, generations: list[RequestState], spans: list[Span]) -> Drafts:
-        if not self._speculator:
-            return {}
-        room = self.scheduler.room_for_drafts(generations, spans, self._speculator.most_drafts)
-        drafts = self._speculator.propose(room, len(generations))
+    def _plan(self, generations: list[RequestState], spans: list[Span]) -> StepPlan:
+        speculator = self._speculator
+        if not (speculator and speculator.length):
+            return StepPlan.of(generations, spans, {})
+        drafting = [*filter(speculator.drafts_for, generations)]
+        room = self.scheduler.room_for_drafts(drafting, spans, speculator.length)
+        drafts = speculator.propose(room) if room else {}
         self.scheduler.widen(generations, spans, drafts)
-        return drafts
+        plan = StepPlan.of(generations, spans, drafts)
+        if drafts:
+            speculator.complete()
+            plan.take_drafts()
+        return plan
 
     def _feed_sampler(self, plan: StepPlan, step: Step) -> None:
         """Work out masks and penalties while the layers run."""
@@ -166,7 +177,8 @@ class EngineCore:
 
     def _plan_ahead(self, generations: list[RequestState]) -> NextStep | None:
         """Drafts and kept logits need the running step's results, and a CPU has no wait to fill."""
-        if self._runner.gpu is None or self._speculator or not self.scheduler.steady:
+        drafts_next = self._speculator and self._speculator.length
+        if self._runner.gpu is None or drafts_next or not self.scheduler.steady:
             return None
         for generation in generations:
             goes_on = (
@@ -301,7 +313,7 @@ class EngineCore:
         """The MTP block lags behind the model, and must not in pages that others will read."""
         try:
             if self._mtp:
-                self._mtp.catch_up(generation)
+                self._mtp.catch_up([generation])
         except Exception as error:  # only drafts are the worse for it
             self._note_failure(as_user_error(error))
 

@@ -74,9 +74,10 @@ def load(
         for gpu in gpus:
             gpu.prepare()
         speculator = None
-        if engine_args.speculate != "off":
+        if plan.drafts_with_mtp or engine_args.speculate == "lookup":
+            assert engine_args.speculate != "off"
             drafter = MtpDrafter(runner) if plan.drafts_with_mtp else None
-            most_drafts = most_drafts_of(runner.caches, plan.capacity.step_rows)
+            most_drafts = most_drafts_of(runner.caches)
             speculator = Speculator(engine_args.speculate, most_drafts, drafter)
         checkpoint.require_same_files()
         disk = None

@@ -76,8 +76,8 @@ class RequestState:
         wanted = self.request.prompt_logprobs is not None or self.request.keep_prompt_logits
         return wanted and self.scored < self.prompt_tokens - 1
 
-    def span(self, start: int, length: int) -> Span:
-        return Span(start, length, self.pages, self.state, images=self.request.images)
+    def span(self, start: int, length: int, trail: tuple[int, ...] = ()) -> Span:
+        return Span(start, length, self.pages, self.state, trail, images=self.request.images)
 
     def cache_key(self, start: int, end: int) -> Tokens:
         """What the prefix cache files these tokens under. The salt goes into the very first, so

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from itertools import islice
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
@@ -142,19 +141,18 @@ class Scheduler:
         return ready, spans
 
     def room_for_drafts(
-        self, generations: list[RequestState], spans: list[Span], most: int
+        self, drafting: list[RequestState], spans: list[Span], most: int
     ) -> dict[RequestState, int]:
         """Share out a step's spare rows, and the state slots that let drafts be undone."""
-        decoding = [generation for generation in generations if generation.decoding]
         rows = self._capacity.step_rows - sum(span.length for span in spans)
-        slots = self.memory.spare_trail_slots
+        slots = self.memory.spare_trail_slots(self._capacity.sequences - len(self.running))
         room = {}
-        for left, generation in zip(range(len(decoding), 0, -1), decoding, strict=True):
+        for left, generation in zip(range(len(drafting), 0, -1), drafting, strict=True):
             tokens_left = generation.max_tokens - generation.generated_tokens - 1
-            count = min(most, tokens_left, -(-rows // left), max(1, slots // left - 1), slots - 1)
+            count = min(most, tokens_left, -(-rows // left), -(-slots // left))
             if count > 0 and self.memory.grow(generation, len(generation.tokens) + count):
                 room[generation] = count
-                rows, slots = rows - count, slots - count - 1
+                rows, slots = rows - count, slots - count
         return room
 
     def widen(
@@ -165,11 +163,9 @@ class Scheduler:
     ) -> None:
         for index, generation in enumerate(generations):
             if generation in drafts:
-                length = 1 + len(drafts[generation])
-                trail = self.memory.lend_trail(generation, length)
-                spans[index] = replace(
-                    spans[index], length=length, pages=generation.pages, trail=trail
-                )
+                count = len(drafts[generation])
+                trail = self.memory.lend_trail(generation, count)
+                spans[index] = generation.span(spans[index].start, 1 + count, trail)
 
     def _ready_beside_jobs(self) -> list[RequestState]:
         in_step = self.jobs[0].in_step

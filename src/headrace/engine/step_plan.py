@@ -38,6 +38,12 @@ class StepPlan:
             plan.draws += map(generation.sampler.draw, indices)
         return plan
 
+    def take_drafts(self) -> None:
+        """Read their tokens again, since a plan can be made before they are known."""
+        for generation, row in zip(self.generations, self.next_rows, strict=True):
+            if row is not None and (drafts := self.drafts.get(generation)):
+                self.inputs[row + 1 : row + 1 + len(drafts)] = drafts
+
 
 @dataclass(slots=True)
 class NextStep:

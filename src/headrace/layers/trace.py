@@ -70,11 +70,12 @@ class Stage:
     last_writes: Trace | None = None  # stands in for the last layer if no logits are wanted
     mtp_step: Trace | None = None
     mtp_writes: Trace | None = None  # from the last layer's output
+    mtp_catch_up: Trace | None = None  # the same writes, from what `mtp_step` reads
 
     @property
     def steps(self) -> tuple[Trace, ...]:
         """What runs on a step's rows."""
-        return tuple(filter(None, (self.step, self.head, self.mtp_step)))
+        return tuple(filter(None, (self.step, self.head, self.mtp_step, self.mtp_catch_up)))
 
     @property
     def prefills(self) -> tuple[Trace, ...]:

@@ -105,7 +105,8 @@ def run_pass(
     requests = [
         Request(
             row[: workload.prompt],
-            sampling or SamplingParams(),
+            # With a seed, no timing decides how the logits are rounded.
+            sampling or SamplingParams(seed=0 if forced else None),
             max_tokens=workload.decode + 1,
             constraint=constraint and constraint.fork(),
             logprobs=logprobs,

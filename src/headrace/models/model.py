@@ -103,4 +103,5 @@ class Model:
             return Stage(layers, step, head, layers[-1].cache_writes(layers[-1].input))
         step = Trace.between(start, self.logits, mtp.input)
         draft = Trace.between(mtp.input, mtp.logits, mtp.hidden)
-        return Stage(layers, step, head, mtp_step=draft, mtp_writes=draft.cache_writes(output))
+        writes, catch_up = map(draft.cache_writes, (output, mtp.input))
+        return Stage(layers, step, head, mtp_step=draft, mtp_writes=writes, mtp_catch_up=catch_up)

@@ -41,7 +41,7 @@ class EngineArgs:
     sequences: int = 1
     kv_type: KvType = "f16"
     cpu_share: float | None = None
-    speculate: Speculation = "off"
+    speculate: Speculation = "auto"
     graph_dedup: GraphDedup = "off"
     trace: Path | None = None  # where to record the routing
     lora: str | None = None  # an adapter's path or hub id

@@ -19,7 +19,7 @@ def plan_with_images(
     asked, tower = engine_args.image_tokens, model.tower
     if tower is None or asked == 0:
         plan = plan_for(engine_args)
-        return _noted(plan, f"Images are refused. {model.tower_problem}") if asked else plan
+        return plan.noted(f"Images are refused. {model.tower_problem}") if asked else plan
     tokens = asked or IMAGE_TOKENS
     nbytes = image_bytes(tower, tokens, engine_args.threads or machine.processors.useful_threads)
     if asked:
@@ -30,8 +30,7 @@ def plan_with_images(
         if not (engine_args.ram or (plan.gpus and machine.is_unified)):
             most = ram_budget(machine, None).free  # for seconds, other programs' room will do
         if ram.planned + nbytes + RESIDENT_SLACK > most:
-            return _noted(
-                plan,
+            return plan.noted(
                 f"Images are refused, since no RAM is spare; --image-tokens {tokens} sets "
                 f"{format_size(nbytes)} aside for them.",
             )
@@ -40,12 +39,7 @@ def plan_with_images(
         host = replace(plan.stages[0], account=replace(ram, budget=budget, footprint=footprint))
         plan = replace(plan, stages=(host, *plan.gpus))
     source = tower.checkpoint.files[0].name if model.is_gguf else "the model's vision tower"
-    return _noted(
-        replace(plan, image_tokens=tokens),
+    return replace(plan, image_tokens=tokens).noted(
         f"Images of up to {tokens:,} tokens are read by {source}, on the CPU, "
         f"in {format_size(nbytes)}.",
     )
-
-
-def _noted(plan: Plan, note: str) -> Plan:
-    return replace(plan, notes=(*plan.notes, note))

@@ -29,7 +29,6 @@ ENGINE_BYTES_PER_TOKEN = 256
 RESIDENT_SLACK = 4 * MIB  # two runs of one program differ by less, so a quoted budget holds
 
 LEAST_STEP_ROWS = 8  # so that drafts and short appends fit an ordinary step
-BATCH_TRAIL_SLOTS = 8  # the drafts of a batch share these
 PROMPT_CACHE_BATCH_BYTES = 8 * MIB  # written at once, and one more file
 
 
@@ -45,6 +44,7 @@ class Sizes:
     ram_states: int = 0  # more slots for snapshots, behind a GPU's
     streams: bool = False  # the host's layers through the GPU, for long prompts
     cuts: tuple[int, ...] = ()  # the first layer of each GPU after the first
+    batch_drafts: int = 0  # that a full batch's step has rows and state slots for
 
 
 class Needs:
@@ -52,11 +52,12 @@ class Needs:
 
     def __init__(self, model: Model, engine_args: EngineArgs, threads: int, resident: int) -> None:
         if engine_args.speculate == "mtp" and not model.mtp:
-            raise RequestError(f"{model.mtp_problem} Use --speculate lookup or auto.")
+            raise RequestError(f"{model.mtp_problem} Use --speculate lookup.")
         self.model, self.engine_args, self.threads = model, engine_args, threads
         self.layers = len(model.layers)
         self._with_mtp = engine_args.speculate in ("auto", "mtp")
         self.whole = model.stages(mtp=self._with_mtp)[0]
+        self.most_drafts = most_drafts_of(self.whole.caches) * (engine_args.speculate != "off")
         self.moes = [moe for layer in model.layers for moe in layer.moes]
         self._process = max(resident, self._usual_process_bytes())
         self.ram = cache(self._ram)
@@ -139,16 +140,15 @@ class Needs:
         return sum(exported_bytes(cache, capacity) for cache in caches)
 
     def _capacity(self, sizes: Sizes) -> Capacity:
-        # Each row of a speculating sequence leaves a recurrent state behind.
-        caches, step_rows = self.whole.caches, max(self.engine_args.sequences, LEAST_STEP_ROWS)
-        trails = self.engine_args.speculate != "off" and _has(caches, Recurrent)
-        alone = self.engine_args.sequences == 1
-        trail_slots = 1 + most_drafts_of(caches, step_rows) if alone else BATCH_TRAIL_SLOTS
+        # Each draft leaves a recurrent state behind.
+        caches, sequences = self.whole.caches, self.engine_args.sequences
+        step_rows = max(sequences + sizes.batch_drafts, LEAST_STEP_ROWS)
+        trail_slots = max(self.most_drafts, sizes.batch_drafts) * _has(caches, Recurrent)
         return Capacity(
             context=sizes.context,
             pages=-(-sizes.context // PAGE_TOKENS),
-            state_slots=self.engine_args.sequences + trail_slots * trails + sizes.spare_states,
-            sequences=self.engine_args.sequences,
+            state_slots=sequences + trail_slots + sizes.spare_states,
+            sequences=sequences,
             step_rows=step_rows,
             chunk=sizes.chunk,
             pass_tokens=sizes.pass_tokens,
@@ -180,11 +180,11 @@ def host_tier_bytes(gpu: Placement) -> tuple[int, int]:
     return least_slot_bytes(experts_of(gpu), at_once), full_slot_bytes(experts_of(gpu))
 
 
-def most_drafts_of(caches: Collection[CacheSpec], step_rows: int) -> int:
+def most_drafts_of(caches: Collection[CacheSpec]) -> int:
     """Each draft of a recurrent model costs a state slot, to which a window would not move."""
     if not _has(caches, Recurrent):
-        return min(7, step_rows - 1)
-    return 0 if _has(caches, Window) else min(3, step_rows - 1)
+        return LEAST_STEP_ROWS - 1
+    return 0 if _has(caches, Window) else 3
 
 
 def _has(caches: Collection[CacheSpec], kind: type[CacheSpec]) -> bool:

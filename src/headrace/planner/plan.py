@@ -1,6 +1,6 @@
 """Where every byte goes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 from typing import Any, Literal
@@ -124,6 +124,9 @@ class Plan:
     @property
     def streams(self) -> bool:
         return any(gpu.placement.streamed for gpu in self.gpus)
+
+    def noted(self, note: str) -> "Plan":
+        return replace(self, notes=(*self.notes, note))
 
     def as_dict(self) -> dict[str, Any]:
         capacity = self.capacity

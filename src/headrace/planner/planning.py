@@ -18,6 +18,7 @@ from headrace.planner.budgets import (
     unified_budgets,
     vram_budgets,
 )
+from headrace.planner.drafts import plan_with_drafts
 from headrace.planner.engine_args import EngineArgs
 from headrace.planner.images import plan_with_images
 from headrace.planner.machine import Machine
@@ -38,7 +39,8 @@ class DoesNotFit(BudgetError):
 
 def make_plan(model: Model, machine: Machine, engine_args: EngineArgs) -> Plan:
     """Reads no file and allocates nothing."""
-    return plan_with_images(partial(_plan_for_text, model, machine), model, machine, engine_args)
+    plan_for_text = partial(plan_with_drafts, partial(_plan_for_text, model, machine), model)
+    return plan_with_images(plan_for_text, model, machine, engine_args)
 
 
 def _plan_for_text(model: Model, machine: Machine, engine_args: EngineArgs) -> Plan:

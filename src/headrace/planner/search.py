@@ -31,6 +31,8 @@ SNAPSHOTS = 4  # serve one conversation
 # For more conversations. They take RAM that is spare, or in a server a little of the experts'.
 MORE_SNAPSHOTS = (60, 28, 12, 4, 0)
 MORE_SNAPSHOTS_SHARE = 1 / 16
+# A batch's drafts take only spare memory. Rows beyond these cost nearly as much as more steps.
+DRAFTS_EACH, MOST_DRAFTED_ROWS = (3, 2, 1), 64
 
 
 class Search:
@@ -220,7 +222,16 @@ class Search:
         counts = [wanted >> halvings for halvings in range(wanted.bit_length() + 1)]
         richer = [replace(sizes, spare_states=count) for count in counts]
         sizes = self._affordable(sizes, richer, SNAPSHOT_SHARE) or sizes
+        sizes = self._with_batch_drafts(sizes)
         return self._with_more_snapshots(sizes) if asked is None else sizes
+
+    def _with_batch_drafts(self, sizes: Sizes) -> Sizes:
+        sequences = self._needs.engine_args.sequences
+        if not (self._needs.most_drafts and 1 < sequences < MOST_DRAFTED_ROWS):
+            return sizes
+        counts = (min(each * sequences, MOST_DRAFTED_ROWS - sequences) for each in DRAFTS_EACH)
+        richer = [replace(sizes, batch_drafts=count) for count in counts]
+        return self._affordable(sizes, richer, 0) or sizes
 
     def _with_more_snapshots(self, sizes: Sizes) -> Sizes:
         footprint = self._needs.ram(sizes)

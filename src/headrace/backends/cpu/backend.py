@@ -119,6 +119,9 @@ class CpuBackend:
             self.on_lap(Lap("sampling", perf_counter() - started))
         return CpuStep(sampler, outputs)
 
+    def write_caches(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> None:
+        self.run(self.loaded.steps[trace], trace, spans, inputs)
+
     def draw(self, logits: Floats, draw: SamplingMetadata) -> int:
         return draw_token(self.loaded.memory.runner(), logits, draw)
 

@@ -63,6 +63,9 @@ class CudaStep:
         return self.backend.read_floats(self.output(0) + 4 * row * width, 1, width).ravel()
 
     def hidden(self) -> Floats:
+        if hidden := self.backend.loaded.hidden:
+            self.backend.finish()
+            return hidden.rows[: self.rows]
         return self.backend.read_floats(self.output(-1), self.rows, self.trace.outputs[-1].width)
 
     def output(self, index: int) -> int:
@@ -108,6 +111,7 @@ class CudaBackend:
             self.sampler = DeviceSampler(self.launcher, self.loaded.sampler, draws)
         self.cpu_share = CpuShare(cpu_share if self.host else 0.0, threads)
         self.prefetches = True
+        self._caught_up = device.new_event()
         self.graphs = Graphs(device, graph_dedup)
         self.chunks_done = [device.new_event() for _ in range(CHUNKS_IN_FLIGHT)]
         self._buckets = steps.buckets(placement.capacity.step_rows)
@@ -126,6 +130,8 @@ class CudaBackend:
         traces = filter(None, (stage.step, stage.mtp_step))
         for trace, rows, share in product(traces, self._buckets, self.cpu_share.candidates):
             self.capture(trace, rows, share)
+        for trace, rows in product(filter(None, [stage.mtp_catch_up]), self._buckets):
+            self.capture(trace, rows, 0.0)
         if self.graphs.dedup != "off":
             self.launcher.report(self.graphs.describe())
 
@@ -178,11 +184,19 @@ class CudaBackend:
             self.slots.take_back()
         self.finish()
 
+    def write_caches(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> None:
+        self._device.bind()
+        rows = self.bucket(sum(span.length for span in spans))
+        self._device.await_event(self._caught_up)  # until then its inputs are being read
+        self.loaded.buffers_of(trace).write(self.loaded.steps[trace], spans, inputs, (), rows, 0)
+        self.graphs.replay(self.capture(trace, rows, 0.0))
+        self._device.record(self._caught_up)
+
     def bucket(self, rows: int) -> int:
         return self._buckets[bisect_left(self._buckets, rows)]
 
     def step_batch(self, trace: Trace, rows: int, cpu_share: float = 0.0) -> DeviceBatch:
-        buffers = self.loaded.buffers
+        buffers = self.loaded.buffers_of(trace)
         return DeviceBatch(
             launcher=self.launcher,
             tokens=rows,
@@ -316,11 +330,13 @@ class CudaBackend:
         program, batch = self.loaded.steps[trace], self.step_batch(trace, rows, cpu_share)
         for kernel in program.kernels:
             kernel(batch)
-        if self.loaded.sampler:
+        if self.loaded.hidden and len(program.outputs) > 1:
+            self.loaded.hidden.fill(batch, program.outputs[1])
+        if self.loaded.sampler and program.outputs:
             self.sampler.draw(batch[program.outputs[0]], rows)
 
     def _upload(self, trace: Trace, rows: int) -> Callable[[], None]:
-        return partial(self.loaded.buffers.upload, self.loaded.steps[trace], rows)
+        return partial(self.loaded.buffers_of(trace).upload, self.loaded.steps[trace], rows)
 
     def _time_kernels(self, trace: Trace, rows: int, cpu_share: float) -> list[Lap]:
         work = partial(self._step, trace, rows, cpu_share)

@@ -105,11 +105,23 @@ class Loaded:
             self.prefills[layer] = _lowerer((v.op for v in layer.values), own)(layer, False)
         arena.take(max((overlay.used.total() for overlay in self.overlays.values()), default=0))
         self.buffers = steps.StepBuffers(arena, capacity, self.steps.values())
+        self.catch_up_buffers = self.hidden = None
+        if stage.mtp_catch_up and stage.mtp_step:
+            self.catch_up_buffers = steps.StepBuffers(
+                arena, capacity, [self.steps[stage.mtp_catch_up]]
+            )
+            self.hidden = steps.HiddenRows(arena, capacity, stage.mtp_step.outputs[1].width)
         self.sampler = stage.head and SamplerBuffers(
             arena, stage.head.outputs[0].width, capacity.step_rows
         )
         self.tables = SlotTables(arena, stage.moes) if stage.moes else None
         self.lendable = sum(self.pass_sizes(capacity.pass_tokens, capacity.chunk))
+
+    def buffers_of(self, trace: Trace) -> steps.StepBuffers:
+        """An MTP block catches up behind a running step, so it shares nothing with one."""
+        return (
+            self.catch_up_buffers if self.catch_up_buffers and not trace.outputs else self.buffers
+        )
 
     def pass_sizes(self, tokens: int, longest_chunk: int) -> PassSizes:
         rows, placement = padded(longest_chunk), self._placement

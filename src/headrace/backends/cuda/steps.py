@@ -2,12 +2,14 @@
 
 import struct
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
-from headrace.backends.cuda.batch import ROW, set_rotary
+from headrace.backends.cuda.batch import ROW, DeviceBatch, set_rotary
 from headrace.backends.cuda.lowering import Launch
+from headrace.backends.cuda.ops.norm.launch import F32, copy_rows
 from headrace.backends.cuda.ops.sampling.launch import DRAW
 from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.runtime.kernel import ceil_div
@@ -20,6 +22,19 @@ from headrace.backends.sampling import SamplingMetadata
 def buckets(most_rows: int) -> list[int]:
     """The sizes of the captured graphs."""
     return [rows for rows in (1, 2, 4, *range(8, most_rows, 8)) if rows < most_rows] + [most_rows]
+
+
+class HiddenRows:
+    """What an MTP block reads of a step. The graph leaves it in pinned memory, which spares each
+    draft a copy and a second wait."""
+
+    def __init__(self, arena: Ledger, capacity: Capacity, width: int) -> None:
+        self.rows = arena.pinned(4 * capacity.step_rows * width).view(np.float32).reshape(-1, width)
+
+    def fill(self, batch: DeviceBatch, source: Buffer) -> None:
+        width, target = self.rows.shape[1], Buffer(0, 0, 0, 0)
+        copy = copy_rows(source, F32, width, target, F32, width)
+        copy(replace(batch, external={**batch.external, target: self.rows.ctypes.data}))
 
 
 class StepBuffers:

@@ -85,6 +85,9 @@ class ReferenceBackend:
         outputs = self.run(trace, spans, inputs)
         return ReferenceStep(outputs, HostSampler(outputs[0], draws, draw_token))
 
+    def write_caches(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> None:
+        self.run(trace, spans, inputs)
+
     def begin_prefill(self, span: Span, longest_chunk: int) -> ReferencePrefill:
         return ReferencePrefill(self, span)
 

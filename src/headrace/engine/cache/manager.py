@@ -165,23 +165,25 @@ class KVCacheManager:
             generation.pages += tuple(self._take_page() for _ in range(missing))
         return True
 
-    @property
-    def spare_trail_slots(self) -> int:
-        """How many of a step's tokens it can be made possible to go back to."""
+    def spare_trail_slots(self, absent_sequences: int) -> int:
+        """How many of a step's drafts can be undone. Absent sequences lend their slots too."""
         if not self._recurrent:
-            return self._capacity.step_rows**2
-        return min(self._states.available, self._capacity.trail_slots)
+            return self._capacity.step_rows
+        return min(self._states.available, self._capacity.trail_slots + absent_sequences)
 
-    def lend_trail(self, generation: RequestState, tokens: int) -> tuple[int, ...]:
-        if self._recurrent:
-            generation.trail = tuple(self._states.take() for _ in range(tokens))
-        return generation.trail
+    def lend_trail(self, generation: RequestState, drafts: int) -> tuple[int, ...]:
+        """A span's first token always stands, so the state after it stays in the same slot."""
+        if not self._recurrent:
+            return ()
+        generation.trail = tuple(self._states.take() for _ in range(drafts))
+        return generation.state, *generation.trail
 
     def settle_trail(self, generation: RequestState, kept: int) -> None:
         """Go on from the state after the span's token `kept`, and take the other slots back."""
-        if trail := generation.trail:
-            self._states.give_back(generation.state, *trail[:kept], *trail[kept + 1 :])
-            generation.state, generation.trail = trail[kept], ()
+        if generation.trail:
+            slots = [generation.state, *generation.trail]
+            generation.state, generation.trail = slots.pop(kept), ()
+            self._states.give_back(*slots)
 
     def publish(self, generation: RequestState) -> None:
         """Offer what a sequence has computed so far to other sequences."""
