@@ -65,8 +65,10 @@ def break_even(width, cost):
 def draft_from(engine, reply, width):
     """Make steps of `width` tokens, whose drafts are right if the request is forced to `reply`."""
 
-    def propose(generation, most):
-        return reply[generation.generated_tokens :][: min(most, width - 1)]
+    def propose(room):
+        ((generation, most),) = room.items()
+        drafts = reply[generation.generated_tokens :][: min(most, width - 1)]
+        return {generation: drafts} if drafts else {}
 
     engine.speculator.propose = propose
 

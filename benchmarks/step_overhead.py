@@ -50,7 +50,7 @@ class TimedBackend:
 @with_engine_options
 def main(model: ModelArgument, engine_args: EngineArgs, steps: int = 60) -> None:
     gaps, events = [], SimpleQueue()
-    engine_args = replace(engine_args, sequences=max(BATCHES))
+    engine_args = replace(engine_args, sequences=max(BATCHES), speculate="off")
     checkpoint = open_checkpoint(model)
     with load(
         checkpoint, engine_args, tell, wrap=lambda inner: TimedBackend(inner, gaps)

@@ -28,6 +28,8 @@ def logits_after(history):
 def scripted(before, host_layers=0):
     """GPUs of two, six and one layers. `before` gets the backend's number, the host's being 0."""
     backends = [FakeBackend(CAPACITY, logits_after, lambda k, n=n: before(n, k)) for n in range(4)]
+    for gpu in backends[1:]:
+        gpu.most_prefills = 1
     return ModelRunner(MODEL, CAPACITY, *backends, host_layers=host_layers, cuts=(2, 8))
 
 
@@ -56,7 +58,7 @@ def test_a_failure_on_one_gpu_frees_them_all_and_keeps_the_finished_passes(host_
     with Engine(runner) as engine:
         engine.submit(Request(prompt, max_tokens=1), failed := Reply())
         assert isinstance(failed.ending, Failed)
-        assert all(backend.prompt is None for backend, _ in runner.stages)
+        assert not any(backend.prefills for backend, _ in runner.stages)
         again = ask(engine, Request(prompt, max_tokens=1))
     assert again.ids == [sum(prompt) % 1000]
     assert again.stats.cached_tokens == runner.longest_pass == 1024

@@ -149,6 +149,7 @@ class FakeBackend:
         self.pieces = []  # (operation, span) of each
         self.uses = 0
         self.prefills = []  # those that are open
+        self.most_prefills = 2
         self.stores = FakeStores(self)
 
     def lookup(self, embedding, tokens):
@@ -214,6 +215,7 @@ class FakeBackend:
         return FakeStep(self, logits, HostSampler(logits, draws, draw_token), self.uses, rows)
 
     def begin_prefill(self, span, longest_chunk):
+        assert len(self.prefills) < self.most_prefills, "too many passes are open"
         assert not self.prefills or span.length <= self.capacity.chunk, "two long passes are open"
         assert span.length <= self.capacity.pass_tokens and longest_chunk <= self.capacity.chunk
         self.prefills.append(FakePrefill(self))
