@@ -10,7 +10,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifndef BYTES_PER_SECOND
 #define BYTES_PER_SECOND 0.7e9
+#endif
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static double busy_until;

@@ -96,6 +96,7 @@ def test_every_kernel_compiles(tmp_path, capability):
     wide = wide_model(tmp_path, QuantType.Q8_0)
     kernels += kernels_of(wide, target, slots=0.9, sequences=32)
     kernels += kernels_of(wide, target, kv_type="q8")
+    kernels += kernels_of(wide, target, slots=0.9, ram=0.6)
     for architecture in ARCHITECTURES:
         kernels += kernels_of(load_model(TinyModel(tmp_path, architecture).gguf), target)
     check(kernels, target)
