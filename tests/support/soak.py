@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import base64
 import json
 import random
 import re
@@ -11,13 +12,16 @@ from collections import Counter
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import PIL.Image
+
 from headrace.sizes import MIB
+from headrace.vision.decoding import DECODING_BYTES
 from support.serving import PATIENCE, peak_bytes, serve_command, wait_for
-from support.tiny_models import quick_model
+from support.vision import SeeingModel, picture, saved
 
 CLIENTS = 32
 ROUNDS = 10
-RAM = 200 * MIB
+RAM = 200 * MIB + DECODING_BYTES
 CONTEXT = 768  # too little for eight long requests, so some are preempted
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 SYSTEMS = [letter * 90 for letter in "abc"]
@@ -32,6 +36,12 @@ LARGE = [
         {"prompt": "a", "echo": "x" * 8 * MIB},
     )
 ]
+PICTURES = [saved(picture(seed=n), kind) for n, kind in enumerate(["PNG", "JPEG", "WEBP", "GIF"])]
+BAD_PICTURES = [
+    *(file[: len(file) // 2] for file in PICTURES),
+    b"<html>",
+    saved(PIL.Image.new("1", (6000, 6000))),  # a small file of too many pixels
+]
 # How often each comes, and the statuses that it may get. Large bodies may crowd out any other.
 MANNERS = {
     "patient": (120, {200, 429}),
@@ -39,10 +49,14 @@ MANNERS = {
     "leaves": (14, None),
     "cut off": (14, None),
     "malformed": (30, {400, 429}),
+    "image": (3, {200, 429}),
+    "bad image": (2, {400, 429}),
     "too long": (15, {400, 429}),
     "large": (1, {400, 413, 429}),
 }
 ENDINGS = (b"[DONE]", b"message_stop", b"response.completed", b"response.incomplete")
+ENDINGS += (b'"done":true', b'"stop":true')
+COUNTS = (b'"usage":{', b'"eval_count":', b'"timings":{')
 
 
 def some_request(draw):
@@ -63,17 +77,45 @@ def some_request(draw):
             ("/v1/responses", {"input": question, "cache_salt": str(draw.random())}),
             ("/v1/messages", {"system": system, "messages": ask}),
             ("/v1/messages", {"messages": ask, "tools": [{"name": "f", "input_schema": SCHEMA}]}),
+            ("/api/chat", chat),
+            ("/completion", {"prompt": question, "samplers": "kpt", "temperature": 0.7}),
         ]
     )
     (limit,) = draw.choices([1, 4, 16, 200], [40, 40, 19, 1])
     return path, body | {"max_tokens": limit, "stream": draw.random() < 0.5}
 
 
-async def visit(port, seed):
+def showing(draw, file):
+    """A path, and a body whose question is an image."""
+    data = base64.b64encode(file).decode()
+    url = f"data:image/png;base64,{data}"
+    path, field, question = draw.choice(
+        [
+            ("/v1/chat/completions", "messages", {"type": "image_url", "image_url": {"url": url}}),
+            ("/v1/responses", "input", {"type": "input_image", "image_url": url}),
+            (
+                "/v1/messages",
+                "messages",
+                {"type": "image", "source": {"type": "base64", "data": data}},
+            ),
+            ("/api/chat", "messages", None),
+        ]
+    )
+    message = {"content": [question]} if question else {"images": [data]}
+    # The salt keeps the prefix cache from sparing the tower.
+    body = {field: [{"role": "user"} | message], "cache_salt": str(draw.randrange(1000))}
+    return path, body | {"max_tokens": 2, "stream": draw.random() < 0.5}
+
+
+async def visit(port, seed, image=None):
     """One client's request. Returns how it behaved and its status, once that has been checked."""
     draw = random.Random(seed)
     path, body = some_request(draw)
     (manner,) = draw.choices(list(MANNERS), [weight for weight, _ in MANNERS.values()])
+    manner = "image" if image else manner
+    if manner in ("image", "bad image") or (manner == "leaves" and draw.random() < 0.05):
+        file = image or draw.choice(BAD_PICTURES if manner == "bad image" else PICTURES)
+        path, body = showing(draw, file + seed.encode())  # a file is decoded only if it is new
     if manner == "leaves":
         body |= {"max_tokens": CONTEXT, "ignore_eos": True}
     elif manner in ("too long", "large"):
@@ -100,13 +142,13 @@ async def visit(port, seed):
     assert status in statuses, (seed, answer[-300:])
     if status == 200 and body["stream"]:
         assert any(ending in answer for ending in ENDINGS), (seed, answer[-300:])
-        assert b'"error":{' not in answer, (seed, answer[-300:])
+        assert not re.search(rb'"error":[{"]', answer), (seed, answer[-300:])
     elif status == 200:
-        assert b'"usage":{' in answer, (seed, answer[-300:])
+        assert any(counts in answer for counts in COUNTS), (seed, answer[-300:])
     return manner, status
 
 
-async def crowd(port, seeds):
+async def crowd(port, seeds, images):
     outcomes, remaining = Counter(), iter(seeds)
 
     async def client():
@@ -114,7 +156,8 @@ async def crowd(port, seeds):
             outcome = await visit(port, seed)
             outcomes[outcome] += 1
 
-    await asyncio.gather(*(client() for _ in range(CLIENTS)))
+    shown = (visit(port, str(number), image) for number, image in enumerate(images))
+    await asyncio.gather(*shown, *(client() for _ in range(CLIENTS)))
     return outcomes
 
 
@@ -133,9 +176,11 @@ def at_rest(server):
 
 
 def soak(folder, requests, seed):
-    lean = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 32}
-    model, log = quick_model(folder, "qwen35moe", **lean), folder / "log"
+    lean = {"num_attention_heads": 2, "head_dim": 32, "mtp_num_hidden_layers": 0}
+    model, log = SeeingModel(folder, **lean).gguf, folder / "log"
+    largest = saved(PIL.Image.new("L", (5790, 5790)))
     options = ["--device", "cpu", "--threads", 1, "--context", CONTEXT, "--max-sequences", 8]
+    options += ["--image-tokens", 4]
     outcomes, resident, started = Counter(), [], time.monotonic()
     with serve_command(log, model, *options, "--ram", RAM) as (process, server):
         port = urlsplit(server.url).port
@@ -143,7 +188,10 @@ def soak(folder, requests, seed):
             assert server.http.post("/v1/completions", content=payload).status_code in (400, 413)
         for first in range(ROUNDS):
             seeds = (f"{seed}:{number}" for number in range(first, requests, ROUNDS))
-            outcomes += asyncio.run(crowd(port, seeds))
+            if first == ROUNDS // 2:  # until now, the room for decoding has had little to hold
+                assert peak_bytes(process) <= RAM - DECODING_BYTES
+            huge = first >= ROUNDS // 2 if requests >= 10_000 else first == ROUNDS // 2
+            outcomes += asyncio.run(crowd(port, seeds, [largest + bytes(first)] * huge))
             metrics = at_rest(server)
             resident.append(metrics["process_resident_memory_bytes",] / MIB)
             elapsed = time.monotonic() - started
@@ -161,6 +209,7 @@ def soak(folder, requests, seed):
     assert statuses <= {"200", "400", "413", "429", "499"}
     assert metrics["headrace_failures_total",] == 0 and "Traceback" not in log.read_text()
     assert outcomes.total() == requests and outcomes["patient", 200] > 0.5 * requests
+    assert outcomes["image", 200] and outcomes["bad image", 400]
     assert metrics["headrace_cached_tokens_total",] > 0
     assert preemptions > 0 or requests < 10_000  # a short soak may have none
     assert peak <= RAM
