@@ -135,7 +135,8 @@ class CudaLowering(Lowering[Launch]):
 
 def _mlps_beside_experts(trace: Trace) -> Iterator[tuple[Value, Value]]:
     """A MoE without a shared expert launches in its place the MLP that runs just before it."""
-    mlp, from_mlp = None, set()
+    mlp: Value | None = None
+    from_mlp: set[Value] = set()
     for value in trace.values:
         depends = not from_mlp.isdisjoint(value.inputs)
         if isinstance(value.op, ON_DEMAND):
