@@ -20,6 +20,7 @@ from support.forward import (
 )
 from support.predictor import expected_predictor_logits, reference_predictor_logits
 from support.random_tensors import encode_floats
+from support.tiny_gguf import write_gguf
 from support.tiny_models import CONTAINERS, TinyModel, load_model, random_tokens
 from support.tiny_safetensors import encoded_entries, float_entry, write_folder
 
@@ -121,6 +122,34 @@ def test_each_piece_matters(tiny, expected, kind, field, broken, rows):
 def test_the_mtp_block_matches_transformers(tiny, container):
     guesses = reference_predictor_logits(load_model(tiny.path(container)), TOKENS)
     assert logit_error(guesses, expected_predictor_logits(tiny, TOKENS)) < 2 * TOLERANCE
+
+
+def test_the_mtp_block_may_be_a_file_beside_the_model(tiny, tmp_path):
+    """As it is published: in a folder of its own, beside those of the quantisations."""
+    for folder in "Q8_0", "MTP":
+        (tmp_path / folder).mkdir()
+    block = {name: each for name, each in tiny.gguf_tensors.items() if name.startswith("blk.2.")}
+    trunk = {name: each for name, each in tiny.gguf_tensors.items() if name not in block}
+    config = tiny.config | {"mtp_num_hidden_layers": 0}
+    path = write_gguf(tmp_path / "Q8_0" / "model-Q8_0.gguf", "qwen4exp", config, trunk)
+    (tmp_path / "mtp-damaged.gguf").write_bytes(b"GGUF")
+    write_gguf(tmp_path / "mtp-other.gguf", "qwen4exp", tiny.config | {"hidden_size": 64}, block)
+    assert load_model(path).mtp is None
+    write_gguf(tmp_path / "MTP" / "mtp-model.gguf", "qwen4exp", tiny.config, block)
+    found, whole = (
+        reference_predictor_logits(load_model(p), TOKENS[:9]) for p in (path, tiny.gguf)
+    )
+    np.testing.assert_array_equal(found, whole)
+    with LLM(path, device="cpu", threads=1, context=64, speculate="mtp") as llm:
+        assert llm.generate(TOKENS[:9], max_tokens=4, ignore_eos=True).stats.drafted_tokens
+
+
+def test_a_gguf_file_whose_converter_lost_the_size_of_a_block(tiny, expected):
+    def edit(writer):
+        writer.add_array("qwen4exp.attention.compress_ratios", [0, 0, 0])
+
+    logits = reference_logits(load_model(tiny.write_gguf("zeros.gguf", edit=edit)), TOKENS)
+    assert logit_error(logits, expected) < 2 * TOLERANCE
 
 
 def test_requests_in_a_batch_and_from_the_prefix_cache_hash_their_own_tokens(tiny, expected):

@@ -40,6 +40,12 @@ def gguf_models(names: Iterable[str]) -> list[str]:
     return sorted({shard_names(name)[0] for name in models if not NOT_A_MODEL.search(name)})
 
 
+def folders_beside(model: Checkpoint) -> list[Path]:
+    """Where its other files may lie. A quantisation's shards lie in a folder of its name."""
+    path = model.files[0]
+    return [path.parent, path.parent.parent] if path.parent.name in path.name else [path.parent]
+
+
 def open_gguf(path: Path) -> Checkpoint:
     stamps = stamps_of(path.with_name(name) for name in shard_names(path.name))
     given = read_gguf_header(path)

@@ -10,6 +10,7 @@ from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
 from headrace.checkpoint.gguf_files import gguf_models, open_gguf
 from headrace.checkpoint.hub.names import HubName, parse_name
+from headrace.checkpoint.mtp_file import with_mtp_file
 from headrace.checkpoint.other_tools import LM_STUDIO, OLLAMA, find_stored
 from headrace.checkpoint.safetensors_files import CONFIG, INDEX
 from headrace.errors import ModelError
@@ -34,9 +35,9 @@ def open_checkpoint(
     base, adapter = base_and_adapter(model, lora)
     check = before_download and (lambda headers: before_download(with_adapter(headers, adapter)))
     if base == model:
-        return with_adapter(_open_base(model, check), adapter)
+        return with_adapter(with_mtp_file(_open_base(model, check)), adapter)
     try:
-        checkpoint = _open_base(base, check)
+        checkpoint = with_mtp_file(_open_base(base, check))
     except ModelError as error:
         raise ModelError(
             f"{error} That is the base of the adapter {model}; to choose another release of it, "

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from headrace.checkpoint.container import Checkpoint
-from headrace.checkpoint.gguf_files import gguf_models, model_stem, open_gguf
+from headrace.checkpoint.gguf_files import folders_beside, gguf_models, model_stem, open_gguf
 from headrace.errors import ModelError
 
 T = TypeVar("T")
 
-SEEING_ARCHITECTURES = "qwen35", "qwen35moe"  # no other's projector is worth downloading
+# No other's projector is worth downloading.
+SEEING_ARCHITECTURES = "qwen35", "qwen35moe", "qwen4exp"
 
 _QUANT = re.compile(r"[-._](UD-)?([IT]?Q\d|B?FP?(16|32)|(MX|NV)FP4).*", re.IGNORECASE)
 
@@ -26,11 +27,8 @@ def read_projector(model: Checkpoint, read: Callable[[Checkpoint], T]) -> T:
     """`read` refuses one that does not fit. Since another model's may fit too, a projector must
     bear this model's name, or else be the only model's in its folder."""
     path = model.files[0]
-    folders = [path.parent]
-    if path.parent.name in path.name:  # a quantisation's shards lie in a folder of its name
-        folders.append(path.parent.parent)
     problem = ModelError(f"There is no mmproj file beside {path.name}; download it to that folder.")
-    for folder in folders:
+    for folder in folders_beside(model):
         names = os.listdir(folder) if os.access(folder, os.R_OK) else []
         fitting: list[tuple[str, T]] = []
         for name in projectors(names):

@@ -138,8 +138,10 @@ class Qwen4(Qwen35):
 
     def _blocks(self) -> tuple[int, int]:
         """The tokens in a block, and how many blocks are chosen."""
-        if self.is_gguf:  # one for each layer, with 0 for the delta nets
-            sizes = set(self.config.whole_numbers(BLOCK)) - {0}
+        if self.is_gguf:
+            # One for each layer, with 0 for the delta nets. llama.cpp's converter writes 0 for all
+            # where transformers has renamed the other layers to `indexed_attention`.
+            sizes = set(self.config.whole_numbers(BLOCK)) - {0} or {self.defaults[BLOCK.json]}
             if len(sizes) != 1:
                 raise self.config.invalid(BLOCK, "one size of block")
         block = sizes.pop() if self.is_gguf else self.config.count(BLOCK)
