@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.adapters import random_adapter
-from support.families.windowed import FAMILIES, windowed_model
 from support.pooled import embedding_folder, write_json
 from support.tiny_models import ARCHITECTURES, TinyModel
 from support.vision import SeeingModel
@@ -87,12 +86,11 @@ def assert_usable_or_refused(path, value, random, model, lora=None):
         path.write_text(original)
 
 
-@pytest.fixture(scope="module", params=[*ARCHITECTURES, *FAMILIES, "seeing"])
+@pytest.fixture(scope="module", params=[*ARCHITECTURES, "seeing"])
 def family(request, tmp_path_factory):
     if request.param == "seeing":
         return SeeingModel(tmp_path_factory.mktemp("family")).safetensors
-    make = windowed_model if request.param in FAMILIES else TinyModel
-    assert_usable(folder := make(tmp_path_factory.mktemp("family"), request.param).safetensors)
+    assert_usable(folder := TinyModel(tmp_path_factory.mktemp("family"), request.param).safetensors)
     return folder
 
 

@@ -86,6 +86,25 @@ def test_matches_with_the_first_layer_on_the_cpu(new_device, tmp_path, architect
     assert max(found.values()) < BOUND
 
 
+@pytest.mark.parametrize(
+    ("new_device", "architecture"),
+    [
+        pytest.param(device, architecture, marks=mark)
+        for architecture in ("qwen4exp", "deepseek2", "gemma4", "gpt-oss", "flint")
+        for device, mark in [("emulated", pytest.mark.slow), ("gpu", pytest.mark.gpu)]
+    ],
+    indirect=["new_device"],
+)
+def test_logits_are_identical_through_all_three_tiers(new_device, tmp_path, architecture):
+    model, runs = load_model(TinyModel(tmp_path, architecture).gguf), set()
+    for slots, ram in [(1, "all"), (0.5, "all"), (0, "least")]:
+        with gpu_runner(model, new_device(), slots=slots, ram=ram, chunk=67) as runner:
+            logits = prefill_then_decode(runner, random_tokens(24), 2)
+            assert (runner.counters().link_bytes > 0) == (slots < 1)
+        runs.add(logits.tobytes())
+    assert len(runs) == 1 and np.isfinite(logits).all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", ["rotated experts", "no delta rule", "no attention"])
 def test_a_broken_model_does_not_match(real_gpu, tmp_path, fault):

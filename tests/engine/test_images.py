@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from support.engines import Reply, ask, ask_all, reference_runner
+from support.mock_hub import mock_hub
 from support.tiny_models import load_model
 from support.vision import MOST_TOKENS, SeeingModel, picture, prompt_with, reply_to
 
@@ -63,6 +64,13 @@ def test_flash_next_matches_transformers(sparse, container):
     with load(open_checkpoint(path), replace(ARGS, speculate="mtp", chunk=7)) as engine:
         reply = reply_to(engine, *PICTURES)
     assert reply.stats.drafted_tokens and sparse.error(reply, *PICTURES) < BOUND
+
+
+def test_flash_next_is_downloaded_with_its_projector(sparse, tmp_path, monkeypatch):
+    files = {"m-F32.gguf": sparse.gguf, "mmproj-F32.gguf": sparse.gguf.with_name("mmproj-F32.gguf")}
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        hub.publish("own/m", {name: path.read_bytes() for name, path in files.items()})
+        assert load_model("own/m:F32").tower
 
 
 def test_an_indexer_that_took_images_for_text_would_show(sparse, monkeypatch):

@@ -47,8 +47,10 @@ def device(request, monkeypatch):
 @pytest.fixture(scope="module")
 def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
-    if getattr(request, "param", None) == "glm":
+    if (name := getattr(request, "param", "qwen35moe")) == "glm":
         return open_checkpoint(quick_model(folder, "deepseek2", **GLM))
+    if name != "qwen35moe":
+        return open_checkpoint(quick_model(folder, name))
     return open_checkpoint(quick_model(folder, num_hidden_layers=2, mtp_num_hidden_layers=1))
 
 
@@ -68,7 +70,11 @@ def error(reply, expected):
     return logit_error(logits, expected[reply.stats.prompt_tokens - 1 :][: len(logits)])
 
 
-@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+@pytest.mark.parametrize(
+    ("checkpoint", "kv_type"),
+    [("qwen35moe", "q8"), *((name, "f16") for name in ("qwen35moe", "qwen4exp", "gemma4"))],
+    indirect=["checkpoint"],
+)
 def test_prefix_reuse_and_preemption(checkpoint, expected, kv_type):
     with load(checkpoint, replace(ON_GPU, kv_type=kv_type)) as engine:
         replies = [ask(engine, forced(50, 54, snapshots=[41])), ask(engine, forced(46, 50))]

@@ -6,6 +6,7 @@
 The converter needs sentencepiece, and that Python needs llama-cpp-python.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -15,12 +16,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.families.deepseek import GLM, V2_LITE, expected_mtp_logits
-from support.families.windowed import FAMILIES, windowed_model
 from support.forward import cpu_logits, logit_error, reference_logits
 from support.predictor import expected_predictor_logits, reference_predictor_logits
-from support.tiny_models import ARCHITECTURES, TinyModel, load_model, random_tokens
+from support.tiny_models import WINDOWED, TinyModel, load_model, random_tokens
+from support.tiny_weights import CONFIGS
+from support.vision import MOST_TOKENS, SeeingModel, picture, reply_to
 
 from headrace.checkpoint import open_checkpoint
+from headrace.engine import load
+from headrace.planner import EngineArgs
 
 CONVERTER = os.environ.get("LLAMA_CPP_CONVERTER")
 PEER = os.environ.get("LLAMA_CPP_PYTHON")
@@ -33,7 +37,7 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(scope="module", params=CONFIGS)
 def tiny(request, tmp_path_factory):
     # The converter only takes tokenizers that it knows.
     donor = open_checkpoint(DONOR)
@@ -53,11 +57,11 @@ def converted(tiny):
     return convert(tiny)
 
 
-def convert(tiny):
-    command = [sys.executable, CONVERTER, tiny.safetensors, "--outtype", "f32"]
-    command += ["--outfile", tiny.directory / "converted.gguf", "--split-max-tensors", "20"]
+def convert(tiny, *options, name="converted"):
+    command = [sys.executable, CONVERTER, tiny.safetensors, "--outtype", "f32", *options]
+    command += ["--outfile", tiny.directory / f"{name}.gguf", "--split-max-tensors", "20"]
     subprocess.run(command, check=True)
-    return min(tiny.directory.glob("converted*.gguf"))
+    return min(tiny.directory.glob(f"{name}*.gguf"))
 
 
 def test_converted_model_matches_transformers(tiny, converted):
@@ -67,6 +71,28 @@ def test_converted_model_matches_transformers(tiny, converted):
     if tiny.architecture.startswith(WITH_MTP):
         guesses = reference_predictor_logits(model, TOKENS)
         assert logit_error(guesses, expected_predictor_logits(tiny, TOKENS)) < 5e-4
+
+
+@pytest.mark.parametrize("tiny", ["qwen4exp"], indirect=True)
+def test_an_mtp_block_that_is_converted_apart(tiny):
+    convert(tiny, "--mtp", name="mtp-apart")
+    guesses = reference_predictor_logits(
+        load_model(convert(tiny, "--no-mtp", name="trunk")), TOKENS
+    )
+    assert logit_error(guesses, expected_predictor_logits(tiny, TOKENS)) < 5e-4
+
+
+@pytest.mark.parametrize("architecture", ["qwen35moe", "qwen4exp"])
+def test_a_converted_projector(tmp_path, architecture):
+    seeing, path = SeeingModel(tmp_path, architecture), tmp_path / "mmproj-F32.gguf"
+    colours = dict.fromkeys(("image_mean", "image_std"), [0.5] * 3)
+    (seeing.safetensors / "preprocessor_config.json").write_text(json.dumps(colours))
+    path.unlink()
+    command = [sys.executable, CONVERTER, seeing.safetensors, "--mmproj", "--outtype", "f32"]
+    subprocess.run([*command, "--outfile", path], check=True)
+    args = EngineArgs("cpu", threads=1, context=256, image_tokens=MOST_TOKENS)
+    with load(open_checkpoint(seeing.gguf), args) as engine:
+        assert seeing.error(reply_to(engine, picture()), picture()) < 5e-3
 
 
 @pytest.mark.parametrize("overrides", [GLM, V2_LITE], ids=["glm", "v2"])
@@ -97,15 +123,16 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", WINDOWED)
 def test_converted_windowed_model_matches_transformers(name, tmp_path):
-    tiny, path = windowed_model(tmp_path, name), tmp_path / "converted.gguf"
+    tiny, path = TinyModel(tmp_path, name), tmp_path / "converted.gguf"
     command = [sys.executable, "-c", WITHOUT_VOCABULARY, CONVERTER, tiny.safetensors]
     subprocess.run([*command, "--outtype", "f32", "--outfile", path], check=True)
     model, expected = load_model(path), tiny.expected_logits(TOKENS)
     assert not model.notes
-    assert logit_error(reference_logits(model, TOKENS), expected) < 1e-3
-    assert logit_error(cpu_logits(model, TOKENS), expected) < 0.02  # gpt-oss stays in MXFP4
+    assert logit_error(reference_logits(model, TOKENS), expected) < 5e-4
+    bound = 0.02 if name == "gpt-oss" else 5e-3  # which stays in MXFP4
+    assert logit_error(cpu_logits(model, TOKENS), expected) < bound
 
 
 @pytest.mark.skipif(not PEER, reason="LLAMA_CPP_PYTHON is not set")

@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 from support.adapters import DENSE, adapted_model, gguf_adapter, peft_adapter
-from support.families import windowed
 from support.forward import cpu_logits, logit_error, median_error, reference_logits
 from support.tiny_gguf import fuse
 from support.tiny_models import (
+    WINDOWED,
     TinyModel,
     load_model,
     random_tokens,
@@ -74,9 +74,9 @@ def test_either_adapter_on_either_container_matches_peft(tmp_path, architecture)
     assert logit_error(cpu_logits(adapted_model(tiny.gguf, folder), TOKENS), expected) < BOUND
 
 
-@pytest.mark.parametrize("family", windowed.FAMILIES)
+@pytest.mark.parametrize("family", WINDOWED)
 def test_the_families_with_windows_match_peft(tmp_path, family):
-    tiny = windowed.windowed_model(tmp_path, family)
+    tiny = TinyModel(tmp_path, family)
     folder, model = peft_adapter(tiny)
     expected = transformers_logits(model, TOKENS)
     assert median_error(cpu_logits(load_model(tiny.gguf), TOKENS), expected) > 0.1

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.cpu import cpu_backend
-from support.families.windowed import FAMILIES, FULL, SLIDING, windowed_model
+from support.families.windowed import FULL, SLIDING
 from support.forward import (
     cpu_logits,
     logit_error,
@@ -17,11 +17,9 @@ from support.forward import (
     runner_on,
     whole_placement,
 )
-from support.tiny_gguf import fuse
-from support.tiny_models import CONTAINERS, load_model, random_tokens
+from support.tiny_models import CONTAINERS, WINDOWED, TinyModel, load_model, random_tokens
 from support.tiny_safetensors import encoded_entries, write_folder
 
-from headrace import LLM
 from headrace.backends.reference import maths
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.checkpoint.quant_types import QuantType
@@ -36,11 +34,11 @@ TOLERANCE = 1e-3
 
 @pytest.fixture(scope="module")
 def tiny(request, tmp_path_factory):
-    return windowed_model(tmp_path_factory.mktemp(request.param), request.param)
+    return TinyModel(tmp_path_factory.mktemp(request.param), request.param)
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
-@pytest.mark.parametrize("tiny", FAMILIES, indirect=True)
+@pytest.mark.parametrize("tiny", WINDOWED, indirect=True)
 def test_matches_transformers_in_a_prompt_and_in_steps(tiny, container):
     model, expected = load_model(tiny.path(container)), tiny.expected_logits(TOKENS)
     assert not model.notes
@@ -105,14 +103,6 @@ def test_a_missing_clamp_shows(tiny, limits, monkeypatch):
     assert median_error(logits, tiny.expected_logits(SHORT)) > 0.03
 
 
-@pytest.mark.parametrize("tiny", ["gemma4", "gemma4-e", "flint"], indirect=True)
-def test_a_folder_saved_by_transformers(tiny, tmp_path):
-    tiny.transformers.save_pretrained(tmp_path)
-    model = load_model(tmp_path)
-    assert not model.notes
-    assert logit_error(reference_logits(model, SHORT), tiny.expected_logits(SHORT)) < TOLERANCE
-
-
 @pytest.mark.parametrize("tiny", ["gemma4-e"], indirect=True)
 def test_towers_and_the_unused_keys_of_sharing_layers_are_skipped(tiny, tmp_path):
     weights = {n.replace("model.", "model.language_model.", 1): w for n, w in tiny.weights.items()}
@@ -123,18 +113,12 @@ def test_towers_and_the_unused_keys_of_sharing_layers_are_skipped(tiny, tmp_path
     assert logit_error(reference_logits(model, SHORT), tiny.expected_logits(SHORT)) < TOLERANCE
 
 
-@pytest.mark.parametrize("tiny", ["gemma4", "gpt-oss"], indirect=True)
-def test_fused_gguf_tensors(tiny):
-    model = load_model(tiny.write_gguf("fused.gguf", fuse(tiny.gguf_tensors)))
-    assert logit_error(reference_logits(model, SHORT), tiny.expected_logits(SHORT)) < TOLERANCE
-
-
 @pytest.mark.parametrize(
     ("name", "quant_type"), [("flint", QuantType.GGML_NVFP4), ("gemma4-e", QuantType.Q8_0)]
 )
 def test_quantised_files_on_the_cpu(name, quant_type, tmp_path):
     sizes = {"intermediate_size": 64, "moe_intermediate_size": 64}
-    model = load_model(windowed_model(tmp_path, name, quant_type, **sizes).gguf)
+    model = load_model(TinyModel(tmp_path, name, quant_type, **sizes).gguf)
     logits = cpu_logits(model, SHORT, slots="least")
     assert logit_error(logits, reference_logits(model, SHORT)) < 0.05
 
@@ -158,20 +142,7 @@ def test_transposed_experts_are_refused_by_name(tiny):
     ],
 )
 def test_settings_that_cannot_run_are_refused_by_name(name, change, tmp_path):
-    path = windowed_model(tmp_path, name).safetensors / "config.json"
+    path = TinyModel(tmp_path, name).safetensors / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(ModelError, match=next(iter(change))):
         load_model(path.parent)
-
-
-@pytest.mark.parametrize("tiny", FAMILIES, indirect=True)
-def test_batches_drafts_and_the_prefix_cache_change_no_token(tiny):
-    prompts = [TOKENS[:200], TOKENS[:9] * 4]
-    with LLM(tiny.gguf, device="cpu", context=1024, threads=1, speculate="lookup") as llm:
-        first = llm.generate_batch(prompts, max_tokens=6, temperature=0)
-        prompts.append([*prompts[0], *first[0].token_ids, *TOKENS[:5]])
-        later = llm.generate(prompts[-1], max_tokens=6, temperature=0)
-    assert later.stats.cached_tokens >= 192
-    for prompt, reply in zip(prompts, [*first, later], strict=True):
-        expected = tiny.expected_logits([*prompt, *reply.token_ids])[len(prompt) - 1 : -1]
-        assert list(reply.token_ids) == expected.argmax(axis=1).tolist()

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.engines import ask
-from support.tiny_models import MOE_ARCHITECTURES, load_model, quick_model, random_tokens
+from support.tiny_models import MOE_ARCHITECTURES, WINDOWED, load_model, quick_model, random_tokens
 
 from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.quant_types import QuantType
@@ -111,6 +111,8 @@ def test_logits_are_bit_identical_at_every_pool_size(
     tmp_path, monkeypatch, architecture, quant_type
 ):
     sizes = {"moe_intermediate_size": 768} if architecture == "qwen3moe" else {}
+    if architecture in ("qwen4exp", *WINDOWED) and quant_type is QuantType.Q4_K:
+        quant_type = QuantType.Q4_0  # as in the real ones, some rows are not whole blocks of 256
     path = quick_model(tmp_path, architecture, quant_type, **sizes)
     check_identical(logits_at_every_pool(path, random_tokens(50), monkeypatch, (0, 0.3, 0.7, 1)))
 

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.fake_machine import container, large_host
-from support.families.windowed import windowed_model
 from support.plans import CARD, DESKTOP, LAPTOP, check, plan
 from support.tiny_models import TinyModel, load_model, quick_model
 
@@ -112,7 +111,7 @@ def test_the_cpus_dense_layers_stream_unless_that_slows_decoding_much(dense):
 
 
 def test_layers_that_share_a_cache_never_go_to_the_cpu(tmp_path):
-    model = load_model(windowed_model(tmp_path, "gemma4-e", intermediate_size=16384).gguf)
+    model = load_model(TinyModel(tmp_path, "gemma4-e", intermediate_size=16384).gguf)
     sizes = {"context": 256, "chunk": 64, "spare_states": 0}
     whole = plan(model, DESKTOP, **sizes).vram.footprint.fixed
     assert plan(model, DESKTOP, vram=whole - 8 * MIB, **sizes).host_layers == 1

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 from support.fake_driver import install_driver
-from support.families.windowed import windowed_model
 from support.plans import CARD, LAPTOP, check
-from support.tiny_models import load_model
+from support.tiny_models import TinyModel, load_model
 
 from headrace.cli.main import main
 from headrace.cli.options import parse_engine_options
@@ -60,7 +59,7 @@ def test_a_gpu_that_is_named_twice_is_not_counted_twice(moe):
 
 
 def test_no_cut_falls_between_layers_that_share_a_cache(tmp_path):
-    model = load_model(windowed_model(tmp_path, "gemma4-e").gguf)
+    model = load_model(TinyModel(tmp_path, "gemma4-e").gguf)
     most = len(model.cuts)
     assert most < len(model.layers)
     made = plan(model, ",".join(["2GiB"] * most))

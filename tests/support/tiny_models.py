@@ -23,14 +23,23 @@ from support.tiny_gguf import converted_tensors, write_gguf
 from support.tiny_safetensors import encoded_entries, separate_experts, write_folder
 from support.tiny_weights import CONFIGS, tiny_config, tiny_weights
 
-ARCHITECTURES = tuple(CONFIGS)
-MOE_ARCHITECTURES = ("qwen35moe", "qwen3moe", "granitemoe", "mixtral", "deepseek2")
+WINDOWED = "gemma4", "gemma4-e", "gpt-oss", "flint"  # each has a class in families/windowed.py
+ARCHITECTURES = (*CONFIGS, *WINDOWED)
+MOE_ARCHITECTURES = (
+    "qwen35moe", "qwen3next", "qwen4exp", "qwen3moe", "granitemoe", "mixtral", "deepseek2",
+    "gemma4", "gpt-oss", "flint",
+)  # fmt: skip
 MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 CONTAINERS = ("gguf", "safetensors")
 
 
 class TinyModel:
     """In a float encoding, both containers and transformers hold the same weights."""
+
+    def __new__(cls, directory, architecture, *arguments, **options):
+        from support.families.windowed import FAMILIES  # which derive from this class
+
+        return super().__new__(FAMILIES.get(architecture, cls))
 
     def __init__(
         self,

@@ -99,6 +99,9 @@ class SeeingModel:
         tiny = TinyModel(directory, architecture, **settings | overrides)
         config = {
             "model_type": tiny.config["model_type"].removesuffix("_text"),
+            "architectures": [
+                tiny.config["architectures"][0].replace("CausalLM", "ConditionalGeneration")
+            ],
             "text_config": tiny.config,
             "vision_config": VISION,
             "image_token_id": PAD,

@@ -1,7 +1,4 @@
-"""Tiny models of Gemma 4, gpt-oss and Flint, and what llama.cpp's converter does to them.
-
-tiny = windowed_model(tmp_path, "gemma4")  # as a TinyModel
-"""
+"""Tiny models of Gemma 4, gpt-oss and Flint, and what llama.cpp's converter does to them."""
 
 import re
 from functools import cached_property
@@ -34,7 +31,8 @@ class WindowedModel(TinyModel):
 
     def __init__(self, directory, architecture, quant_type=QuantType.F32, **overrides):
         directory.mkdir(parents=True, exist_ok=True)
-        self.directory, self.architecture, self.name = directory, architecture, architecture
+        self.directory, self.name = directory, architecture
+        self.architecture = architecture.removesuffix("-e")
         self.quant_type, self.scaling = quant_type, None
         self.config = config = SIZES | self.CONFIG | overrides
         config["num_hidden_layers"] = len(config["layer_types"])
@@ -143,9 +141,9 @@ class Gemma4(WindowedModel):
         maker.gated_unit(f"{prefix}.mlp", config["intermediate_size"] << doubles)
         for name in "input", "pre_feedforward":
             norm(f"{name}_layernorm")
-        for name in "attention", "feedforward":
-            norm(f"post_{name}_layernorm", 0.5)
-        maker.add(f"{prefix}.layer_scalar", (1,), 0.05, 0.6)
+        norm("post_attention_layernorm", 0.3)
+        norm("post_feedforward_layernorm", 0.2)
+        maker.add(f"{prefix}.layer_scalar", (1,), 0.02, 0.9)
         if config["enable_moe_block"]:
             count, width = config["num_experts"], config["moe_intermediate_size"]
             maker.linear(f"{prefix}.router.proj.weight", count, hidden)
@@ -158,7 +156,7 @@ class Gemma4(WindowedModel):
         if width := config["hidden_size_per_layer_input"]:
             maker.linear(f"{prefix}.per_layer_input_gate.weight", width, hidden)
             maker.linear(f"{prefix}.per_layer_projection.weight", hidden, width)
-            norm("post_per_layer_input_norm", 0.3)
+            norm("post_per_layer_input_norm", 0.15)
 
     def kv_heads(self, kind):
         own = kind == FULL and self.config["num_global_key_value_heads"]
@@ -292,7 +290,7 @@ class Flint(WindowedModel):
         "layer_types": [FULL, SLIDING],
         "no_rope_layer_indices": [0],
         "mlp_only_layers": [0],
-        "num_experts": 8,
+        "num_experts": 16,
         "num_experts_per_tok": 3,
         "norm_topk_prob": True,
         "moe_intermediate_size": 32,
@@ -339,14 +337,4 @@ class Flint(WindowedModel):
         return self.write_safetensors(self.name, self.separate_weights)
 
 
-FAMILIES = {
-    "gemma4": (Gemma4, "gemma4"),
-    "gemma4-e": (Gemma4E, "gemma4"),
-    "gpt-oss": (GptOss, "gpt-oss"),
-    "flint": (Flint, "flint"),
-}
-
-
-def windowed_model(directory, name, quant_type=QuantType.F32, **overrides):
-    family, architecture = FAMILIES[name]
-    return family(directory, architecture, quant_type, **overrides)
+FAMILIES = {"gemma4": Gemma4, "gemma4-e": Gemma4E, "gpt-oss": GptOss, "flint": Flint}
