@@ -130,7 +130,7 @@ def mixed_requests(checkpoint):
     return [
         Request(prompt, penalised, logprobs=3, **options),
         Request(prompt, SamplingParams(logit_bias=few), constraint=in_pairs(checkpoint), **options),
-        Request(TOKENS[:9], SamplingParams(0.8, top_k=3, seed=2), logprobs=0, **options),
+        Request(TOKENS[:9], SamplingParams(0.8, top_p=0.6, seed=2), logprobs=0, **options),
     ]
 
 
