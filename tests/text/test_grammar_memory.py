@@ -7,6 +7,7 @@ import string
 import numpy as np
 import pytest
 import tokenizers
+from huggingface_hub import hf_hub_download
 
 from headrace.errors import RequestError
 from headrace.platform.memory import heap_growth, heap_mark
@@ -73,6 +74,16 @@ def test_a_grammar_that_takes_all_the_memory_to_compile_has_it_alone(tokenizer, 
     monkeypatch.setattr("headrace.text.grammar.compiler.survives", lambda _, room: room > ROOM)
     compiler.compile(HISTORIES)
     assert not first.states and (running.mask() == before).all()
+
+
+def test_a_regex_that_is_accepted_is_followed_to_its_end():
+    file = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    real = Tokenizer(tokenizers.Tokenizer.from_file(file))
+    compiler = GrammarCompiler(real, [0], (), lambda: 16 * MIB)
+    matcher = Matcher(compiler.compile(r"start: /(\w+ ?){50,200}/"))
+    for token in real.encode("Rivers are natural streams of water that flow to an ocean " * 6):
+        assert matcher.mask()[token // 32] >> token % 32 & 1
+        matcher.tokens.append(token)
 
 
 def test_a_reply_that_cannot_be_followed_in_the_room_fails_by_name(tokenizer):

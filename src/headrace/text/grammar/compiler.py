@@ -17,6 +17,7 @@ from headrace.text.tokenizer.base import Tokenizer
 
 _REMEMBERED_GRAMMARS = 256
 _REHEARSED_TOKENS = 8
+_HEADROOM = 4  # a reply may come to places that cost the lexer more than the rehearsal did
 
 
 class GrammarTooLargeError(RequestError):
@@ -87,12 +88,16 @@ class GrammarCompiler:
         source = source.encode(errors="replace").decode()
         digest = hashlib.sha256(source.encode()).digest()
         build = partial(self._build, source, self._takes_all(source, digest))
-        grammar = Grammar(build, self._room, self._mask_words)
-        Matcher(grammar).allowed_of([], "the schema or grammar cannot be enforced")
+
+        def built(headroom: int) -> Grammar:
+            grammar = Grammar(partial(build, headroom), self._room, self._mask_words)
+            Matcher(grammar).allowed_of([], "the schema or grammar cannot be enforced")
+            return grammar
+
         if digest not in self._rehearsed:
-            self._rehearse(Matcher(grammar))
+            self._rehearse(Matcher(built(1)))
             self._rehearsed.append(digest)
-        return grammar
+        return built(_HEADROOM)
 
     def _takes_all(self, source: str, digest: bytes) -> bool:
         if (takes_all := dict(self._tried.copy()).get(digest)) is None:
@@ -102,11 +107,11 @@ class GrammarCompiler:
             self._tried.append((digest, takes_all))
         return takes_all
 
-    def _build(self, source: str, takes_all: bool) -> LLMatcher:
+    def _build(self, source: str, takes_all: bool, headroom: int) -> LLMatcher:
         with self._compiling:
             if takes_all:
                 self._room.clear()
-            return LLMatcher(self.index, source, log_level=0, limits=limits())
+            return LLMatcher(self.index, source, log_level=0, limits=limits(headroom))
 
     def _rehearse(self, matcher: Matcher) -> None:
         """Some limits are met only with the real vocabulary. Meet them before the prefill."""

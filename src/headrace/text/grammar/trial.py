@@ -21,12 +21,13 @@ _CPU_SECONDS = 5
 _WALL_SECONDS = 120
 
 
-def limits() -> "LLParserLimits":
+def limits(headroom: int = 1) -> "LLParserLimits":
     from llguidance import LLParserLimits
 
     return LLParserLimits(
         max_items_in_row=20_000,  # an object takes four for each optional property
         step_max_items=500_000,
+        step_lexer_fuel=200_000 * headroom,
         verbose_errors=False,
     )
 
