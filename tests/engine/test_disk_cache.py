@@ -55,6 +55,15 @@ def test_a_prompt_comes_back_with_the_same_logits(model, folder, kv_type, length
     np.testing.assert_array_equal(warm[1], cold[1])
 
 
+@pytest.mark.slow
+def test_so_does_an_agents_prompt_of_30_000_tokens(tmp_path, folder):
+    lean = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 32}
+    model = quick_model(tmp_path, "qwen35moe", max_position_embeddings=32_768, **lean)
+    cold, warm = (answer(model, folder, random_tokens(30_000), context=32_768) for _ in range(2))
+    assert (cold[0], warm[0]) == (0, 29_999)
+    np.testing.assert_array_equal(warm[1], cold[1])
+
+
 def test_a_longer_prompt_goes_on_from_a_stored_one(model, folder):
     answer(model, folder, PROMPT[:200])
     cached, logits = answer(model, folder)

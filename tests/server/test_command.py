@@ -2,8 +2,10 @@
 
 import json
 import random
+import re
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 from support.chat_models import TEMPLATES
@@ -62,6 +64,22 @@ def test_a_follow_up_costs_its_last_exchange_and_scores_as_a_cold_start_does(mod
     print(f"computed {warm} of {cold} tokens; logprobs differ by at most {gap:.2g}")
     assert cold > opening > 4000 and warm <= 400 + 50 + 64
     assert gap < 0.01
+
+
+def test_the_documented_unit_serves_and_its_log_has_a_level(model, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    line = re.search(r"^ExecStart=\S+/headrace serve (.*)", page, re.MULTILINE)[1]
+    line = line.replace("/etc/headrace", str(tmp_path)).replace("%d", str(tmp_path))
+    (tmp_path / "keys").write_text("key\n")
+    (tmp_path / "models.toml").write_text(f'[[models]]\nmodel = "{model}"\ncontext = 256\n')
+    options = *line.replace("24GiB", "1GiB").split(), *CPU, "--log-level", "warning"
+    with serve_command(log := tmp_path / "log", *options) as (process, server):
+        assert server.chat(max_tokens=1).status_code == 401
+        server.http.headers["x-api-key"] = "key"
+        assert server.chat(max_tokens=1, invented=1).status_code == 200
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(PATIENCE) == 0
+    assert "invented" in log.read_text() and "prompt tokens" not in log.read_text()
 
 
 def test_a_port_in_use_is_named_before_the_model_is_opened(capsys):

@@ -21,6 +21,7 @@ ENDLESS = {"messages": ASK, "input": ASK, "ignore_eos": True}
 
 def test_a_reply_that_outlasts_the_drain_gets_its_protocols_error(caplog):
     routes, answers = ["/v1/chat/completions", "/v1/messages", "/v1/responses"], {}
+    routes += ["/completion", "/api/chat"]
     cases = [(route, stream) for route in routes for stream in (False, True)]
     with (
         ExitStack() as after,
@@ -28,7 +29,8 @@ def test_a_reply_that_outlasts_the_drain_gets_its_protocols_error(caplog):
     ):
 
         def ask(route, stream):
-            answers[route, stream] = server.post(route, **ENDLESS, stream=stream)
+            body = ENDLESS | ({"prompt": "Go"} if route == "/completion" else {})
+            answers[route, stream] = server.post(route, **body, stream=stream)
 
         for case in cases:
             (client := threading.Thread(target=ask, args=case)).start()
@@ -39,8 +41,12 @@ def test_a_reply_that_outlasts_the_drain_gets_its_protocols_error(caplog):
         wait_for(lambda: len(answers) == len(cases))
     for route in routes:
         whole = answers[route, False]
-        assert whole.status_code == 503 and "shutting down" in whole.json()["error"]["message"]
-        assert "shutting down" in json.dumps(events(answers[route, True])[-1])
+        assert whole.status_code == 503 and "shutting down" in str(whole.json()["error"])
+        streamed = answers[route, True]
+        last = (
+            json.loads(streamed.text.splitlines()[-1]) if "api" in route else events(streamed)[-1]
+        )
+        assert "shutting down" in json.dumps(last)
     assert answers["/v1/messages", False].json()["type"] == "error"
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 

@@ -25,13 +25,15 @@ OLLAMA = {
     "shift": False,
     "options": {"num_predict": 4, "num_ctx": 8, "num_gpu": -1, "seed": 1, "stop": ["x"]},
 }
+OLLAMA["options"] |= {"logit_bias": "1:2", "reasoning_effort": "none", "temperature_last": True}
 LLAMACPP = {
     "stream": False,
     "n_predict": 4,
     "n_probs": 1,
     "n_indent": 2,
     "t_max_predict_ms": 9,
-    "samplers": ["top_k"],
+    "samplers": ["top_k", "temperature"],
+    "adaptive_target": -1,
     "response_fields": ["content"],
     "logit_bias": [[1, False]],
     "n": 1,
@@ -44,7 +46,7 @@ BODIES = {
     "/completion": LLAMACPP | {"prompt": ["a", 1]},
     "/infill": LLAMACPP | {"input_prefix": "a", "input_extra": [{"filename": "f", "text": "t"}]},
     "/apply-template": {"messages": MESSAGES, "tools": TOOLS},
-    "/v1/completions": {"prompt": "a", "suffix": "b", "echo": False, "n": 1},
+    "/v1/completions": {"prompt": "a", "suffix": "b", "echo": False, "n": 1, "samplers": "kt"},
 }
 ODD = [None, True, 0, -1, 2**63, 10**400, 1e308, "", "\ud83d", "\0", "x" * 3000, [], {}, [[]]]
 VALUES = st.recursive(

@@ -220,6 +220,17 @@ def test_a_server_that_is_down_is_named_and_the_question_can_be_retried(browser,
         assert ended(page) == ["Hello", "Hi", "Anyone there?", "Yes"]
 
 
+def test_the_live_view_shows_the_speed_of_the_latest_prompt_without_its_cached_part(browser):
+    with scripted_server(delay=0.01, chunk=8) as server, opened(browser, server) as page:
+        server.post("/completion", prompt="a" * 1000, n_predict=1)
+        timings = server.post("/completion", prompt="a" * 1200, n_predict=1).json()["timings"]
+        assert timings["cache_n"] > 900
+        shown = page.locator("#prefill")
+        wait_for(lambda: shown.inner_text()[:1].isdigit())
+        speed = pytest.approx(timings["prompt_per_second"], rel=0.5)
+        wait_for(lambda: float(shown.inner_text().replace(",", "")) == speed)
+
+
 def test_the_live_view_follows_the_memory_in_use(browser, server):
     def mebibytes():
         return parse_size(page.locator("#resident b").first.inner_text()) / MIB

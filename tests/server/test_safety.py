@@ -111,6 +111,10 @@ def test_tokenize_and_detokenize_agree_with_the_prompt(server):
     assert server.post("/detokenize", tokens=tokens).json()["prompt"] == server.prompt
     assert server.post("/tokenize", content=server.prompt).json()["tokens"] == tokens
     assert server.post("/detokenize", tokens=[-1]).status_code == 400
+    for name, value in {"with_pieces": True, "parse_special": False}.items():
+        assert (
+            server.post("/tokenize", content="a", **{name: value}).json()["error"]["param"] == name
+        )
 
 
 def test_metrics_count_what_happened():

@@ -1,6 +1,7 @@
 """The routes that generate nothing: models and tokens."""
 
 from datetime import UTC, datetime
+from typing import Literal
 
 from pydantic import StrictInt
 
@@ -17,6 +18,9 @@ from headrace.server.service import Service
 class _Text(Shape):
     prompt: str = aliased("prompt", "content", default=...)
     add_special: bool = aliased("add_special_tokens", "add_special", default=False)
+    parse_special: Literal[True] = True
+    with_pieces: Literal[False] = False
+    return_token_strs: Literal[False] = False
 
 
 class _Tokens(Shape):
