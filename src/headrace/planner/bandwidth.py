@@ -4,13 +4,13 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from headrace.backends.cpu.probe import decode_rate
 from headrace.checkpoint.expert_set import ExpertSet
 from headrace.checkpoint.quant_types import QuantType
 from headrace.checkpoint.tensor import Extent, Tensor
@@ -31,16 +31,9 @@ class DiskRate:
     nbytes: int
 
 
-def memory_bandwidth(threads: int, nbytes: int = 512 * MIB) -> float:
-    """The best of five passes over a buffer, which should be far larger than the caches."""
-    pieces = np.ones((threads, nbytes // threads // 4), np.int32)
-    durations = []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(5):
-            start = time.perf_counter()
-            list(pool.map(np.max, pieces))
-            durations.append(time.perf_counter() - start)
-    return pieces.nbytes / min(durations)
+def memory_bandwidth(threads: int, nbytes: int) -> float:
+    """As the simplest kernel reads it. `nbytes` should be far more than the caches hold."""
+    return decode_rate(QuantType.F16, nbytes, threads).nbytes
 
 
 def disk_bandwidth(

@@ -6,7 +6,7 @@ from pathlib import Path
 from headrace.backends.cpu import probe as cpu
 from headrace.backends.cuda.probe import GpuRates, gpu_rates
 from headrace.checkpoint.quant_types import QuantType
-from headrace.planner.bandwidth import disk_bandwidth, sample_file
+from headrace.planner.bandwidth import disk_bandwidth, memory_bandwidth, sample_file
 from headrace.planner.machine import Machine
 from headrace.sizes import MIB
 
@@ -27,7 +27,7 @@ class Rates:
     def memory(self) -> float:
         """Bytes a second."""
         nbytes = min(UNCACHED_BYTES, self._machine.memory.available // 8)
-        return cpu.decode_rate(QuantType.F16, nbytes, self._threads).nbytes
+        return memory_bandwidth(self._threads, nbytes)
 
     @cached_property
     def disk(self) -> float:
