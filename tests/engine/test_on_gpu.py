@@ -78,7 +78,7 @@ def error(reply, expected):
 def test_prefix_reuse_and_preemption(checkpoint, expected, kv_type):
     with load(checkpoint, replace(ON_GPU, kv_type=kv_type)) as engine:
         replies = [ask(engine, forced(50, 54, snapshots=[41])), ask(engine, forced(46, 50))]
-        replies += ask_all(engine, [forced(58, 68, reuse=False), forced(60, 70)])
+        replies += ask_all(engine, [forced(58, 68, reuse=False), forced(60, 70)], in_step=True)
         assert engine.status().totals.preemptions > 0
     assert replies[1].stats.cached_tokens == 41
     assert max(error(reply, expected) for reply in replies) < BOUND
