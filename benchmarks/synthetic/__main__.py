@@ -58,7 +58,10 @@ def main() -> None:
     options = {"mtp": args.mtp} if args.model in OPTIONAL_MTP else {}
     model = build(args.layers or layers, **options)
     hollow = tuple(HOLES[kind] for kind in args.holes)
-    tensors = [replace(t, make=None) if t.name.endswith(hollow) else t for t in model.tensors]
+    tensors = [  # a plan reads the rotary factors
+        replace(t, make=None) if t.name.endswith(hollow) and not t.name.startswith("rope_") else t
+        for t in model.tensors
+    ]
     print(replace(model, tensors=tensors).write(args.path, args.shards))
 
 
