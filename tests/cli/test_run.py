@@ -211,3 +211,11 @@ def test_engine_options_can_be_given_as_one_string():
     for line in ("--nonsense", "--vram '8"):
         with pytest.raises(RequestError, match="engine options"):
             parse_engine_options(line)
+
+
+def test_a_prompt_may_fill_a_context_that_has_grown_beyond_the_usual(headrace, model, monkeypatch):
+    monkeypatch.setattr(run, "USUAL_CONTEXT", 16)
+    options = "--device", "cpu", "--max-tokens", 1, "--json"
+    assert headrace("run", model, "a b " * 20, *options)[0] == 0
+    code, _, notes = headrace("run", model, "a b " * 5000, *options)
+    assert code == 1 and re.search("4,?096", notes)

@@ -121,6 +121,21 @@ def test_a_gpu_that_is_named_twice_gives_its_own_logits(tmp_path):
     assert np.array_equal(logits, expected) and counters.link_bytes
 
 
+def test_a_long_context_lends_its_pages_to_experts_and_changes_no_logit(tmp_path):
+    checkpoint = open_checkpoint(quick_model(tmp_path, num_hidden_layers=2, num_experts=128))
+    whole = replace(ON_GPU, exact=True, context=1024, spare_states=0)
+    needs = make_plan(build_model(checkpoint), probe_machine(whole), whole).vram.footprint
+
+    def run(engine_args):
+        with load(checkpoint, engine_args) as engine:
+            requests = forced(62, 66, reuse=False), forced(20, 22), forced(62, 66, reuse=False)
+            logits = [token.logits for each in requests for token in ask(engine, each).tokens]
+            return logits, engine.runner.gpu.borrows_pages
+
+    logits, borrows = run(replace(whole, vram=needs.fixed + needs.least_slot_bytes))
+    assert borrows and np.array_equal(logits, run(whole)[0])
+
+
 def mixed_requests(checkpoint):
     """The prompts repeat themselves, and the bias makes the replies do so too."""
     few = dict.fromkeys(range(4, 7), 30.0)

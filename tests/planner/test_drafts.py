@@ -28,7 +28,7 @@ def test_the_block_is_loaded_where_the_experts_can_spare_its_memory(yardstick, v
 
 
 def test_the_block_never_costs_a_memory_its_last_expert(yardstick):
-    just_enough = plan(yardstick, DESKTOP, speculate="off").vram.planned
+    just_enough = plan(yardstick, DESKTOP, speculate="off", context=32768).vram.planned
     assert not plan(yardstick, DESKTOP, vram=just_enough).drafts_with_mtp
 
 

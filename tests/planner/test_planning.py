@@ -26,7 +26,7 @@ def test_with_room_to_spare_everything_is_resident_and_nothing_gives(moe):
     assert made.notes == ("Running on the CPU (8 threads), because no NVIDIA GPU was found.",)
     sizes = made.capacity
     assert (sizes.context, sizes.pass_tokens, sizes.chunk, sizes.state_slots) == (
-        32768,
+        262144,
         512,
         512,
         65,
@@ -63,7 +63,7 @@ def test_a_window_gives_way_to_the_layer_of_experts_that_it_is_for(moe):
         lent = made.vram.footprint.full_slot_bytes - full_bytes(moe_layers)
         return (made.vram.slot_bytes - lent) // full_bytes(moe_layers[:1])
 
-    roomy = plan(moe, DESKTOP, vram=16 * GIB, spare_states=0, chunk=2048)
+    roomy = plan(moe, DESKTOP, vram=16 * GIB, spare_states=0, chunk=2048, context=32768)
     lent = roomy.vram.footprint.full_slot_bytes - full_bytes(moe_layers)
     assert (roomy.capacity.pass_tokens, kept_layers(roomy)) == (32768, 2)
     for layers in 1, 2:

@@ -21,10 +21,12 @@ from support.tiny_models import TinyModel, load_model, quick_model
 @contextmanager
 def gpu_runner(
     model, device, *, slots=1.0, ram="all", host_layers=0, cpu_share=0.0, context=192, chunk=80,
-    sequences=3, kv_type="f16", mtp=False, streams=False, encoder=None, cuts=(), **options,
+    sequences=3, kv_type="f16", mtp=False, streams=False, encoder=None, cuts=(),
+    spare_pages=False, **options,
 ):  # fmt: skip
     """`slots` goes from 0, one token's experts, to 1, all resident. `ram` is "all", "least" or a
-    share of the experts. With `cuts`, `device` is a list of one more."""
+    share of the experts. With `cuts`, `device` is a list of one more. Only with `spare_pages`
+    do KV pages add to the slots."""
     pages = sequences * -(-context // PAGE_TOKENS)
     step_rows = max(4, sequences)
     capacity = Capacity(
@@ -67,6 +69,8 @@ def gpu_runner(
         )
         for gpu in gpus:
             gpu.prepare()
+            if gpu.slots and not spare_pages:
+                gpu.slots.take_pages(range(pages))
         yield runner
 
 
@@ -84,7 +88,7 @@ def put(arena, array):
     return address
 
 
-def small_mixture(directory, quant_type=QuantType.Q8_0, layers=3, width=32):
+def small_mixture(directory, quant_type=QuantType.Q8_0, layers=3, width=32, **more):
     """Quick enough to emulate many times over."""
     sizes = {
         "num_hidden_layers": layers,
@@ -93,7 +97,7 @@ def small_mixture(directory, quant_type=QuantType.Q8_0, layers=3, width=32):
         "num_key_value_heads": 1,
         "intermediate_size": width,
     }
-    return TinyModel(directory, "granitemoe", quant_type, **sizes)
+    return TinyModel(directory, "granitemoe", quant_type, **sizes, **more)
 
 
 def mixed_sizes(directory, layers):

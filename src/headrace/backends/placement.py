@@ -10,7 +10,8 @@ PAGE_TOKENS = 64
 
 KvType = Literal["f16", "q8"]
 GraphDedup = Literal["off", "exact", "coarse"]
-Use = Literal["dense", "kv", "state", "workspace"]  # the fields of Footprint that are allocated
+# The fields of Footprint that are allocated. Each allocation of "kv" is an array of all pages.
+Use = Literal["dense", "kv", "state", "workspace"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Capacity:
     kv_type: KvType = "f16"
     ram_state_slots: int = 0  # beside a GPU, for more snapshots; the backends never see them
     trail_slots: int = 8  # for a step's drafts, beside those of absent sequences
+    lingering_pages: int | None = None  # that the prefix cache keeps for short sequences; None: all
 
 
 @dataclass(frozen=True)

@@ -71,12 +71,12 @@ def command(
         serves = max_sequences or request_ram
         return _plan(model, engine_args, settings if serves else None, elsewhere, as_json)
     from headrace.cli.serve_config import read_config  # these two are slow to import
-    from headrace.server.launch import ModelArgs
+    from headrace.server.launch import ModelArgs, side_by_side
 
     defaults = ModelArgs(model or "", engine_args, settings)
     served = [defaults] * bool(model) + read_config(config.expanduser(), defaults, request_ram)
     problems = []
-    for index, args in enumerate(served):
+    for index, args in enumerate(side_by_side(served)):
         name = args.name or args.model
         if not as_json:
             print("\n" * bool(index) + f"{printable(name)}:", flush=True)

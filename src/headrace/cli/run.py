@@ -20,8 +20,8 @@ from headrace.frontend.processor import Processor
 from headrace.models import build_model
 from headrace.planner import EngineArgs, make_plan, probe_machine
 from headrace.planner.engine_args import IMAGE_TOKENS
+from headrace.planner.needs import USUAL_CONTEXT
 from headrace.planner.preflight import open_to_run
-from headrace.planner.search import DEFAULT_CONTEXT
 from headrace.text import load_text
 
 
@@ -145,12 +145,13 @@ def command(
         plan = make_plan(traced, probe_machine(engine_args), engine_args)
         reader = ImageReader.of(traced, plan, text, opens_files=True)
         content = [*map(reader.read, image), {"type": "text", "text": question}]
-    roomiest = Processor(text, engine_args.context or DEFAULT_CONTEXT)
+    job = job_for([{"role": "user", "content": content}])
     try:
-        (first,) = roomiest.choices(job_for([{"role": "user", "content": content}]))
-    except PromptTooLongError as error:
-        context = min(error.limit, build_model(checkpoint).trained_context)
-        raise PromptTooLongError(error.tokens, context) from None
+        (first,) = Processor(text, engine_args.context or USUAL_CONTEXT).choices(job)
+    except PromptTooLongError:  # only now is a plan worth its time
+        traced = build_model(checkpoint)
+        plan = make_plan(traced, probe_machine(engine_args), engine_args)
+        (first,) = Processor(text, min(plan.capacity.context, traced.trained_context)).choices(job)
     if question is None:
         from headrace.cli.chat import TerminalChat  # its libraries count against --ram
 

@@ -77,10 +77,12 @@ class Engine:
         speculator: Speculator | None = None,
         disk: DiskCache | None = None,
         plan: Plan | None = None,
+        borrowers: Sequence[Callable[[Sequence[int]], None]] = (),
         resources: ExitStack | None = None,
         check_files: Callable[[], None] = lambda: None,
     ) -> None:
-        """`resources` are closed with the engine. `check_files` raises if the weights changed."""
+        """`borrowers` are told which pages are free, now and then between two turns.
+        `resources` are closed with the engine. `check_files` raises if the weights changed."""
         self.runner = runner
         self.model = runner.model
         self.capacity = runner.capacity
@@ -92,6 +94,7 @@ class Engine:
         self._process = os.getpid()
         self._queues = self._loop.queues
         self._refusal: str | None = None  # why no more requests are taken
+        self._borrowers = borrowers
         self._resources = resources or ExitStack()
         self._queues.check_files = check_files
         self._measured = perf_counter(), 0.0, 0
@@ -273,13 +276,21 @@ class Engine:
         while loop.busy:
             loop.turn()
             if perf_counter() - self._measured[0] > _STATUS_SECONDS:
+                self._lend_pages()
                 self._status = self._take_status()
+        self._lend_pages()
         # Before the last events go out, so that whoever gets one sees the engine idle.
         self._status = replace(self._take_status(), decode_tok_s=0.0)
         self._queues.deliver()
         loop.scheduler.memory.audit(running=())
         while not self._queues.news and loop.save_some(patient=True):
             pass
+
+    def _lend_pages(self) -> None:
+        memory = self._loop.scheduler.memory
+        memory.trim(self._loop.totals.generated_tokens, expires=bool(self._borrowers))
+        for lend in self._borrowers:
+            lend(memory.free_pages)
 
     def _take_status(self) -> Status:
         loop, scheduler = self._loop, self._loop.scheduler

@@ -90,6 +90,7 @@ def load(
             speculator=speculator,
             disk=disk,
             plan=plan,
+            borrowers=[gpu.borrow_pages for gpu in gpus if gpu.borrows_pages],
             resources=opened.pop_all(),
             check_files=checkpoint.require_unchanged,
         )

@@ -7,8 +7,8 @@ from dataclasses import replace
 from headrace.errors import BudgetError, DeviceError, ModelError
 from headrace.models import Model
 from headrace.planner.engine_args import EngineArgs
-from headrace.planner.needs import most_drafts_of
-from headrace.planner.plan import Account, Plan
+from headrace.planner.needs import USUAL_CONTEXT, most_drafts_of
+from headrace.planner.plan import Plan, PlannedStage
 
 # Of the experts' room. On the yardstick at 16 GiB, misses take a fifth of a step and grow three
 # times as fast as the room shrinks.
@@ -45,18 +45,18 @@ def plan_with_drafts(
 def _loss(plain: Plan, drafting: Plan) -> str | None:
     if (drafting.device, drafting.host_layers) != (plain.device, plain.host_layers):
         return "move layers to the CPU"
-    if drafting.capacity.context < plain.capacity.context:
+    if drafting.capacity.context < min(plain.capacity.context, USUAL_CONTEXT):
         return "shorten the context"
     pairs = zip(plain.stages, drafting.stages, strict=True)
-    if any(_displaces_experts(before.account, after.account) for before, after in pairs):
+    if any(_displaces_experts(before, after) for before, after in pairs):
         return "take the experts' room"
     before, after = plain.capacity, drafting.capacity
     slower = after.chunk < before.chunk or after.pass_tokens < before.pass_tokens
     return "slow prompts down" if slower or drafting.streams < plain.streams else None
 
 
-def _displaces_experts(before: Account, after: Account) -> bool:
+def _displaces_experts(before: PlannedStage, after: PlannedStage) -> bool:
     """A memory that holds every expert has shortcuts, so there not one may go."""
-    if before.slot_bytes >= before.footprint.full_slot_bytes:
-        return after.slot_bytes < after.footprint.full_slot_bytes
-    return after.slot_bytes < before.slot_bytes * (1 - DRAFTS_SHARE)
+    if before.account.slot_bytes >= before.account.footprint.full_slot_bytes:
+        return after.account.slot_bytes < after.account.footprint.full_slot_bytes
+    return after.expert_bytes(0) < before.expert_bytes(0) * (1 - DRAFTS_SHARE)

@@ -50,6 +50,7 @@ class EngineArgs:
     prompt_cache: Path | None = None  # a folder in which prompts outlive the process
     prompt_cache_size: int = PROMPT_CACHE_SIZE
     other_ram: int = 0  # what the caller will allocate besides, such as a server
+    shares_memory: bool = False  # so an open context does not grow into what is spare
 
     def __post_init__(self) -> None:
         self._check_devices()

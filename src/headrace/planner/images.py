@@ -7,7 +7,7 @@ from headrace.models import Model
 from headrace.planner.budgets import ram_budget
 from headrace.planner.engine_args import IMAGE_TOKENS, EngineArgs
 from headrace.planner.machine import Machine
-from headrace.planner.needs import RESIDENT_SLACK
+from headrace.planner.needs import RESIDENT_SLACK, USUAL_CONTEXT
 from headrace.planner.plan import Plan
 from headrace.sizes import format_size
 from headrace.vision.encoder import image_bytes
@@ -30,6 +30,9 @@ def plan_with_images(
         if not (engine_args.ram or (plan.gpus and machine.is_unified)):
             most = ram_budget(machine, None).free  # for seconds, other programs' room will do
         if ram.planned + nbytes + RESIDENT_SLACK > most:
+            if plan.capacity.context > (engine_args.context or USUAL_CONTEXT):
+                modest = replace(engine_args, shares_memory=True)
+                return plan_with_images(plan_for, model, machine, modest)
             return plan.noted(
                 f"Images are refused, since no RAM is spare; --image-tokens {tokens} sets "
                 f"{format_size(nbytes)} aside for them.",

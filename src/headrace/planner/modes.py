@@ -38,6 +38,8 @@ def _notes_on(gpu: PlannedStage, needs: Needs, plan: Plan, *, unified: bool) -> 
             f"{held}, and RAM holds others. The rest are read from disk when needed; "
             f"--ram {_ram_for_all(needs, plan)} would hold them all."
         ]
+    if gpu.account.footprint.kv:
+        notes.insert(0, "KV pages hold experts too, for as long as no conversation needs them.")
     nbytes = gpu.placement.slot_bytes - prefetch.staging_bytes(moes)
     layout = slot_layout.cut_slots(moes, nbytes, lendable)
     if not layout.fits_two_layers(max(len(moe.experts) for moe in moes)):

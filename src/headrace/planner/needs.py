@@ -28,6 +28,7 @@ ENGINE_BYTES = 40 * MIB
 ENGINE_BYTES_PER_TOKEN = 256
 RESIDENT_SLACK = 4 * MIB  # two runs of one program differ by less, so a quoted budget holds
 
+USUAL_CONTEXT = 32768  # what an open context gets before experts do
 LEAST_STEP_ROWS = 8  # so that drafts and short appends fit an ordinary step
 PROMPT_CACHE_BATCH_BYTES = 8 * MIB  # written at once, and one more file
 
@@ -155,6 +156,7 @@ class Needs:
             kv_type=self.engine_args.kv_type,
             ram_state_slots=sizes.ram_states,
             trail_slots=trail_slots,
+            lingering_pages=None if self.engine_args.context else USUAL_CONTEXT // PAGE_TOKENS,
         )
 
     def _usual_process_bytes(self) -> int:

@@ -73,6 +73,11 @@ class PlannedStage:
     def layers(self) -> int:
         return len(self.placement.stage.layers)
 
+    def expert_bytes(self, tokens: int) -> int:
+        """Their room while the KV cache holds so many tokens. A GPU lends them its empty pages."""
+        empty = 0 if self.ordinal is None else max(0, 1 - tokens / self.placement.capacity.context)
+        return self.account.slot_bytes + int(empty * self.account.footprint.kv)
+
 
 @dataclass(frozen=True)
 class Plan:

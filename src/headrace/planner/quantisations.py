@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.checkpoint import Checkpoint
+from headrace.planner.needs import USUAL_CONTEXT
 
 # Quality falls quickly below four bits a weight, and hardly rises above Q8_0's 8.5.
 LEAST_GOOD_BITS, MOST_USEFUL_BITS = 4.0, 9.0
@@ -46,12 +47,12 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     in_memory = [one for one in rising if not one.needs_disk]
     good = [one for one in in_memory if one.bits_per_weight >= LEAST_GOOD_BITS]
     has_gpu = any(one.plan["device"] == "cuda" for one in rising)
-    context = max(one.plan["context"] for one in rising)
+    context = min(USUAL_CONTEXT, max(one.plan["context"] for one in rising))
     roomy = [
         one
         for one in good
         if one.bits_per_weight <= MOST_USEFUL_BITS
-        and one.plan["context"] == context
+        and one.plan["context"] >= context
         and (one.all_on_gpu or not has_gpu)
     ]
     if roomy:

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from headrace.backends.placement import Footprint
 from headrace.experts.layout import shape_of
-from headrace.planner.needs import Needs, Sizes, least_bytes
+from headrace.planner.needs import USUAL_CONTEXT, Needs, Sizes, least_bytes
 from headrace.planner.splitting import Splitter
 
-DEFAULT_CONTEXT = 32768
 LEAST_CONTEXT = 512
 SMALL_CONTEXT = 2048  # down to here the context gives way to the expert cache
 UNSPLIT_CONTEXT = 8192  # down to here it gives way to keep every layer on the GPU
@@ -27,6 +26,7 @@ STREAMED_PASS = 4096  # tokens, over which a streamed layer's trip takes little 
 # Several GPUs each work on a pass of their own, so passes are short. Over this many tokens a card
 # computes for about as long as all of its experts take to cross the link.
 PIPELINED_PASS = 8192
+CONTEXT_SHARE = 1 / 100  # of the experts' RAM, for the tokens of a longer context
 SNAPSHOTS = 4  # serve one conversation
 # For more conversations. They take RAM that is spare, or in a server a little of the experts'.
 MORE_SNAPSHOTS = (60, 28, 12, 4, 0)
@@ -46,9 +46,7 @@ class Search:
         # A prompt of one chunk would keep only one of several GPUs busy.
         usual_chunks = GPU_CHUNKS[len(vram) > 1 :] if vram else CPU_CHUNKS
         self._chunks = (engine_args.chunk,) if engine_args.chunk else usual_chunks
-        self.wanted_context = engine_args.context or min(
-            DEFAULT_CONTEXT, needs.model.trained_context
-        )
+        self.wanted_context = engine_args.context or min(USUAL_CONTEXT, needs.model.trained_context)
         self._token_bytes = sum(m.top_k * shape_of(m.experts).slot_size for m in needs.moes)
 
     def best(self) -> Sizes | None:
@@ -69,7 +67,7 @@ class Search:
             if sizes := self._longest(self._contexts(floor, ceiling), chunk, suits):
                 sizes = self._with_streaming(self._split(sizes))
                 sizes = self._with_snapshots(self._with_faster_prefill(sizes))
-                return self._with_fewer_transfers(sizes)
+                return self._with_longer_context(self._with_fewer_transfers(sizes))
         return None
 
     def leanest(self) -> Sizes:
@@ -206,6 +204,36 @@ class Search:
             )
             sizes, tokens = max((sizes, *filter(self._fits, others)), key=merit), tokens // 2
         return sizes
+
+    def _with_longer_context(self, sizes: Sizes) -> Sizes:
+        """The trained length, or a half or a quarter of it, where short requests lose nothing."""
+        needs, trained = self._needs, self._needs.model.trained_context
+        if needs.engine_args.context or needs.engine_args.shares_memory:
+            return sizes
+        if sizes.context < self.wanted_context:
+            return sizes
+        in_ram = needs.ram(sizes)
+        room = self._ram - in_ram.fixed
+        kept = (
+            in_ram.full_slot_bytes if room >= in_ram.full_slot_bytes else room * (1 - CONTEXT_SHARE)
+        )
+        whole = [room >= footprint.full_slot_bytes for footprint, room in self._caches(sizes)]
+
+        def suits(each: Sizes) -> bool:
+            if not self._fits(each) or self._ram - needs.ram(each).fixed < kept:
+                return False
+            # A GPU that lacks some experts keeps them in empty pages, but a pass needs its room.
+            return needs.layers_held(each, self._vram) == 2 and all(
+                room >= footprint.full_slot_bytes or not was_whole
+                for (footprint, room), was_whole in zip(self._caches(each), whole, strict=True)
+            )
+
+        contexts = (trained >> halvings for halvings in range(trained.bit_length()))
+        tokens = max(sizes.chunk, sizes.pass_tokens // sizes.chunk * sizes.chunk)
+        longer = [
+            replace(sizes, context=n, pass_tokens=tokens) for n in contexts if n > sizes.context
+        ]
+        return next(filter(suits, longer), sizes)
 
     def _longest_pass(self, sizes: Sizes) -> int:
         if len(self._vram) < 2:

@@ -73,7 +73,7 @@ def estimate(plan: Plan, rates: Rates) -> Speed:
         missed = passes * host.missed_by_a_pass(plan.host.slot_bytes)
         prompt = _overlapped(tokens * _cpu_products(host, rates), _from_disk(missed, rates))
     for stage in plan.gpus:
-        gpu, slot_bytes = _Work(stage.placement), stage.placement.slot_bytes
+        gpu, slot_bytes = _Work(stage.placement), stage.expert_bytes(PROMPT)
         step += _gpu_step(gpu, stage, plan, rates)
         linked = passes * gpu.missed_by_a_pass(slot_bytes) / rates.gpu.link
         computing = _gpu_products(gpu, plan, tokens, rates)
@@ -104,9 +104,9 @@ def _cpu_products(work: _Work, rates: Rates) -> float:
 def _gpu_step(work: _Work, stage: PlannedStage, plan: Plan, rates: Rates) -> float:
     seconds = (_nbytes(work.in_steps) + work.cache_bytes) / rates.gpu.memory
     seconds += work.layers * GPU_STEP_SECONDS_PER_LAYER
-    if not (missed := work.missed_by_a_token(stage.placement.slot_bytes)):
+    if not (missed := work.missed_by_a_token(stage.expert_bytes(PROMPT))):
         return seconds
-    from_disk = work.missed_by_a_token(stage.placement.slot_bytes + stage.host_slot_bytes)
+    from_disk = work.missed_by_a_token(stage.expert_bytes(PROMPT) + stage.host_slot_bytes)
     fetching = missed / rates.gpu.link * UNHIDDEN_MISSES
     if plan.cpu_share is None:
         computing = _cpu_reading(work.experts, rates) * missed / work.token_bytes

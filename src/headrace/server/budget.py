@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from headrace.models import Model
 from headrace.planner import DoesNotFit, EngineArgs, Machine, Plan, make_plan
-from headrace.planner.search import DEFAULT_CONTEXT
+from headrace.planner.needs import USUAL_CONTEXT
 from headrace.platform.memory import machine_memory
 from headrace.server.settings import (
     AMPLE_REQUEST_RAM,
@@ -19,7 +19,7 @@ def with_request_ram(settings: Settings, asked: int | None, engine_args: EngineA
     if asked:
         return replace(settings, request_ram=asked, least_request_ram=asked)
     ram = engine_args.ram or machine_memory().available
-    wanted = max(USUAL_REQUEST_RAM, ram // 32, 1024 * (engine_args.context or DEFAULT_CONTEXT))
+    wanted = max(USUAL_REQUEST_RAM, ram // 32, 1024 * (engine_args.context or USUAL_CONTEXT))
     most = min(wanted, AMPLE_REQUEST_RAM)
     return replace(settings, request_ram=most, least_request_ram=LEAST_REQUEST_RAM)
 

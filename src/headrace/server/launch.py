@@ -2,7 +2,7 @@
 
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +35,12 @@ class ModelArgs:
     chat_template: Path | None = None
     name: str | None = None  # None: the checkpoint's
     idle_seconds: float | None = None
+
+
+def side_by_side(models: Sequence[ModelArgs]) -> list[ModelArgs]:
+    """One model's long context would keep the others from being loaded."""
+    shares = len(models) > 1
+    return [replace(m, engine_args=replace(m.engine_args, shares_memory=shares)) for m in models]
 
 
 def open_model(args: ModelArgs) -> tuple[Checkpoint, TextKit, EngineArgs]:

@@ -21,14 +21,16 @@ from headrace.backends.cuda.offload.dense_streaming import StreamedLayers
 from headrace.backends.cuda.offload.expert_slots import ExpertSlots
 from headrace.backends.cuda.offload.host_tier import HostTier
 from headrace.backends.cuda.offload.slot_layout import cut_slots, full_bytes, least_bytes
+from headrace.backends.cuda.offload.spare_pages import TakingStore
 from headrace.backends.cuda.ops.sampling.launch import DeviceSampler, DeviceStepSampler
 from headrace.backends.cuda.prefill import CHUNKS_IN_FLIGHT, CudaPrefill
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.graphs import Graphs
+from headrace.backends.cuda.runtime.kernel import ceil_div
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.runtime.timeline import Timeline
 from headrace.backends.lowering import ALIGNMENT
-from headrace.backends.placement import GraphDedup, Placement
+from headrace.backends.placement import PAGE_TOKENS, GraphDedup, Placement
 from headrace.backends.protocol import Inputs, Lap, Span
 from headrace.backends.sampling import SamplingMetadata
 from headrace.experts.counters import TierCounters
@@ -105,7 +107,13 @@ class CudaBackend:
                 self.streamed = StreamedLayers(cpu, self.loaded.overlays)
                 self._pin(opened, cpu.loaded.context.weights.block())
             self._owned = opened.pop_all()
-        self.stores = self.loaded.context.stores
+        self.stores = dict(self.loaded.context.stores)
+        self.borrows_pages = bool(self.slots and self.slots.spare_pages)
+        if self.slots and self.borrows_pages:
+            take = self.loaded.buffers.on_new_pages = self.slots.take_pages
+            self.stores |= {
+                c: TakingStore(each, take) for c, each in self.stores.items() if c.paged
+            }
         if self.loaded.sampler:  # only the last GPU has one
             draws = self.loaded.buffers.draws
             self.sampler = DeviceSampler(self.launcher, self.loaded.sampler, draws)
@@ -172,6 +180,7 @@ class CudaBackend:
         prefill = CudaPrefill(self, span, longest_chunk, self._pool_end, clock, share)
         self._prefill = prefill
         if self.slots:
+            self.slots.take_pages(span.pages[: ceil_div(span.end, PAGE_TOKENS)])
             self.slots.lend(prefill.address)
         prefill.upload_rows()
         if self.host and prefill.waits_for_host:
@@ -191,6 +200,13 @@ class CudaBackend:
         self.loaded.buffers_of(trace).write(self.loaded.steps[trace], spans, inputs, (), rows, 0)
         self.graphs.replay(self.capture(trace, rows, 0.0))
         self._device.record(self._caught_up)
+
+    def borrow_pages(self, pages: Sequence[int]) -> None:
+        """Experts may use these KV pages until they are next written."""
+        assert self.slots
+        self._device.bind()
+        if self.slots.borrow_pages(pages):
+            self.loaded.buffers.forget_pages()
 
     def bucket(self, rows: int) -> int:
         return self._buckets[bisect_left(self._buckets, rows)]
@@ -278,7 +294,15 @@ class CudaBackend:
                     staging, pool = pool, pool + nbytes
             layout = cut_slots(moes, self._pool_end - pool, loaded.lendable)
             self.slots = ExpertSlots(
-                self.launcher, arena, loaded.tables, moes, layout, pool, self.host, staging
+                self.launcher,
+                arena,
+                loaded.tables,
+                moes,
+                layout,
+                pool,
+                self.host,
+                staging,
+                placement.capacity.pages,
             )
         arena.load()
         self._device.synchronize()

@@ -1,7 +1,7 @@
 """A step's inputs. They stay at fixed addresses, so that a graph can be replayed."""
 
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -55,6 +55,7 @@ class StepBuffers:
         self._pages_per_span = ceil_div(capacity.context, PAGE_TOKENS)
         self.page_table = arena.zeros(4 * capacity.sequences * self._pages_per_span)
         self._known_pages: list[tuple[int, ...]] = [()] * capacity.sequences
+        self.on_new_pages: Callable[[Sequence[int]], None] = lambda pages: None
         self.workspace = arena.take(max(program.workspace_bytes(rows) for program in programs))
 
     def addresses(self, program: Program[Launch], rows: int) -> dict[Buffer, int]:
@@ -101,6 +102,10 @@ class StepBuffers:
             np.ndarray(given.shape, np.float32, self._host, at)[:] = given
             at += rows * buffer.row_bytes
 
+    def forget_pages(self) -> None:
+        """The next step's are all new."""
+        self._known_pages = [()] * len(self._known_pages)
+
     def _input_offsets(self, program: Program[Launch], rows: int) -> list[int]:
         """And then the end of the last."""
         sizes = (rows * buffer.row_bytes for buffer in program.external)
@@ -108,6 +113,7 @@ class StepBuffers:
 
     def _set_pages(self, index: int, pages: tuple[int, ...]) -> None:
         if pages != self._known_pages[index]:
+            self.on_new_pages(pages)
             table = np.array(pages[: self._pages_per_span], np.int32)
             self._arena.device.upload(self.page_table + 4 * index * self._pages_per_span, table)
         self._known_pages[index] = pages

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.engine.cache import scores
 from headrace.engine.cache.disk import DiskCache, Stored
+from headrace.engine.cache.lingering import STALE_TOKENS, Allowance
 from headrace.engine.cache.radix import Node, RadixCache
 from headrace.engine.cache.snapshots import Snapshot, StatePool
 from headrace.engine.request_state import RequestState
@@ -64,8 +66,13 @@ class KVCacheManager:
         slots = (capacity.state_slots, capacity.ram_state_slots) if self._stateful else (0, 0)
         self._states = StatePool(*slots, spill)
         self._tree = RadixCache()
-        # Lowest ids first, and reused first: memory that is never touched is never resident.
-        self._free_pages = list(reversed(range(capacity.pages)))
+        self._allowance = Allowance(capacity)
+        # A heap. Memory that is never touched is never resident, and a GPU keeps experts in it.
+        self._free_pages = list(range(capacity.pages))
+
+    @property
+    def free_pages(self) -> Sequence[int]:
+        return self._free_pages
 
     @property
     def _available_pages(self) -> int:
@@ -205,7 +212,7 @@ class KVCacheManager:
                 nodes.append(self._tree.add(parent, tokens, pages[len(nodes)]))
             elif shared == PAGE_TOKENS:
                 self._tree.hold(twin)
-                self._free_pages.append(pages[len(nodes)])
+                heappush(self._free_pages, pages[len(nodes)])
                 pages[len(nodes)] = twin.page
                 nodes.append(twin)
             else:
@@ -260,7 +267,9 @@ class KVCacheManager:
                 self._keep_snapshot(generation, generation.computed, generation.state)
             else:
                 self._states.give_back(generation.state)
-        self._free_pages += reversed(generation.pages[len(generation.nodes) :])
+        for page in generation.pages[len(generation.nodes) :]:
+            heappush(self._free_pages, page)
+        self._allowance.note(len(generation.nodes), self._tree.clock)
         for node in reversed(generation.nodes):
             self._tree.let_go(node)
         if self._disk:
@@ -268,9 +277,19 @@ class KVCacheManager:
         generation.pages, generation.nodes, generation.snapshots = (), [], {}
         generation.computed, generation.trail, generation.undrafted = 0, (), []
 
+    def trim(self, generated_tokens: int, *, expires: bool) -> None:
+        """Free the pages that linger beyond the allowance, and if it `expires`, stale ones."""
+        tree = self._tree
+        tree.clock = generated_tokens
+        while tree.idle_pages > self._allowance.pages or (
+            expires and tree.longest_idle > STALE_TOKENS
+        ):
+            heappush(self._free_pages, self._evict())
+
     def _take_page(self) -> int:
-        if self._free_pages:
-            return self._free_pages.pop()
+        return heappop(self._free_pages) if self._free_pages else self._evict()
+
+    def _evict(self) -> int:
         node = self._tree.evict()
         for snapshot in list(node.snapshots.values()):
             self._states.drop(snapshot)

@@ -57,11 +57,17 @@ class RadixCache:
 
     def __init__(self) -> None:
         self.root = Node(None, (), -1)
-        self._idle: OrderedDict[Node, None] = OrderedDict()
+        self.clock = 0
+        self._idle: OrderedDict[Node, int] = OrderedDict()  # each with the time of its last use
 
     @property
     def idle_pages(self) -> int:
         return len(self._idle)
+
+    @property
+    def longest_idle(self) -> int:
+        """By the clock."""
+        return self.clock - next(iter(self._idle.values()), self.clock)
 
     def nodes(self) -> Iterator[Node]:
         stack = list(self.root.children)
@@ -112,11 +118,12 @@ class RadixCache:
     def let_go(self, node: Node) -> None:
         node.holders -= 1
         if not node.holders:
-            self._idle[node] = None
+            self._idle[node] = self.clock
 
     def touch(self, node: Node) -> None:
         """Mark as just used a node whose parent is held."""
         if not node.holders:
+            self._idle[node] = self.clock
             self._idle.move_to_end(node)
 
     def evict(self) -> Node:

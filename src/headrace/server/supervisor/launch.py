@@ -15,7 +15,7 @@ from headrace.planner.budgets import ram_budget
 from headrace.platform.memory import peak_resident_bytes
 from headrace.server.catalog import plain_name
 from headrace.server.http.listening import HttpServer
-from headrace.server.launch import ModelArgs, Report, run_server, serve_model
+from headrace.server.launch import ModelArgs, Report, run_server, serve_model, side_by_side
 from headrace.server.log import logging_to_stderr
 from headrace.server.settings import IDLE_SECONDS, Settings
 from headrace.server.supervisor.app import create_app
@@ -45,7 +45,7 @@ def supervise(
         report(ram.warning)
     reserved = peak_resident_bytes() + _GROWTH_BYTES + forwarding_bytes(settings)
     surveys: dict[str, Survey] = {}
-    for args in models:
+    for args in side_by_side(models):
         found = asyncio.run(_surveyed(args, ram.nbytes, reserved, totals))
         name = found.card.name
         if surveys.setdefault(plain_name(name), found) is not found:

@@ -13,7 +13,7 @@ struct alignas(16) Slot {
   int layer;  // negative when empty
   int expert;
   u32 warmth;
-  u32 capacity;  // in bytes; 0 while a prompt has borrowed its memory
+  u32 capacity;  // in bytes; 0 while its memory is a prompt's or a KV page's
 };
 
 struct alignas(8) Entry {
@@ -117,21 +117,24 @@ DEVICE void admit(const Cache& cache, const short* missing, int count, u32 now, 
   __syncthreads();
 }
 
-// Empties the slots from `first` on, and gives them these capacities, or none.
-struct ClearSlots : Kernel {
+// Gives a range of slots these capacities, or none, and empties those that this changes.
+struct ResizeSlots : Kernel {
   struct Args {
     Cache cache;
     i64 first;
+    i64 end;
     const u32* capacities;
   };
   static constexpr int THREADS = 256;
 
   static DEVICE void run(const Args& args) {
-    for (i64 i = args.first + threadIdx.x; i < args.cache.slot_count; i += THREADS) {
+    for (i64 i = args.first + threadIdx.x; i < args.end; i += THREADS) {
       Slot& slot = args.cache.slots[i];
+      const u32 capacity = args.capacities ? args.capacities[i] : 0;
+      if (capacity == slot.capacity) continue;
       if (slot.layer >= 0)
         args.cache.entries[slot.layer * args.cache.experts + slot.expert].slot = -1;
-      slot = {-1, 0, 0, args.capacities ? args.capacities[i] : 0};
+      slot = {-1, 0, 0, capacity};
     }
   }
 };

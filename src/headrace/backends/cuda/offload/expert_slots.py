@@ -11,7 +11,13 @@ from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.host_tier import MOST_ASSISTS, HostTier
 from headrace.backends.cuda.offload.residency import ENTRY, Residency, moves_bytes
-from headrace.backends.cuda.offload.slot_layout import SlotLayout, cut_of, part_offsets
+from headrace.backends.cuda.offload.slot_layout import (
+    SlotLayout,
+    cut_of,
+    expert_sizes,
+    part_offsets,
+)
+from headrace.backends.cuda.offload.spare_pages import SparePages
 from headrace.backends.cuda.offload.streaming import FETCH_BLOCKS, LayerStream
 from headrace.backends.cuda.offload.watchdog import Watchdog
 from headrace.backends.cuda.probe import upload_rate
@@ -23,7 +29,7 @@ from headrace.experts.counters import Tier, TierCounters
 from headrace.layers.ops import MoE
 
 COUNTER_BYTES, NOTICE_BYTES = 5 * 8, 128
-CLEAR = CudaKernel("expert_slots.cuh", "ClearSlots")
+RESIZE = CudaKernel("expert_slots.cuh", "ResizeSlots")
 STEP_FETCH_BLOCKS = 64  # a step waits for its misses, and more blocks empty staging buffers sooner
 LINK_SAMPLE_BYTES = 4 << 20
 LOCATE = CudaKernel("fetching.cuh", "LocateExperts")
@@ -49,7 +55,8 @@ class SlotTables:
 
 class ExpertSlots:
     """Layers are numbered from 0 here, in the order of `moes`. Without the address of memory for
-    `staging`, steps do not prefetch."""
+    `staging`, steps do not prefetch. The slots of the `pool` are numbered first, and then those
+    in the arena's `pages` KV pages."""
 
     def __init__(
         self,
@@ -61,6 +68,7 @@ class ExpertSlots:
         pool: int,
         host: HostTier | None,
         staging: int | None,
+        pages: int,
     ) -> None:
         self._launcher, self._device = launcher, launcher.device
         self.moes = moes
@@ -72,8 +80,13 @@ class ExpertSlots:
         self.experts = max(len(moe.experts) for moe in moes)
         self._offsets = [part_offsets(moe) for moe in moes]
         self._bounds = list(accumulate(layout.sizes, initial=pool))
-        self._count = self._first_lent = len(layout.sizes)
-        self.resident_share = self._count / sum(len(moe.experts) for moe in moes)
+        self._pooled = self._first_lent = len(layout.sizes)
+        every_size = expert_sizes(moes)
+        most = len(every_size) - self._pooled
+        self.spare_pages = SparePages(arena.page_arrays, pages, every_size, most)
+        self._count = self._pooled + len(self.spare_pages)
+        sizes = np.array([*layout.sizes, *self.spare_pages.capacities], np.uint32)
+        self.resident_share = self._count / len(every_size)
         self.wave = min(self.experts, layout.universal, host.wave if host else self.experts)
 
         entries = np.zeros((len(moes), self.experts, 2), np.int32)
@@ -81,12 +94,14 @@ class ExpertSlots:
         if layout.holds_all:
             self._fill(arena, entries)
         slots = np.zeros((self._count, 4), np.uint32)
-        slots[:, 0], slots[:, 3] = 0xFFFFFFFF, layout.sizes
+        slots[:, 0], slots[:, 3] = 0xFFFFFFFF, sizes
         upload = self._device.upload
         upload(tables.slots, slots)
         upload(tables.entries, entries)
-        upload(tables.addresses, np.array(self._bounds[:-1], np.int64))
-        upload(tables.capacities, np.array(layout.sizes, np.uint32))
+        upload(
+            tables.addresses, np.array([*self._bounds[:-1], *self.spare_pages.addresses], np.int64)
+        )
+        upload(tables.capacities, sizes)
         if host and host.store.mapped:
             for moe, sources in zip(moes, tables.sources, strict=True):
                 upload(sources, host.device_addresses(moe.layer))
@@ -169,7 +184,7 @@ class ExpertSlots:
 
     def rehearse(self) -> None:
         """Name the kernels that no program launches on every run."""
-        self._clear(0, 0)
+        self._resize(0, self._count, 0)
         self.stage_guesses()
         if self.stream:
             self.stream.drop_unchosen(0, 0, 0)
@@ -177,15 +192,31 @@ class ExpertSlots:
     def lend(self, address: int) -> None:
         """Give up the slots from this address on, until `take_back`."""
         self._first_lent = bisect_right(self._bounds, address) - 1
-        self._clear(self._first_lent, 0)
+        self._resize(self._first_lent, self._pooled, 0)
 
     def take_back(self) -> None:
         if self.stream:
             self.stream.end_prompt()
-        self._clear(self._first_lent, self.tables.capacities)
-        self._first_lent = self._count
+        self._resize(self._first_lent, self._pooled, self.tables.capacities)
+        self._first_lent = self._pooled
         if self.host and self.host.serves_fetches:
             self.tell_host()
+
+    def take_pages(self, pages: Sequence[int]) -> None:
+        """Call before these KV pages are written."""
+        if not self.spare_pages.mark(pages, taken=True):
+            return
+        if self.stream:
+            self.stream.stop()
+        self._follow_pages()
+        if self.host and self.host.serves_fetches:
+            self.tell_host()
+
+    def borrow_pages(self, pages: Sequence[int]) -> bool:
+        """Nothing reads these KV pages again before it has written them. True if any was taken."""
+        if is_news := self.spare_pages.mark(pages, taken=False):
+            self._follow_pages()
+        return is_news
 
     def check(self) -> None:
         """Raise what went wrong on the host, once the GPU has stopped using the slots."""
@@ -204,8 +235,9 @@ class ExpertSlots:
     def empty(self) -> None:
         if self.stream:
             self.stream.stop()
-        self._clear(0, self.tables.capacities)
-        self._clear(self._first_lent, 0)
+        self._resize(0, self._count, 0)
+        self._resize(0, self._count, self.tables.capacities)
+        self._resize(self._first_lent, self._pooled, 0)
         if self.host and self.host.serves_fetches:
             self.tell_host()
 
@@ -277,11 +309,16 @@ class ExpertSlots:
                     arena.fill(self._bounds[slot] + offset, part)
                 slot += 1
 
-    def _clear(self, first: int, capacities: int) -> None:
-        if first < self._count:
-            self._launcher.launch(
-                "clear slots",
-                CLEAR,
-                (1, 1, 1),
-                {"cache": self.arguments(0), "first": first, "capacities": capacities},
-            )
+    def _follow_pages(self) -> None:
+        self._device.upload(self.tables.capacities + 4 * self._pooled, self.spare_pages.capacities)
+        self._resize(self._pooled, self._count, self.tables.capacities)
+
+    def _resize(self, first: int, end: int, capacities: int) -> None:
+        if first < end:
+            arguments = {
+                "cache": self.arguments(0),
+                "first": first,
+                "end": end,
+                "capacities": capacities,
+            }
+            self._launcher.launch("resize slots", RESIZE, (1, 1, 1), arguments)

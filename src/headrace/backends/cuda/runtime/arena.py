@@ -34,6 +34,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.used = Counter[Use]()
+        self.page_arrays: list[tuple[int, int]] = []  # the address and bytes of all that is "kv"
         self.pinned_bytes = 0
         self._next = ALIGNMENT
 
@@ -44,6 +45,8 @@ class Ledger:
     def take(self, nbytes: int, use: Use = "workspace") -> int:
         self.used[use] += aligned(nbytes)
         address, self._next = self._next, self._next + aligned(nbytes)
+        if use == "kv":
+            self.page_arrays.append((address, nbytes))
         return address
 
     def zeros(self, nbytes: int) -> int:
