@@ -161,6 +161,17 @@ def test_ollamas_keep_alive_unloads_a_model(supervised):
     wait_for(lambda: not supervised.process.children())
 
 
+@pytest.mark.slow
+def test_a_prompt_on_disk_outlives_its_models_unloading(config, tmp_path):
+    options = "--config", config, *CPU, "--prompt-cache", tmp_path / "prompts"
+    body = {"model": "moe", "prompt": "a" * 300, "raw": True, "keep_alive": 0, "stream": False}
+    with serve_command(tmp_path / "log", *options) as (process, server):
+        for cached in 0, 299:
+            reply = server.post("/api/generate", **body, max_tokens=1).json()
+            assert reply["prompt_eval_cached_count"] == cached
+            wait_for(lambda: not psutil.Process(process.pid).children())
+
+
 def test_a_worker_cleans_up_and_ends_when_its_supervisor_is_killed(supervised):
     complete(supervised, "dense")
     (worker,) = supervised.process.children()
