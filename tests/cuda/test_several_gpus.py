@@ -4,10 +4,19 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
+from support.adapters import adapted_model, random_adapter
 from support.cuda import gpu_runner, small_mixture
 from support.emulation import EmulatedDevice
-from support.forward import prefill, prefill_then_decode, span_of, step
-from support.tiny_models import load_model, random_tokens
+from support.forward import (
+    logit_error,
+    prefill,
+    prefill_then_decode,
+    reference_logits,
+    span_of,
+    step,
+)
+from support.pooled import embedding_gguf
+from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.experts.counters import Tier
 
@@ -63,3 +72,22 @@ def test_the_cpu_runs_layers_and_misses_for_both(model, new_device, two_devices)
             return logits
 
     assert np.array_equal(run(two_devices(), 3), run(new_device()))
+
+
+@pytest.mark.parametrize(
+    "new_device",
+    [pytest.param("emulated", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+@pytest.mark.parametrize("kind", ["adapted", "embedding"])
+def test_a_dense_model_streams_through_the_first(new_device, two_devices, tmp_path, kind):
+    tiny, tokens = TinyModel(tmp_path, "qwen3", num_hidden_layers=3), random_tokens(35)
+    if kind == "adapted":
+        model = adapted_model(tiny.gguf, random_adapter(tiny))
+    else:
+        model = load_model(embedding_gguf(tiny))
+    options = {"host_layers": 1, "cuts": (2,), "streams": True, "sequences": 1}
+    with gpu_runner(model, two_devices(), **options) as runner:
+        assert [len(stage.layers) for _, stage in runner.prefill_stages(33)] == [2, 1]
+        logits = prefill_then_decode(runner, tokens, 2)
+    assert logit_error(logits, reference_logits(model, tokens)) < 0.03
