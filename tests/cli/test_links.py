@@ -22,8 +22,11 @@ def test_links_and_scripts_exist(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
-    for script in re.findall(r"\b(?:benchmarks|scripts)/\w+\.\w+", text):
+    for script in re.findall(r"\b(?:benchmarks|scripts)/[\w/]+\.\w+", text):
         assert (ROOT / script).exists(), script
+    for module in re.findall(r"-m (benchmarks[\w.]*\w)", text):
+        path = ROOT / module.replace(".", "/")
+        assert (path / "__main__.py").exists() or path.with_suffix(".py").exists(), module
 
 
 def test_the_readme_lists_every_page():

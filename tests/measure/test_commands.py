@@ -2,9 +2,7 @@
 
 import json
 import pickle
-import runpy
 import subprocess
-import sys
 from itertools import groupby
 from pathlib import Path
 
@@ -31,7 +29,6 @@ from headrace.measure.workload import Workload
 from headrace.platform.memory import ProcessMemory
 from headrace.text.loading import load_text
 
-GPU_TABLE = Path(__file__).parents[2] / "benchmarks/gpu_table.py"
 CPU = "--device cpu --threads 1 --context 512"
 
 
@@ -229,22 +226,3 @@ def test_counts_are_read_as_typed():
     for text in ("1,024", "", "0", "1.5", "-1"):
         with pytest.raises(RequestError, match="--prompt"):
             parse_counts("--prompt", text)
-
-
-def test_the_gpu_table_needs_four_loads():
-    script = runpy.run_path(str(GPU_TABLE))
-    jobs = script["plan_jobs"](script["BUDGETS"], script["ROWS"])
-    assert [(job.budget, *job.rows) for job in jobs] == [
-        ("none", "1k", "16k", "x8", "x32"),
-        ("16GiB", "1k", "16k"),
-        ("16GiB", "x4"),
-        ("8GiB", "1k", "16k"),
-    ]
-
-
-def test_the_gpu_table_notices_ids_out_of_order(model, tmp_path):
-    rows = ["--budgets", "8GiB", "--shrink", "64", "--options", CPU, "--out", tmp_path]
-    done = subprocess.run([sys.executable, GPU_TABLE, model, *rows], capture_output=True, text=True)
-    cells = json.loads((tmp_path / "gpu_table.json").read_text())["cells"]
-    assert done.returncode == 1 and done.stdout.count("| NO ") == len(cells) == 4
-    assert cells[0]["ratio_to_llama_cpp"] == cells[0]["tok_s"] / 105

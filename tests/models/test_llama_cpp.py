@@ -138,10 +138,10 @@ def test_converted_windowed_model_matches_transformers(name, tmp_path):
 @pytest.mark.skipif(not PEER, reason="LLAMA_CPP_PYTHON is not set")
 @pytest.mark.parametrize("tiny", ["qwen35moe", "qwen35"], indirect=True)
 def test_the_mtp_block_matches_llama_cpp(converted, tmp_path):
-    script = Path(__file__).parents[2] / "benchmarks" / "llama_mtp_logits.py"
+    script = Path(__file__).parents[2] / "benchmarks/llama/logits.py"
     tokens, logits = tmp_path / "tokens.npy", tmp_path / "logits.npy"
     np.save(tokens, TOKENS)
-    subprocess.run([PEER, script, converted, tokens, logits], check=True)
+    subprocess.run([PEER, script, converted, tokens, logits, "--mtp"], check=True)
     error = logit_error(reference_predictor_logits(load_model(converted), TOKENS), np.load(logits))
     print(f"median relative error against llama.cpp: {error:.5f}")
     assert error < 5e-4

@@ -151,7 +151,7 @@ def test_real_granite_with_nvfp4_experts(tmp_path):
         save_file(tensors, tmp_path / name / "model.safetensors", {"format": "pt"})
         tensors.clear()
 
-    text = (Path(__file__).parents[2] / "benchmarks" / "prose.txt").read_text()
+    text = (Path(__file__).parents[2] / "benchmarks/quality/prose.txt").read_text()
     tokens = Tokenizer.from_file(str(source / "tokenizer.json")).encode(text).ids[:256]
     expected = transformers_logits(load_transformers(tmp_path / "plain"), tokens)
     logits = cpu_logits(load_model(tmp_path / "nvfp4"), tokens, slots="half")

@@ -1,3 +1,3 @@
 """Use counts that fade: what the slot pools rank experts by."""
 
-HALF_LIFE = 10  # tokens; longer loses to LRU in small pools (benchmarks/cache_policy.py)
+HALF_LIFE = 10  # tokens; longer loses to LRU in small pools

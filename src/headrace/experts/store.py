@@ -20,7 +20,7 @@ from headrace.sizes import format_size
 
 Addresses = NDArray[np.uint64]
 
-QUEUE_DEPTH = 8  # reads in flight; see benchmarks/disk_reads.py
+QUEUE_DEPTH = 8  # reads in flight
 
 
 class DiskSeconds(NamedTuple):

@@ -8,7 +8,7 @@ from headrace.planner import EngineArgs
 
 FIRST_ID = 1024
 
-# The same offsets as benchmarks/llama_peer.py, so that both engines route the same tokens.
+# Published figures and the 0.1.0 release use these offsets, so that all route the same tokens.
 _REPEAT_STRIDE = 4700
 _WIDEST_SEQUENCE_STRIDE = 1400
 _SEQUENCES_SPAN = 44800

@@ -1,8 +1,7 @@
-#!/usr/bin/env python3
 """How much of the memory's or the disk's bandwidth a model's run uses.
 
-    python benchmarks/bandwidth_share.py memory yardstick.gguf --options "--device cpu"
-    python benchmarks/bandwidth_share.py disk yardstick.gguf --options "--vram 8GiB --ram 8GiB"
+    python -m benchmarks.tiers.bandwidth memory yardstick.gguf --options "--device cpu"
+    python -m benchmarks.tiers.bandwidth disk yardstick.gguf --options "--vram 8GiB --ram 8GiB"
 
 `memory` counts the weights that a decode step reads. `disk` empties the model's page cache first,
 counts the experts that were read, and checks them against what the device delivered. The ceiling

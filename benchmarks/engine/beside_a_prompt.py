@@ -1,6 +1,6 @@
 """What a long prompt's prefill costs other requests.
 
-    python benchmarks/beside_a_prompt.py MODEL [engine options]
+    python -m benchmarks.engine.beside_a_prompt MODEL [engine options]
 
 Short prompts arrive one after another, alone and then beside the long one. So does one stream.
 """

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Measure how far Granite's next-token distributions are from those of transformers in float32.
 
 Over the first 512 tokens of prose.txt, it runs the hub's BF16 safetensors and each GGUF given,
@@ -38,7 +37,7 @@ def peer_logits(python: str, path: str, tokens: list[int]) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
         inputs, outputs = Path(folder, "tokens.npy"), Path(folder, "logits.npy")
         np.save(inputs, tokens)
-        subprocess.run([python, HERE / "llama_logits.py", path, inputs, outputs], check=True)
+        subprocess.run([python, HERE.parent / "llama/logits.py", path, inputs, outputs], check=True)
         return np.load(outputs)
 
 
@@ -50,21 +49,21 @@ def report(label: str, logits: np.ndarray, reference: np.ndarray) -> float:
 
 
 def is_quantised(model: str) -> bool:
-    return any(t.encoding.block_weights > 1 for t in open_checkpoint(model).tensors.values())
+    return any(t.quant_type.block_weights > 1 for t in open_checkpoint(model).tensors.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gguf", nargs="*", help="Granite, converted by llama.cpp's tools")
-    parser.add_argument("--peer", metavar="PYTHON", help="a Python that has llama-cpp-python")
+    parser.add_argument("--llama", metavar="PYTHON", help="a Python that has llama-cpp-python")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--threads", type=int)
     parser.add_argument(
         "--reference", type=Path, help="an .npy file to keep transformers' logits in"
     )
     args = parser.parse_args()
-    if not args.peer and any(map(is_quantised, args.gguf)):
-        parser.error("a quantised file is judged against llama.cpp, so it needs --peer")
+    if not args.llama and any(map(is_quantised, args.gguf)):
+        parser.error("a quantised file is judged against llama.cpp, so it needs --llama")
 
     folder = open_checkpoint(MODEL).folder
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -84,8 +83,8 @@ def main() -> int:
             model, device=args.device, threads=args.threads, context=2 * TOKENS, quiet=True
         ) as llm:
             divergence = report(f"Headrace  {name}", llm.logits(tokens), reference)
-        if args.peer and model != MODEL:
-            peer = report(f"llama.cpp {name}", peer_logits(args.peer, model, tokens), reference)
+        if args.llama and model != MODEL:
+            peer = report(f"llama.cpp {name}", peer_logits(args.llama, model, tokens), reference)
             limit = PEER_RATIO_LIMIT * peer if is_quantised(model) else limit
         if not divergence <= limit:
             failures.append(f"{name} is over its limit of {limit:.6f}")

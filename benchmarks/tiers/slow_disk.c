@@ -1,7 +1,7 @@
 // Makes a process's direct reads arrive as if from one disk of BYTES_PER_SECOND. Linux only.
 //
-//   cc -O1 -shared -fPIC benchmarks/slow_disk.c -o /tmp/slow_disk.so
-//   LD_PRELOAD=/tmp/slow_disk.so python benchmarks/look_ahead.py MODEL --ram SIZE
+//   cc -O1 -shared -fPIC benchmarks/tiers/slow_disk.c -o /tmp/slow_disk.so
+//   LD_PRELOAD=/tmp/slow_disk.so headrace bench MODEL --ram SIZE
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 """What speculative decoding costs and gains.
 
-python benchmarks/speculation.py steps MODEL --vram 8GiB   # any model, the yardstick too
-python benchmarks/speculation.py tasks MODEL               # a real chat model
-python benchmarks/speculation.py rounding MODEL            # likewise
+python -m benchmarks.engine.speculation steps MODEL --vram 8GiB   # any model, the yardstick too
+python -m benchmarks.engine.speculation tasks MODEL               # a real chat model
+python -m benchmarks.engine.speculation rounding MODEL            # likewise
 """
 
 import statistics

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Compare the GPU's logits with the CPU's, in a prompt and in steps, on a model too large for the
 tests. Prints the median and the 95th percentile of the tokens' relative errors. The exit status is
 1 if a median exceeds 0.03, or a percentile four times that.

@@ -1,6 +1,6 @@
 """How far an 8-bit KV cache moves a model's predictions from those with a 16-bit one.
 
-python benchmarks/kv_quality.py MODEL [--file TEXT] [engine options]
+python -m benchmarks.quality.kv_cache MODEL [--file TEXT] [engine options]
 """
 
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """Speed on a GPU where RAM is smaller than the experts, with the disk's reads paced.
 
-    python -m benchmarks.low_ram yardstick.gguf --baseline ../headrace-0.1.0 --trace run.trace
+    python -m benchmarks.tiers.low_ram yardstick.gguf --baseline ../headrace-0.1.0 --trace run.trace
 
 The file system must take direct reads and be faster than the pace, as tmpfs is from Linux 6.6 on.
 With --trace, the same tokens run once on the CPU, unless that file exists already. Replaying them

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Decode speed at the default CPU share and at fixed ones: idle, busy, and on a slowed link.
 
-    python benchmarks/gpu_cpu_share.py yardstick.gguf --options="--vram 8GiB --threads 8"
+    python -m benchmarks.tiers.cpu_share yardstick.gguf --options="--vram 8GiB --threads 8"
 
 Every share decodes the same ids, starting from an empty cache. The shares take turns, and a figure
 is the median of its rounds. The link is slowed by making a step's reads from the host queue for as

@@ -1,0 +1,1 @@
+"""The peer. These run in any Python that has llama-cpp-python, and import nothing of Headrace."""

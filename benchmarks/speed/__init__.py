@@ -1,0 +1,1 @@
+"""The speed tables: measuring them beside llama.cpp and an earlier release, and publishing them."""

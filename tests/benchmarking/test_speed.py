@@ -1,0 +1,123 @@
+"""The speed tables' command, as a dry run on a small model."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+from support.synthetic import ROOT
+from support.tiny_models import quick_model
+
+from benchmarks.speed.cells import BASELINE, HEADRACE, LLAMA, ROWS, SUITES, Cell, in_order
+from benchmarks.speed.jobs import Job, Task
+from benchmarks.speed.processes import Runner
+from benchmarks.speed.publish import publish
+from benchmarks.speed.report import lines_of, problems
+from benchmarks.speed.results import Figures, Results, Run, Setup
+from benchmarks.speed.session import loads
+from headrace.errors import HeadraceError
+
+WORKER = """
+import time
+from benchmarks.speed.jobs import Job
+for task in Job.read().tasks:
+    time.sleep(60 * (task.cell.row == "hangs"))
+    assert task.cell.row != "fails", "no such luck"
+    task.answer()
+"""
+
+
+def test_a_dry_run_is_saved_and_resumed(tmp_path):
+    model, path = quick_model(tmp_path, "qwen35moe"), tmp_path / "results.json"
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.speed",
+        "gpu",
+        path,
+        "--dry-run=128",
+        "--threads=1",
+    ]
+    command += [f"--file=yardstick={model}", "--models=yardstick", "--budgets=none", "--rows"]
+    rows = "1k", "1k-sampled", "append-300", "x8-http-top-p"
+    first = subprocess.run([*command, *rows], cwd=ROOT, capture_output=True, text=True)
+    runs = Results.read(path).runs
+    assert [run.error for run in runs] == [None] * 6
+    assert {run.cell.row for run in runs if run.engine == HEADRACE} == set(rows)
+    # Random weights do not count upwards.
+    assert first.returncode == 1 and first.stdout.count("headrace: ids out of order") == 2
+
+    again = subprocess.run([*command, "append-*0", "--rounds=1"], cwd=ROOT, capture_output=True)
+    assert again.returncode == 0
+    assert Results.read(path).runs[:6] == runs
+    assert [run.cell.row for run in Results.read(path).runs[6:]] == ["append-30", "append-100"]
+
+
+def test_the_quick_suite_needs_four_loads_and_alternates():
+    def order(round_):
+        found = loads(in_order(SUITES["quick"]), (HEADRACE, BASELINE), round_)
+        return [(load.engine, *map(str, cells)) for load, cells in found.items()]
+
+    ours, theirs = order(0)[::2], order(0)[1::2]
+    assert [len(load) - 1 for load in ours] == [4, 2, 1, 2]
+    assert theirs == [(BASELINE, *cells) for _, *cells in ours]
+    assert (order(1)[::2], order(1)[1::2]) == (theirs, ours)
+
+
+def outcomes(tmp_path, *rows, timeout):
+    tasks = [Task(Cell("yardstick", "none", row), ROWS["1k"], {}, []) for row in rows]
+    runner = Runner(tmp_path / "log", timeout, time.monotonic() + 100)
+    answers = runner.answers([sys.executable, "-c", WORKER], {}, Job("", tasks, 1))
+    return [one["row"] if isinstance(one, dict) else str(one) for _, one in answers]
+
+
+def test_a_failure_costs_only_its_own_task(tmp_path):
+    failure = "exit status 1: AssertionError: no such luck"
+    assert outcomes(tmp_path, "a", "fails", "b", timeout=50) == ["a", failure, "b"]
+    assert outcomes(tmp_path, "fails", "fails", "b", timeout=50) == [failure] * 3
+    assert outcomes(tmp_path, "hangs", timeout=0.2) == ["timed out"]
+
+
+def run_of(engine, cell, decode, round_=0, **figures):
+    setup = Setup(ROWS[cell.row], "code", "", "", "", is_dry_run=False)
+    return Run(engine, cell, round_, setup, Figures([1, 2000], [1, *decode], **figures))
+
+
+def test_rounds_are_pooled_until_the_code_changes(tmp_path):
+    cell, path = Cell("yardstick", "8GiB", "1k"), tmp_path / "results.json"
+    results = Results.resume(path)
+    results.add(run_of(HEADRACE, cell, [100, 110]), path)
+    results.add(later := run_of(HEADRACE, cell, [300], round_=1), path)
+    decode, _ = lines_of([(cell, results)])
+    assert decode.value() == 110
+    results.add(replace(later, setup=replace(later.setup, build="other code")), path)
+    assert decode.value() == 300
+
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"boot_time": 0}))
+    with pytest.raises(HeadraceError, match="another machine"):
+        Results.resume(path)
+
+
+def test_a_broken_budget_is_a_problem():
+    run = run_of(HEADRACE, Cell("yardstick", "8GiB", "1k"), [1], peak_vram_bytes=8193 << 20)
+    assert problems(run) == ["1MiB over budget"]
+
+
+def test_publishing_fills_every_table_and_keeps_the_rest(tmp_path):
+    shutil.copy(ROOT / "README.md", tmp_path)
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    path, results = tmp_path / "results.json", Results.resume(tmp_path / "results.json")
+    for cell in *SUITES["gpu"], *SUITES["cpu"]:
+        results.runs.extend([run_of(HEADRACE, cell, [321]), run_of(LLAMA, cell, [107])])
+    results.add(results.runs[-1], path)
+    publish([path], tmp_path)
+
+    before, after = ((root / "README.md").read_text() for root in (ROOT, tmp_path))
+    assert after.count("| 321    | 3.00x ") == 6
+    assert after.split("<!-- speed")[0] == before.split("<!-- speed")[0]
+    assert after.split("/speed -->")[1] == before.split("/speed -->")[1]
+    assert (tmp_path / "docs/speed.svg").read_text().count(">321<") == 3
+    assert "Not measured yet" not in (tmp_path / "docs/performance.md").read_text()
