@@ -115,6 +115,8 @@ void bind_store(nb::module_& module) {
            [](Store& store, int layer, Vector<int> experts, Vector<double> counts, int64_t clock) {
              store.set_counts(layer, span_of(experts), span_of(counts), clock);
            })
+      .def("set_floors", [](Store& store, int layer,
+                            Vector<double> floors) { store.set_floors(layer, span_of(floors)); })
       .def("forget_demoted", &Store::forget_demoted)
       .def("assume_resident", &Store::assume_resident)
       .def("mapped", &Store::mapped)

@@ -120,27 +120,33 @@ void SlotPool::find_coldest(Layer& layer) {
 
 void FadingCounts::observe(SlotPool& pool, int layer, std::span<const int> experts,
                            std::span<const float> heat, int64_t clock) {
-  std::span<double> counts = fade(pool, layer, clock);
+  std::span<double> ranks = fade(pool, layer, clock);
   for (size_t i = 0; i < experts.size(); ++i) {
-    if (std::isfinite(heat[i])) counts[experts[i]] = std::max(counts[experts[i]], 0.0) + heat[i];
+    double& rank = ranks[experts[i]];
+    if (std::isfinite(heat[i])) rank = std::max(rank, floor(layer, experts[i])) + heat[i];
   }
 }
 
 void FadingCounts::set(SlotPool& pool, int layer, std::span<const int> experts,
                        std::span<const double> counts, int64_t clock) {
   std::span<double> ranks = fade(pool, layer, clock);
-  for (size_t i = 0; i < experts.size(); ++i) ranks[experts[i]] = counts[i];
+  for (size_t i = 0; i < experts.size(); ++i) {
+    ranks[experts[i]] = counts[i] == ON_GPU ? ON_GPU : counts[i] + floor(layer, experts[i]);
+  }
 }
 
 std::span<double> FadingCounts::fade(SlotPool& pool, int layer, int64_t clock) {
   constexpr double FORGOTTEN = 1e-100;  // subnormal numbers are slow to multiply
-  std::span<double> counts = pool.ranks(layer);
+  std::span<double> ranks = pool.ranks(layer);
   const auto elapsed = int32_t(uint32_t(clock) - std::exchange(clocks_[layer], uint32_t(clock)));
   if (elapsed > 0) {
     const double factor = std::exp2(-elapsed / half_life_);
-    for (double& count : counts) count = count > FORGOTTEN ? count * factor : std::min(count, 0.0);
+    for (size_t expert = 0; expert < ranks.size(); ++expert) {
+      const double least = floor(layer, expert), count = ranks[expert] - least;
+      if (ranks[expert] != ON_GPU) ranks[expert] = least + (count > FORGOTTEN ? count * factor : 0);
+    }
   }
-  return counts;
+  return ranks;
 }
 
 }  // namespace headrace

@@ -83,21 +83,30 @@ class SlotPool {
 };
 
 // The eviction policy: an expert's rank is its use count, halved every `half_life` tokens of its
-// own layer's clock.
+// own layer's clock, plus a floor that does not fade.
 class FadingCounts {
  public:
-  FadingCounts(size_t layers, double half_life) : clocks_(layers), half_life_(half_life) {}
+  FadingCounts(size_t layers, double half_life)
+      : clocks_(layers), floors_(layers), half_life_(half_life) {}
 
   void observe(SlotPool& pool, int layer, std::span<const int> experts, std::span<const float> heat,
                int64_t clock);
   // Replaces counts by those of the tier above, which sees every use.
   void set(SlotPool& pool, int layer, std::span<const int> experts, std::span<const double> counts,
            int64_t clock);
+  // One for each expert. Set all of the layer's counts afterwards.
+  void set_floors(int layer, std::span<const double> floors) {
+    floors_[layer].assign(floors.begin(), floors.end());
+  }
 
  private:
+  double floor(int layer, size_t expert) const {
+    return floors_[layer].empty() ? 0 : floors_[layer][expert];
+  }
   std::span<double> fade(SlotPool& pool, int layer, int64_t clock);
 
   std::vector<uint32_t> clocks_;  // the GPU's clock has 32 bits, and may wrap
+  std::vector<std::vector<double>> floors_;
   double half_life_;
 };
 

@@ -152,6 +152,14 @@ void Store::set_counts(int key, std::span<const int> experts, std::span<const do
   policy_.set(pool_, layer, experts, counts, clock);
 }
 
+void Store::set_floors(int key, std::span<const double> floors) {
+  const int layer = index_of(key);
+  if (int(floors.size()) != sources_.layers[layer].experts())
+    throw std::invalid_argument("each expert needs one floor");
+  std::lock_guard lock(mutex_);
+  policy_.set_floors(layer, floors);
+}
+
 void Store::forget_demoted() {
   std::lock_guard lock(mutex_);
   ++epoch_;

@@ -60,6 +60,7 @@ class Store {
   // Takes a GPU's word for these experts' use counts, or that they are ON_GPU.
   void set_counts(int key, std::span<const int> experts, std::span<const double> counts,
                   int64_t clock);
+  void set_floors(int key, std::span<const double> floors);
   // For a GPU whose slots may have held the wrong bytes. Covers demotions still under way too.
   void forget_demoted();
 

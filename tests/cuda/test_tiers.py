@@ -11,6 +11,7 @@ from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.cuda.offload import host_tier
 from headrace.backends.cuda.offload.expert_slots import NOTICE_BYTES
+from headrace.backends.cuda.offload.residency import POPULARITY_TOKENS, Popularity
 from headrace.backends.cuda.offload.slot_layout import cut_slots, expert_sizes, least_bytes
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import InferenceError
@@ -129,6 +130,16 @@ def test_ram_and_the_gpu_hold_different_experts(tmp_path, new_device):
     assert np.array_equal(from_ram, from_disk)
     assert first.disk_reads > in_ram.sum()
     assert (last - first).ram_hits > (last - first).disk_reads == 0
+
+
+def test_popularity_follows_the_gpus_totals_across_their_wrap(tiny):
+    moe = load_model(tiny.gguf).layers[0].moes[0]
+    popularity, tallies = Popularity([moe]), np.full(len(moe.experts), 2**32 - 5, np.uint32)
+    popularity.floors(tallies.view(np.uint8))
+    tallies = tallies + np.uint32(10**6) * (np.arange(len(tallies)) < moe.top_k)
+    (floors,) = popularity.floors(tallies.view(np.uint8))
+    assert np.allclose(floors[: moe.top_k], POPULARITY_TOKENS)
+    assert np.allclose(floors[moe.top_k :], 0)
 
 
 def limit_pinning(device, monkeypatch, most):

@@ -5,6 +5,7 @@ import mmap
 import os
 import time
 
+import numpy as np
 import pytest
 from support.expert_files import resident
 
@@ -173,6 +174,16 @@ def test_nothing_is_kept_that_a_failing_gpu_demoted(gpu, when):
     if when != "unanswered":
         gpu.store.forget_demoted()
     assert gpu.gets(2, [7])
+
+
+def test_a_popular_expert_outlasts_one_used_more_recently(gpu):
+    gpu.ask(2, [], [(expert, 0, expert) for expert in range(4)])
+    counts, floors = np.zeros(8), np.zeros(8)
+    counts[1:4], floors[0] = [0.5, 0.4, 0.6], 0.1
+    gpu.store.set_counts(2, counts, floors, np.zeros(8, bool), 0)
+    gpu.mailbox.clock = 100
+    gpu.ask(2, [7])
+    assert resident(gpu.store)[2] == {0, 1, 3, 7}
 
 
 def test_guesses_are_located_if_in_ram_and_read_if_sure(gpu):

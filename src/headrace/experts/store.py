@@ -110,9 +110,16 @@ class ExpertStore:
         self.native.prefetch(layer, experts)
 
     def set_counts(
-        self, layer: int, counts: NDArray[np.float64], on_gpu: NDArray[np.bool_], clock: int
+        self,
+        layer: int,
+        counts: NDArray[np.float64],
+        floors: NDArray[np.float64],
+        on_gpu: NDArray[np.bool_],
+        clock: int,
     ) -> None:
-        """Adopt a GPU's use counts. Copies of the experts that it holds are the first to go."""
+        """Adopt a GPU's use counts. They fade towards `floors`, which are added to them. Copies of
+        the experts that it holds are the first to go."""
+        self.native.set_floors(layer, floors)
         experts = np.arange(len(counts), dtype=np.int32)
         self.native.set_counts(layer, experts, np.where(on_gpu, _store.ON_GPU, counts), clock)
 

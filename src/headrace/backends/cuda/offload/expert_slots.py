@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.host_tier import MOST_ASSISTS, HostTier
-from headrace.backends.cuda.offload.residency import ENTRY, Residency, moves_bytes
+from headrace.backends.cuda.offload.residency import ENTRY, Popularity, Residency, moves_bytes
 from headrace.backends.cuda.offload.slot_layout import (
     SlotLayout,
     cut_of,
@@ -45,6 +45,7 @@ class SlotTables:
         self.slots, self.entries = arena.take(16 * entries), arena.take(ENTRY.itemsize * entries)
         self.addresses, self.capacities = arena.take(8 * entries), arena.take(4 * entries)
         self.counters, self.link_busy_until = arena.zeros(COUNTER_BYTES), arena.zeros(8)
+        self.tallies = arena.zeros(4 * entries)
         self.watchdog = Watchdog(arena)
         self.assisted = arena.take(4 * MOST_ASSISTS)
         self.notices = [arena.zeros(NOTICE_BYTES * moe.top_k) for moe in moes]
@@ -80,6 +81,7 @@ class ExpertSlots:
         self.experts = max(len(moe.experts) for moe in moes)
         self._offsets = [part_offsets(moe) for moe in moes]
         self._bounds = list(accumulate(layout.sizes, initial=pool))
+        self._popularity = Popularity(moes)
         self._pooled = self._first_lent = len(layout.sizes)
         every_size = expert_sizes(moes)
         most = len(every_size) - self._pooled
@@ -246,7 +248,12 @@ class ExpertSlots:
         assert self.host
         residency = self._read_residency(None)
         if self.host.demotes:
-            residency.tell(self.host.store, self.moes, self.clock)
+            table = self._device.download(self.tables.tallies, 4 * len(self.moes) * self.experts)
+            floors = self._popularity.floors(table)
+            for moe, on_gpu, counts, row in zip(self.moes, *residency, floors, strict=True):
+                self.host.store.set_counts(
+                    moe.layer, counts, row[: len(counts)], on_gpu, self.clock
+                )
         return residency
 
     def link_bandwidth(self) -> float:

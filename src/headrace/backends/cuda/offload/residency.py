@@ -1,4 +1,4 @@
-"""The GPU's tables as the host reads them (expert_slots.cuh), and telling the RAM tier of them."""
+"""The GPU's tables as the host reads them (expert_slots.cuh)."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from headrace.arrays import Bytes
 from headrace.experts.heat import HALF_LIFE
-from headrace.experts.store import ExpertStore
 from headrace.layers.ops import MoE
 
 TICKS_PER_TOKEN = 16
+POPULARITY_HALF_LIFE = 1000  # tokens
+POPULARITY_TOKENS = 2  # a floor is the uses expected in so many
 ENTRY = np.dtype([("slot", "i4"), ("warmth", "u4")])
 MOVE = np.dtype(
     [
@@ -44,6 +45,24 @@ class Residency(NamedTuple):
         rows = [np.s_[layer, : len(moe.experts)] for layer, moe in enumerate(moes)]
         return cls([entries["slot"][row] >= 0 for row in rows], [counts[row] for row in rows])
 
-    def tell(self, store: ExpertStore, moes: Sequence[MoE], clock: int) -> None:
-        for moe, on_gpu, counts in zip(moes, self.on_gpu, self.counts, strict=True):
-            store.set_counts(moe.layer, counts, on_gpu, clock)
+
+class Popularity:
+    """How often each expert has been chosen in the long run, by prompts' tokens too.
+
+    A RAM tier behind a GPU mostly evicts experts that have lain unused for hundreds of tokens.
+    Their decayed counts then say less about the next use than this does.
+    """
+
+    def __init__(self, moes: Sequence[MoE]) -> None:
+        self._top_k = np.array([[moe.top_k] for moe in moes])
+        shape = len(moes), max(len(moe.experts) for moe in moes)
+        self._tallies, self._uses = np.zeros(shape, np.uint32), np.zeros(shape)
+
+    def floors(self, table: Bytes) -> NDArray[np.float64]:
+        """`table` has the GPU's running totals of uses, which may wrap around."""
+        tallies = table.view(np.uint32).reshape(self._tallies.shape)
+        new, self._tallies = tallies - self._tallies, tallies
+        tokens = new.sum(axis=1, keepdims=True) / self._top_k
+        self._uses = self._uses * np.exp2(-tokens / POPULARITY_HALF_LIFE) + new
+        total = np.maximum(self._uses.sum(axis=1, keepdims=True), 1)
+        return np.array(POPULARITY_TOKENS * self._top_k * self._uses / total)

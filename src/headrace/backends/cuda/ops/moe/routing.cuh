@@ -7,7 +7,8 @@
 struct HostArgs {
   headrace::Mailbox* mailbox;  // null when every expert is mapped and the CPU takes no share
   i64 serves_fetches;
-  i64 layer;  // as the host numbers it
+  u32* tallies;  // of each entry's uses, for a host that serves fetches
+  i64 layer;     // as the host numbers it
   double cpu_share;
   double row_cost;  // on the CPU, of each further row, where an expert's first costs one
   i64 most_assists;
@@ -182,6 +183,8 @@ struct Route : Kernel {
     if (own.wanted) {
       cache.entry(threadIdx.x).warmth = entry.warmth = add_heat(entry.warmth, now, added);
       if (entry.slot >= 0) cache.slots[entry.slot].warmth = entry.warmth;
+      if (args.host.serves_fetches)
+        atomicAdd(args.host.tallies + cache.layer * cache.experts + threadIdx.x, (u32)own.count);
     }
     bool missing = own.wanted && entry.slot < 0;
     if (threadIdx.x < EXPERTS) all.wanted[threadIdx.x] = own.wanted;

@@ -183,6 +183,7 @@ class Routing:
             "host": {
                 "mailbox": host.mailbox if host else 0,
                 "serves_fetches": bool(host and host.serves_fetches),
+                "tallies": slots.tables.tallies,
                 "layer": self._op.layer,
                 "cpu_share": self._cpu_share(batch),
                 "row_cost": ROW_COST,
