@@ -181,6 +181,8 @@ class Session:
         return self.args.options if engine in (HEADRACE, PLAN) else ""
 
     def _environment(self, engine: str) -> dict[str, str]:
+        if engine == LLAMA:
+            return {"GGML_NO_BACKTRACE": "1"}  # so that the last line says why it stopped
         if engine != BASELINE:
             return {}
         paths = str(self.args.baseline / "src"), os.environ.get("PYTHONPATH")

@@ -6,12 +6,12 @@ in the only dimensions that the final norm passes, and the last MLP writes the t
 
 from collections.abc import Iterator
 
-import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from benchmarks.synthetic.files import Gguf
-from benchmarks.synthetic.tensors import Rng, Tensor, floats, in_layer, linear, rng_for
+from benchmarks.synthetic.quantise import quantise
+from benchmarks.synthetic.tensors import Rng, Tensor, floats, in_layer, linear, normal, rng_for
 from benchmarks.synthetic.walk import IDENTITY, Walk
 
 LAYERS, HIDDEN, VOCAB, FFN, EXPERTS, EXPERT_FFN = 30, 2816, 262144, 2112, 128, 704
@@ -90,24 +90,31 @@ def attention(slides: bool, values_type: int) -> Iterator[Tensor]:
     yield floats("post_attention_norm.weight", HIDDEN, mean=0.02, std=0)
 
 
+def last_up() -> np.ndarray:
+    return normal(rng_for("last up"), FFN, HIDDEN) / HIDDEN**0.5
+
+
+def last_down() -> np.ndarray:
+    """Gates are positive on average, so the transpose of the up projection roughly undoes it."""
+    weights = np.zeros((HIDDEN, FFN), np.float32)
+    weights[PREDECESSOR] = last_up()[:, IDENTITY].T
+    return weights
+
+
+def chosen(name: str, weights: np.ndarray, type_: int) -> Tensor:
+    return Tensor(name, weights.shape, type_, lambda rng: quantise(weights, type_, HIDDEN**-0.5))
+
+
 def feed_forward(layer: int, is_last: bool) -> Iterator[Tensor]:
-    up = linear("ffn_up.weight", FFN, HIDDEN, type_=Type.Q4_K)
-
-    def identity_down(rng: Rng) -> np.ndarray:
-        """Gates are positive on average, so the transpose of `up` roughly undoes it."""
-        ups = gguf.dequantize(up.make(rng_for(f"blk.{layer}.{up.name}")), up.type)
-        weights = np.zeros((HIDDEN, FFN), np.float32)
-        weights[PREDECESSOR] = ups[:, IDENTITY].T
-        return gguf.quantize(weights, Type.Q8_0)
-
     # Rows of 2,112 and 704 fit no K-quant's block.
     down_type = Type.Q8_0 if is_last or gets_more_bits(layer, LAYERS) else Type.Q5_0
     yield floats("ffn_norm.weight", HIDDEN, mean=only(IDENTITY, 2) if is_last else 1)
     yield linear("ffn_gate.weight", FFN, HIDDEN, type_=Type.Q4_K)
-    yield up
     if is_last:
-        yield Tensor("ffn_down.weight", (HIDDEN, FFN), down_type, identity_down)
+        yield chosen("ffn_up.weight", last_up(), Type.Q4_K)
+        yield chosen("ffn_down.weight", last_down(), down_type)
     else:
+        yield linear("ffn_up.weight", FFN, HIDDEN, type_=Type.Q4_K)
         yield linear("ffn_down.weight", HIDDEN, FFN, type_=down_type)
     yield floats("post_ffw_norm_1.weight", HIDDEN, mean=1)
     yield floats("ffn_gate_inp.scale", HIDDEN, mean=HIDDEN**0.5)

@@ -7,6 +7,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+_UNIT_SCALES = [1] * 8 + [0x11] * 4  # eight scales and eight minimums, of six bits each
+
 
 def quantise(values: np.ndarray, type_: int, std: float) -> np.ndarray:
     if type_ not in _ENCODERS:
@@ -21,9 +23,18 @@ def _q3_k(values: np.ndarray, std: float) -> list[np.ndarray]:
     return [_pack(codes >> 2, 1, 32), _pack(codes & 3, 2, 32), scales, _halves(codes, step)]
 
 
+def _q4_k(values: np.ndarray, std: float) -> list[np.ndarray]:
+    codes = _codes(values, step := 0.35 * std, levels=16)
+    return [
+        _halves(codes, step, 8 * step),
+        _in_every_block(codes, _UNIT_SCALES),
+        _pack(codes, 4, 32),
+    ]
+
+
 def _q5_k(values: np.ndarray, std: float) -> list[np.ndarray]:
     codes = _codes(values, step := 0.2 * std, levels=32)
-    scales = _in_every_block(codes, [1] * 8 + [0x11] * 4)
+    scales = _in_every_block(codes, _UNIT_SCALES)
     factors = _halves(codes, step, 16 * step)
     return [factors, scales, _pack(codes >> 4, 1, 32), _pack(codes & 15, 4, 32)]
 
@@ -53,4 +64,4 @@ def _halves(codes: np.ndarray, *values: float) -> np.ndarray:
     return _in_every_block(codes, np.float16(values).view(np.uint8))
 
 
-_ENCODERS = {Type.Q3_K: _q3_k, Type.Q5_K: _q5_k, Type.Q6_K: _q6_k}
+_ENCODERS = {Type.Q3_K: _q3_k, Type.Q4_K: _q4_k, Type.Q5_K: _q5_k, Type.Q6_K: _q6_k}

@@ -52,7 +52,9 @@ def test_the_yardsticks_bytes_do_not_change():
     assert digest.hexdigest()[:16] == "f40a801c75742ce3"
 
 
-@pytest.mark.parametrize(("name", "error"), [("Q3_K", 0.21), ("Q5_K", 0.07), ("Q6_K", 0.04)])
+@pytest.mark.parametrize(
+    ("name", "error"), [("Q3_K", 0.21), ("Q4_K", 0.12), ("Q5_K", 0.07), ("Q6_K", 0.04)]
+)
 def test_k_quants_are_read_back(name, error):
     values, type_ = normal(rng_for(name), 8, 512), gguf.GGMLQuantizationType[name]
     assert np.std(gguf.dequantize(quantise(values, type_, 1.0), type_) - values) < error
