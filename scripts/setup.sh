@@ -1,19 +1,22 @@
 #!/usr/bin/env bash
-# Builds Headrace into .venv, with any extras given: scripts/setup.sh [cuda] [test]
-# The cuda extra is added by itself where there is an NVIDIA GPU. PYTHON names the interpreter.
+# Builds Headrace into .venv, with any extras given: scripts/setup.sh [cuda|cuda12] [ray] [test]
+# Where there is an NVIDIA GPU, the extra for its driver is added. PYTHON names the interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+say() { echo "setup: $*" >&2; }
+
 fail() {
-    echo "setup: $*" >&2
+    say "$@"
     exit 1
 }
 
 # Only root gets system packages installed; anyone else is told which are missing.
 system_packages() {
     [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null &&
-        apt-get update -qq &&
-        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >&2
+        say "installing the system packages $*." &&
+        apt-get update -q >&2 &&
+        DEBIAN_FRONTEND=noninteractive apt-get install -y -q --no-install-recommends "$@" >&2
 }
 
 can_build_with() {
@@ -40,23 +43,31 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
     find_python || { system_packages python3-dev python3-venv && find_python; } ||
         fail "there is no Python 3.11 or later with its headers and venv" \
             "(Debian and Ubuntu: python3-dev python3-venv). Install one, or name one in PYTHON."
+    say "making .venv with $python."
     "$python" -m venv --clear .venv
 fi
 PATH=$PWD/.venv/bin:$PATH
 
 extras=("$@")
-if nvidia-smi -L >/dev/null 2>&1; then
-    extras+=(cuda)
+if [[ " $* " != *" cuda"* ]] &&
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null); then
+    # The tests' packages are for CUDA 13, and cannot be installed beside those for 12.
+    if [[ ${driver%%.*} -lt 580 && " $* " != *" test "* ]]; then
+        extras+=(cuda12)
+    else
+        extras+=(cuda)
+    fi
 fi
 if [[ " $* " == *" test "* ]]; then
     command -v chromium >/dev/null || system_packages chromium ||
-        echo "setup: without Chromium, the web page's tests will be skipped." >&2
+        say "without Chromium, the web page's tests will be skipped."
 fi
 
-echo "setup: installing into .venv; the first build of the kernels takes a few minutes." >&2
-pip_install() { python -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
+pip_install() { python -m pip install --disable-pip-version-check --no-compile "$@" >&2; }
+say "step 1 of 2: installing the build tools."
 # With the build tools in .venv, a later run compiles only what has changed.
 pip_install cmake ninja --requirement <(python -c '
 import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")')
+say "step 2 of 2: installing Headrace. The first build of its kernels takes a few minutes."
 pip_install --no-build-isolation --editable ".$(IFS=,; echo "${extras[*]:+[${extras[*]}]}")"
