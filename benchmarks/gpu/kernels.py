@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Time the GPU's matrix kernels, one row for each encoding, on random bytes.
 
 Decode multiplies one token by a matrix too large for any cache; prefill multiplies 2,048 tokens by
@@ -8,11 +7,10 @@ its first 8,192 rows. Each figure is the mean of ten launches.
 import argparse
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from cpu_kernels import COLUMNS, matrix
 
+from headrace.backends.cpu.probe import COLUMNS, random_matrix
 from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, form_of, multiply
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.driver import Device
@@ -27,7 +25,9 @@ LAUNCHES = 10
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("encodings", nargs="*", type=QuantType.__getitem__, help="default: all")
+    quant_types = parser.parse_args().encodings or WEIGHT_TYPES
     with closing(Device()) as device:
         arena, launcher = Arena(device, 3 * WEIGHT_BYTES), Launcher(device, tell)
         random = np.random.default_rng(0)
@@ -56,16 +56,16 @@ def main() -> None:
 
         def forms(quant_type: QuantType) -> list:
             fitting = WEIGHT_BYTES // quant_type.nbytes(COLUMNS) // 128 * 128
-            return [form_of(matrix(Path(), quant_type, rows)) for rows in (fitting, PREFILL_ROWS)]
+            return [form_of(random_matrix(quant_type, rows)) for rows in (fitting, PREFILL_ROWS)]
 
         work = [
             job
-            for each in WEIGHT_TYPES
+            for each in quant_types
             for job in zip(forms(each), (1, PREFILL_TOKENS), strict=True)
         ]
         device.load([launcher.rehearse(partial(launch, *job))[0].kernel for job in work], tell)
         rows = []
-        for quant_type in WEIGHT_TYPES:
+        for quant_type in quant_types:
             large, small = forms(quant_type)
             decode, prefill = seconds(large, 1) * 1e9, seconds(small, PREFILL_TOKENS) * 1e12
             rates = large.nbytes / decode, large.rows * COLUMNS / decode
