@@ -67,6 +67,29 @@ def test_cli_examples(model, line, tmp_path, monkeypatch, capsys):
     assert "decode" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/troubleshooting.md"])
+def test_a_new_users_commands_need_no_gpu(model, page):
+    lines = re.findall(r"^headrace ((?:run|plan) .*)", (ROOT / page).read_text(), re.MULTILINE)
+    assert len(lines) == 2
+    for line in lines:
+        command, _, *options = shlex.split(line, comments=True)
+        with pytest.raises(SystemExit) as ending:
+            main([command, model, *options])
+        assert ending.value.code == 0, line
+
+
+def test_every_command_in_the_manual_parses():
+    pages = "".join(page.read_text() for page in (ROOT / "README.md", *DOCS.glob("*.md")))
+    lines = re.findall(r"^headrace (.*)", examples(pages, "sh").replace("\\\n", ""), re.MULTILINE)
+    commands = typer.main.get_command(build_app(COMMANDS)).commands
+    assert len(lines) > 30
+    for line in lines:
+        name, *words = shlex.split(line.partition(" < ")[0], comments=True)
+        parser = commands[name].make_parser(typer.Context(commands[name]))
+        _, unused, _ = parser.parse_args(words)  # raises for an unknown option
+        assert unused == [], line
+
+
 def test_the_cli_page_has_every_command_and_option_of_run():
     run = typer.main.get_command(build_app(("run",))).commands["run"]
     flags = {
@@ -100,8 +123,8 @@ def test_the_python_page_has_every_public_name():
     assert [name for name in names if not re.search(rf"[`.(]{name}\b", PYTHON_PAGE)] == []
 
 
-def test_the_models_page_has_every_architecture_and_encoding():
-    page = (DOCS / "models.md").read_text()
+def test_the_manual_has_every_architecture_and_encoding():
+    page = (DOCS / "models.md").read_text() + (DOCS / "encodings.md").read_text()
     names = [
         name for family in all_families() for name in (*family.gguf_names, *family.model_types)
     ]

@@ -67,7 +67,7 @@ def test_a_follow_up_costs_its_last_exchange_and_scores_as_a_cold_start_does(mod
 
 
 def test_the_documented_unit_serves_and_its_log_has_a_level(model, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/server.md").read_text()
     line = re.search(r"^ExecStart=\S+/headrace serve (.*)", page, re.MULTILINE)[1]
     line = line.replace("/etc/headrace", str(tmp_path)).replace("%d", str(tmp_path))
     (tmp_path / "keys").write_text("key\n")

@@ -1,10 +1,10 @@
-"""The server's page: its example runs, and its tables match the code."""
+"""The server's pages: their example runs, and their tables match the code."""
 
 import re
 
 import pytest
 import typer
-from support.serving import SERVER_PAGE, documented, scripted_server
+from support.serving import DOCS, documented, scripted_server
 
 from headrace.cli.app import build_app
 from headrace.frontend import processor
@@ -13,7 +13,7 @@ from headrace.server import settings
 
 def test_the_sdk_example_runs(capsys):
     with scripted_server("bare") as server:
-        exec(documented("SDKs and chat front ends", server.url), {})
+        exec(documented("The OpenAI and Anthropic SDKs", server.url), {})
     assert capsys.readouterr().out == "Hello.\nHello.\n"
 
 
@@ -23,7 +23,8 @@ def test_every_option_of_serve_is_in_the_table():
     flags = {
         flag for one in own for flag in (*one.opts, *one.secondary_opts) if flag.startswith("--")
     }
-    assert flags == set(re.findall(r"(?:^\| |`, )`(--[a-z-]+)", SERVER_PAGE, re.MULTILINE))
+    page = (DOCS / "server.md").read_text()
+    assert flags == set(re.findall(r"(?:^\| |`, )`(--[a-z-]+)", page, re.MULTILINE))
 
 
 @pytest.mark.parametrize(
@@ -38,4 +39,4 @@ def test_every_option_of_serve_is_in_the_table():
     ],
 )
 def test_the_stated_limits_are_the_real_ones(limit):
-    assert limit in SERVER_PAGE
+    assert limit in (DOCS / "http-api.md").read_text()

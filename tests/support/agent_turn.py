@@ -1,7 +1,7 @@
 """One turn of a real coding agent against a scripted model. Prints what happened, as JSON.
 
 Run it inside a network namespace of its own: `python -m support.agent_turn AGENT PROGRAM FOLDER`.
-Each agent gets the settings that docs/server.md gives for it.
+Each agent gets the settings that docs/clients.md gives for it.
 """
 
 import json

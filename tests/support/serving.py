@@ -23,7 +23,7 @@ from support.chat_models import END, small_kit
 from support.scripted import ScriptedEngine
 
 PATIENCE = 120  # seconds; only a hang takes this long
-SERVER_PAGE = (Path(__file__).parents[2] / "docs/server.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 class Server:
@@ -121,8 +121,9 @@ def peak_bytes(process):
 
 
 def documented(heading, url):
-    """The first block of code under a heading of the server's page, pointed at `url`."""
-    block = re.search(rf"# {heading}\n.*?```\w+\n(.*?)```", SERVER_PAGE, re.DOTALL)[1]
+    """The first block of code under a heading of the clients' page, pointed at `url`."""
+    page = (DOCS / "clients.md").read_text()
+    block = re.search(rf"# {heading}\n.*?```\w+\n(.*?)```", page, re.DOTALL)[1]
     return block.replace("http://127.0.0.1:8000", url)
 
 
