@@ -58,7 +58,8 @@ def _args(
         int | None, _option("CPU threads. Default: the usable cores.", min=1)
     ] = None,
     context: Annotated[
-        int | None, _option("Most tokens in one sequence. Default: as trained, if it fits.", min=1)
+        int | None,
+        _option("Tokens that all sequences share. Default: as trained, if it fits.", min=1),
     ] = None,
     chunk: Annotated[int | None, _option("Most prompt tokens in one kernel call.", min=1)] = None,
     exact: Annotated[
