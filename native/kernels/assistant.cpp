@@ -6,7 +6,7 @@
 namespace headrace {
 
 Assistant::Assistant(Runner& runner, std::map<int, Experts> layers, int hidden)
-    : runner_(runner), layers_(std::move(layers)), hidden_(hidden), inputs_(MAX_ASSISTS * hidden) {
+    : runner_(runner), layers_(std::move(layers)), hidden_(hidden) {
   for (const auto& [layer, experts] : layers_) experts.shape.check(hidden);
   computer_.context = this;
   computer_.apply = [](void* context, int layer, const Assist* assists, int count,
@@ -29,35 +29,40 @@ void Assistant::apply(int layer, std::span<const Assist> assists,
                       float* outputs) {
   const Experts& experts = layers_.at(layer);
   const int count = int(assists.size());
-  require(count <= MAX_ASSISTS, "too many assists");
   // Tokens that want the same expert share one pass over its weights.
-  int order[MAX_ASSISTS];
-  std::iota(order, order + count, 0);
-  std::sort(order, order + count, [&](int a, int b) {
-    return std::pair(assists[a].expert, a) < std::pair(assists[b].expert, b);
-  });
+  order_.resize(count);
+  std::iota(order_.begin(), order_.end(), 0);
+  std::ranges::sort(order_, {}, [&](int i) { return std::pair(assists[i].expert, i); });
 
   Matrix halves{};
   halves.columns = hidden_;
   halves.row_bytes = hidden_ * sizeof *inputs;
   halves.data = reinterpret_cast<const uint8_t*>(inputs);
   halves.factor = 1;
-  const Table floats{inputs_.data(), count, hidden_};
-  for (int i = 0; i < count; ++i) {
-    runner_.kernels.find(QuantType::F16)->expand(halves, assists[order[i]].input_row, floats[i]);
-  }
-  const std::span<Row> rows = runner_.prepare(floats, nullptr, floats);
+  const auto widen = runner_.kernels.find(QuantType::F16)->expand;
 
-  jobs_.clear();
-  for (int first = 0, end = 0; first < count; first = end) {
-    const int expert = assists[order[first]].expert;
-    require(expert >= 0 && expert < experts.count(), "no such expert");
-    for (; end < count && assists[order[end]].expert == expert; ++end) {
-      rows[end].output = outputs + size_t(assists[order[end]].output_row) * hidden_;
+  // An expert's rows are cut the same way whichever others come with them.
+  for (int start = 0, end = 0; start < count; start = end) {
+    jobs_.clear();
+    while (end < count) {
+      const int expert = assists[order_[end]].expert;
+      require(expert >= 0 && expert < experts.count(), "no such expert");
+      int rows = 1;
+      while (rows < ROWS && end + rows < count && assists[order_[end + rows]].expert == expert)
+        ++rows;
+      if (end + rows - start > ROWS) break;
+      jobs_.push_back(
+          {experts.at(expert, parts[order_[end]]), {&rows_[end - start], size_t(rows)}});
+      end += rows;
     }
-    jobs_.push_back({experts.at(expert, parts[order[first]]), rows.subspan(first, end - first)});
+    const std::span<Row> rows(rows_, end - start);
+    runner_.fill_inputs(runner_.workspace.inputs, rows, hidden_, [&](int row, float* floats) {
+      const Assist& assist = assists[order_[start + row]];
+      widen(halves, assist.input_row, floats);
+      rows[row].output = outputs + size_t(assist.output_row) * hidden_;
+    });
+    runner_.apply_units(jobs_, 1, false);
   }
-  runner_.apply_units(jobs_, 1, false);
 }
 
 }  // namespace headrace

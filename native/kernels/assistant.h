@@ -10,7 +10,10 @@ namespace headrace {
 
 class Assistant {
  public:
-  // The runner's workspace must hold MAX_ASSISTS rows of any of the layers.
+  // It takes any number of assists, so many at a time. The runner's workspace must hold that many
+  // rows of any of the layers.
+  static constexpr int ROWS = 64;
+
   Assistant(Runner& runner, std::map<int, Experts> layers, int hidden);
   Assistant(const Assistant&) = delete;
 
@@ -25,7 +28,8 @@ class Assistant {
   const std::map<int, Experts> layers_;
   const int hidden_;
   ExpertComputer computer_;
-  std::vector<float> inputs_;
+  std::vector<int> order_;  // of the assists, by expert
+  Row rows_[ROWS];
   std::vector<UnitJob> jobs_;
 };
 

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "paged.h"
+
 namespace headrace {
 namespace {
 
@@ -17,8 +19,6 @@ PageLayout lay_out(const AttentionShape& shape, bool eight_bit) {
   return {shape.head_dim, value_stride,         eight_bit, column_bytes * shape.head_dim, scales,
           head,           head * shape.kv_heads};
 }
-
-int pages_of(const Span& span) { return divide_up(span.start + span.length, PAGE_TOKENS); }
 
 // A segment's result is followed by the log of its mass.
 int partial_floats(const PageLayout& layout) { return layout.value_stride + 2; }
@@ -123,7 +123,8 @@ void Attention::attend(Runner& runner, const Spans& given, Table projected, Tabl
       float* result = out[row] + head * shape_.head_dim;
       if (segmented) {
         const float* partials = results[row] + head * MOST_SEGMENTS * partial_floats(layout_);
-        merge(kernels, *span_of_row_[row], partials, result);
+        merge_segments(kernels, partials, segments_of(*span_of_row_[row]), partial_floats(layout_),
+                       layout_.value_stride, {result, size_t(shape_.head_dim)});
       }
       const float* gate = projected[row] + head * query_stride() + shape_.head_dim;
       if (shape_.gated) kernels.sigmoid_gate(gate, result, shape_.head_dim, result);
@@ -163,7 +164,7 @@ void Attention::append(const Runner& runner, const Span& span, int token, float*
     orient(key, shape_.key_norm);
     float* value = key + shape_.kv_heads * dim;
     if (value_norm_) runner.normalise(*value_norm_, value, value);
-    float scales[2];
+    float scales[2] = {};
     store(runner.kernels, key, page + slot * element, PAGE_TOKENS, &scales[0]);
     store(runner.kernels, value,
           page + layout_.values_offset + slot * layout_.value_stride * element, 1, &scales[1]);
@@ -178,18 +179,13 @@ void Attention::append(const Runner& runner, const Span& span, int token, float*
 void Attention::store(const Kernels& kernels, const float* values, uint8_t* at, size_t stride,
                       float* scale) const {
   const int dim = shape_.head_dim;
-  if (!layout_.eight_bit) {
-    uint16_t halves[MOST_HEAD_DIM];
-    kernels.to_halves(values, dim, halves);
-    for (int i = 0; i < dim; ++i) std::memcpy(at + 2 * i * stride, &halves[i], 2);
+  if (layout_.eight_bit) {
+    *scale = round_to_int8(kernels, values, dim, at, stride);
     return;
   }
-  float magnitudes[MOST_HEAD_DIM] = {};
-  for (int i = 0; i < dim; ++i) magnitudes[i] = std::abs(values[i]);
-  const float largest = kernels.peak(magnitudes, dim);
-  const float inverse = largest > 1e-30f ? 127 / largest : 0;
-  for (int i = 0; i < dim; ++i) at[i * stride] = uint8_t(std::lrint(values[i] * inverse));
-  *scale = largest / 127;
+  uint16_t halves[MOST_HEAD_DIM];
+  kernels.to_halves(values, dim, halves);
+  for (int i = 0; i < dim; ++i) std::memcpy(at + 2 * i * stride, &halves[i], 2);
 }
 
 void Attention::run(const Kernels& kernels, const Task& task, bool segmented, Table projected,
@@ -213,19 +209,6 @@ void Attention::run(const Kernels& kernels, const Task& task, bool segmented, Ta
                               : queries[0].first_position / PAGE_TOKENS;
   kernels.attend({layout_, pages_ + task.kv_head * layout_.head_bytes, span.pages.data(), first,
                   std::min(seen_pages, first + length), queries, task.queries});
-}
-
-void Attention::merge(const Kernels& kernels, const Span& span, const float* partials,
-                      float* out) const {
-  const int segments = segments_of(span), stride = partial_floats(layout_);
-  float masses[MOST_SEGMENTS] = {}, total = 0;
-  for (int i = 0; i < segments; ++i) masses[i] = partials[i * stride + layout_.value_stride];
-  kernels.exponentials(masses, segments, kernels.peak(masses, segments), 1, masses);
-  for (int i = 0; i < segments; ++i) total += masses[i];
-  std::fill_n(out, shape_.head_dim, 0.f);
-  for (int i = 0; i < segments; ++i) {
-    kernels.add_scaled(partials + i * stride, masses[i] / total, shape_.head_dim, out);
-  }
 }
 
 }  // namespace headrace

@@ -66,7 +66,6 @@ class Attention {
              float* scale) const;
   void run(const Kernels& kernels, const Task& task, bool segmented, Table projected,
            Table results) const;
-  void merge(const Kernels& kernels, const Span& span, const float* partials, float* out) const;
 
   AttentionShape shape_;
   std::optional<RMSNorm> value_norm_;

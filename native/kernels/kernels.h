@@ -62,6 +62,17 @@ enum class QuantType : int {
   E8M0 = 1009,
 };
 
+// A grid of rows of four or eight values (checkpoint/codebooks.py), raised so that none is
+// negative.
+struct alignas(64) Codebook {
+  static constexpr int MOST_ROWS = 2048;
+
+  uint8_t rows[8 * MOST_ROWS];
+  // Each row as indices into `levels`: its even values in the low byte, its odd ones in the high.
+  uint16_t packed[MOST_ROWS];
+  uint8_t levels[16];
+};
+
 // Stored weights, at any alignment.
 struct Matrix {
   QuantType quant_type;
@@ -69,7 +80,7 @@ struct Matrix {
   int columns;
   size_t row_bytes;
   const uint8_t* data;
-  const int8_t* grid;  // the codebook of an encoding that has one
+  const Codebook* codebook;  // of an encoding that has one
   const uint8_t* scales;
   QuantType scale_type;
   int tile_rows;
@@ -80,7 +91,8 @@ struct Matrix {
   const float* bias;  // added to each output by the runner; null for none
 };
 
-// 256 inputs rounded to 8 bits, with a scale for every 32. Each sum is already scaled.
+// 256 inputs rounded to 8 bits, with a scale for every 32. Each sum is already scaled, and
+// the order of the codes is the variant's own.
 struct alignas(64) Strip {
   int8_t codes[STRIP_WEIGHTS];
   float scales32[STRIP_RUNS];
@@ -165,6 +177,8 @@ struct Kernels {
   // Null for an encoding without kernels.
   const QuantKernels* (*find)(QuantType quant_type);
   void (*round_inputs)(const float* values, int strips, Strip* rounded);
+  // What rounding took from a row's first `count` inputs, and up to the end of their run.
+  void (*rounding_errors)(const Row& row, int count, float* errors);
   // out = values * weights / sqrt(mean square + epsilon)
   void (*normalise)(const float* values, const float* weights, int count, float epsilon,
                     float* out);

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
+#include "paged.h"
+
 namespace headrace {
 namespace {
-
-int pages_of(const Span& span) { return divide_up(span.start + span.length, PAGE_TOKENS); }
 
 // With one key for all heads, a step has little else to divide among threads. The cuts depend on
 // the context's length alone.
@@ -16,16 +16,6 @@ PageLayout lay_out(int rank, int width, bool eight_bit) {
   const size_t codes = size_t(PAGE_TOKENS) * width * (eight_bit ? 1 : 2);
   const size_t page = codes + (eight_bit ? 2 * PAGE_TOKENS * sizeof(float) : 0);
   return {rank, rank, eight_bit, 0, codes, page, page, width};
-}
-
-// Returns the codes' scale.
-float to_int8(const Kernels& kernels, const float* values, int count, uint8_t* codes) {
-  float magnitudes[MOST_HEAD_DIM] = {};
-  for (int i = 0; i < count; ++i) magnitudes[i] = std::abs(values[i]);
-  const float largest = kernels.peak(magnitudes, count);
-  const float inverse = largest > 1e-30f ? 127 / largest : 0;
-  for (int i = 0; i < count; ++i) codes[i] = uint8_t(std::lrint(values[i] * inverse));
-  return largest / 127;
 }
 
 }  // namespace
@@ -90,8 +80,9 @@ void LatentAttention::attend(Runner& runner, const Spans& spans, Table queries, 
   if (segmented) {
     runner.for_rows(spans.rows * heads_, rank_, [&](int query) {
       const int row = query / heads_, head = query % heads_;
-      merge(runner.kernels, segments_of(*span_of_row_[row]), partials + partial_at(row, head, 0),
-            absorbed[row] + head * width_);
+      merge_segments(runner.kernels, partials + partial_at(row, head, 0),
+                     segments_of(*span_of_row_[row]), rank_ + 1, rank_,
+                     {absorbed[row] + head * width_, size_t(rank_)});
     });
   }
   shape_.expand.multiply(runner, absorbed, out);
@@ -129,8 +120,8 @@ void LatentAttention::append(const Runner& runner, const Span& span, int positio
   }
   uint8_t* codes = page + slot * width_;
   float* scales = reinterpret_cast<float*>(page + layout_.scales_offset);
-  scales[slot] = to_int8(runner.kernels, entry + rank_, rope_dim_, codes + rank_);
-  scales[PAGE_TOKENS + slot] = to_int8(runner.kernels, entry, rank_, codes);
+  scales[slot] = round_to_int8(runner.kernels, entry + rank_, rope_dim_, codes + rank_);
+  scales[PAGE_TOKENS + slot] = round_to_int8(runner.kernels, entry, rank_, codes);
 }
 
 void LatentAttention::run(const Kernels& kernels, const Task& task, Table absorbed,
@@ -148,18 +139,6 @@ void LatentAttention::run(const Kernels& kernels, const Task& task, Table absorb
   const int length = partials ? segment_pages(span) : seen_pages, first = task.segment * length;
   kernels.attend({layout_, pages_.data, span.pages.data(), first,
                   std::min(seen_pages, first + length), queries, task.queries});
-}
-
-void LatentAttention::merge(const Kernels& kernels, int segments, const float* partials,
-                            float* out) const {
-  float masses[MOST_SEGMENTS] = {}, total = 0;
-  for (int i = 0; i < segments; ++i) masses[i] = partials[partial_at(0, 0, i) + rank_];
-  kernels.exponentials(masses, segments, kernels.peak(masses, segments), 1, masses);
-  for (int i = 0; i < segments; ++i) total += masses[i];
-  std::fill_n(out, rank_, 0.f);
-  for (int i = 0; i < segments; ++i) {
-    kernels.add_scaled(partials + partial_at(0, 0, i), masses[i] / total, rank_, out);
-  }
 }
 
 }  // namespace headrace

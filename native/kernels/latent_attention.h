@@ -39,7 +39,6 @@ class LatentAttention {
   void append(const Runner& runner, const Span& span, int position, const float* queries,
               const float* compressed, float* absorbed) const;
   void run(const Kernels& kernels, const Task& task, Table absorbed, float* partials) const;
-  void merge(const Kernels& kernels, int segments, const float* partials, float* out) const;
   // A segment's result is followed by the log of its mass.
   size_t partial_at(int row, int head, int segment) const {
     return ((size_t(row) * heads_ + head) * MOST_SEGMENTS + segment) * (rank_ + 1);

@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <bit>
+#include <set>
 
 #include "runner.h"
 #include "variants.h"
@@ -26,6 +27,23 @@ void check_groups(const Matrix& matrix) {
 }
 
 }  // namespace
+
+Codebook make_codebook(std::span<const int8_t> grid, int width) {
+  require((width == 4 || width == 8) && grid.size() <= size_t(width) * Codebook::MOST_ROWS,
+          "a codebook has the wrong shape");
+  const std::set<int> levels(grid.begin(), grid.end());
+  const int bits = 16 / width;
+  require(!levels.empty() && levels.size() <= 1u << bits, "a codebook has too many values");
+  const int floor = std::min(0, *levels.begin());
+  Codebook book{};
+  std::ranges::transform(levels, book.levels, [&](int level) { return level - floor; });
+  for (size_t i = 0; i < grid.size(); ++i) {
+    book.rows[i] = grid[i] - floor;
+    const int number = int(std::distance(levels.begin(), levels.find(grid[i])));
+    book.packed[i / width] |= number << (i % 2 * 8 + i % width / 2 * bits);
+  }
+  return book;
+}
 
 void check_matrix(const Matrix& matrix) {
   require(supported_variants().back()->find(matrix.quant_type), "there is no kernel for it");

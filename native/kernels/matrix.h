@@ -1,8 +1,13 @@
 #pragma once
 
+#include <span>
+
 #include "kernels.h"
 
 namespace headrace {
+
+// `grid` is row-major, with rows of `width` values.
+Codebook make_codebook(std::span<const int8_t> grid, int width);
 
 // Throws unless the kernels can read a matrix of this encoding, shape and scales.
 void check_matrix(const Matrix& matrix);

@@ -56,15 +56,15 @@ nb::object to_numpy(const std::vector<T>& items) {
 }
 
 void make_matrix(Matrix* self, int quant_type, int outputs, int columns, size_t row_bytes,
-                 uintptr_t data, uintptr_t grid, uintptr_t scales, int scale_type, int tile_rows,
-                 int tile_columns, uintptr_t zeros, bool zeros_less_one, float factor,
-                 uintptr_t bias) {
+                 uintptr_t data, const Codebook* codebook, uintptr_t scales, int scale_type,
+                 int tile_rows, int tile_columns, uintptr_t zeros, bool zeros_less_one,
+                 float factor, uintptr_t bias) {
   *self = {QuantType(quant_type),
            outputs,
            columns,
            row_bytes,
            reinterpret_cast<const uint8_t*>(data),
-           reinterpret_cast<const int8_t*>(grid),
+           codebook,
            reinterpret_cast<const uint8_t*>(scales),
            QuantType(scale_type),
            tile_rows,
@@ -77,10 +77,14 @@ void make_matrix(Matrix* self, int quant_type, int outputs, int columns, size_t 
 }
 
 void bind_weights(nb::module_& module) {
+  nb::class_<Codebook>(module, "Codebook")
+      .def("__init__", [](Codebook* self, const Array<const int8_t, 2>& grid) {
+        new (self) Codebook(make_codebook(values(grid), int(grid.shape(1))));
+      });
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "quant_type"_a, "outputs"_a, "columns"_a, "row_bytes"_a,
-           "data"_a, "grid"_a, "scales"_a, "scale_type"_a, "tile_rows"_a, "tile_columns"_a,
-           "zeros"_a, "zeros_less_one"_a, "factor"_a, "bias"_a);
+           "data"_a, "codebook"_a.none(), "scales"_a, "scale_type"_a, "tile_rows"_a,
+           "tile_columns"_a, "zeros"_a, "zeros_less_one"_a, "factor"_a, "bias"_a);
   nb::class_<RMSNorm>(module, "RMSNorm")
       .def("__init__", [](RMSNorm* self, Vector weights, float epsilon) {
         new (self) RMSNorm{copied(weights), epsilon};
@@ -300,7 +304,7 @@ NB_MODULE(_kernels, module) {
   using namespace headrace;
   // A backend that is still open when the interpreter exits is no fault.
   nb::set_leak_warnings(false);
-  module.attr("MAX_ASSISTS") = MAX_ASSISTS;
+  module.attr("ASSISTANT_ROWS") = Assistant::ROWS;
   module.def("variants", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_variants()) names.push_back(kernels->name);

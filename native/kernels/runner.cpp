@@ -39,23 +39,6 @@ void Unit::check(int hidden) const {
           "a gated unit's matrices do not fit together");
 }
 
-template <class Fill>
-void Runner::fill_inputs(Buffer buffer, std::span<Row> rows, int width, const Fill& fill) {
-  const int strips = divide_up(width, STRIP_WEIGHTS), padded = strips * STRIP_WEIGHTS;
-  const size_t rounded_bytes = strips * sizeof(Strip), float_bytes = padded * sizeof(float);
-  uint8_t* rounded_rows = buffer.as<uint8_t>(rows.size() * (rounded_bytes + float_bytes));
-  uint8_t* float_rows = rounded_rows + rows.size() * rounded_bytes;
-  for_rows(int(rows.size()), width, [&](int row) {
-    float* floats = reinterpret_cast<float*>(float_rows + row * float_bytes);
-    Strip* rounded = reinterpret_cast<Strip*>(rounded_rows + row * rounded_bytes);
-    fill(row, floats);
-    std::fill(floats + width, floats + padded, 0.f);
-    kernels.round_inputs(floats, strips, rounded);
-    rows[row].floats = floats;
-    rows[row].strips = rounded;
-  });
-}
-
 std::span<Row> Runner::prepare(Table inputs, const RMSNorm* norm, Table out) {
   require(!norm || int(norm->weights.size()) == inputs.width, "a norm has the wrong width");
   require(out.rows == inputs.rows, "inputs and outputs differ in their number of rows");
@@ -198,14 +181,7 @@ void Runner::refine(std::span<const Row> rows, int width) {
   if (products_.empty()) return;
   remainder_rows_.assign(rows.begin(), rows.end());
   fill_inputs(workspace.remainders, remainder_rows_, width, [&](int row, float* remainders) {
-    for (int first = 0; first < width; first += RUN_WEIGHTS) {
-      const Strip& strip = rows[row].strips[first / STRIP_WEIGHTS];
-      const int at = first % STRIP_WEIGHTS;
-      const float scale = strip.scales32[at / RUN_WEIGHTS];
-      for (int i = 0; i < RUN_WEIGHTS; ++i) {
-        remainders[first + i] = rows[row].floats[first + i] - scale * strip.codes[at + i];
-      }
-    }
+    kernels.rounding_errors(rows[row], width, remainders);
   });
   for (Product& product : products_) {
     product.rows = remainder_rows_.data() + (product.rows - rows.data());

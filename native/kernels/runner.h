@@ -90,6 +90,10 @@ class Runner {
   // out[i]. They last until the next call.
   std::span<Row> prepare(Table inputs, const RMSNorm* norm, Table out);
 
+  // Gives the rows their inputs, in `buffer`: what fill(row, floats) writes, and that rounded.
+  template <class Fill>
+  void fill_inputs(Buffer buffer, std::span<Row> rows, int width, const Fill& fill);
+
   void multiply(std::span<const Product> products);
 
   // The jobs' units have one shape.
@@ -122,8 +126,6 @@ class Runner {
     int end_output;
   };
 
-  template <class Fill>
-  void fill_inputs(Buffer buffer, std::span<Row> rows, int width, const Fill& fill);
   void apply_batch(std::span<const UnitJob> jobs, int rows, float scale, bool accumulate,
                    Precision precision);
   void refine(std::span<const Row> rows, int width);
@@ -134,5 +136,22 @@ class Runner {
   std::vector<UnitJob> batch_;
   std::vector<Task> tasks_;
 };
+
+template <class Fill>
+void Runner::fill_inputs(Buffer buffer, std::span<Row> rows, int width, const Fill& fill) {
+  const int strips = divide_up(width, STRIP_WEIGHTS), padded = strips * STRIP_WEIGHTS;
+  const size_t rounded_bytes = strips * sizeof(Strip), float_bytes = padded * sizeof(float);
+  uint8_t* rounded_rows = buffer.as<uint8_t>(rows.size() * (rounded_bytes + float_bytes));
+  uint8_t* float_rows = rounded_rows + rows.size() * rounded_bytes;
+  for_rows(int(rows.size()), width, [&](int row) {
+    float* floats = reinterpret_cast<float*>(float_rows + row * float_bytes);
+    Strip* rounded = reinterpret_cast<Strip*>(rounded_rows + row * rounded_bytes);
+    fill(row, floats);
+    std::fill(floats + width, floats + padded, 0.f);
+    kernels.round_inputs(floats, strips, rounded);
+    rows[row].floats = floats;
+    rows[row].strips = rounded;
+  });
+}
 
 }  // namespace headrace

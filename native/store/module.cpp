@@ -55,13 +55,17 @@ void bind_store(nb::module_& module) {
 
   nb::class_<Fetch>(module, "Fetch")
       .def("__iter__", [](nb::handle self) { return self; })
-      .def("__next__", [](Fetch& fetch) {
+      .def("__next__", [](Fetch& fetch) -> nb::object {
         std::optional<Group> group;
         {
           nb::gil_scoped_release released;
           group = fetch.next();
         }
-        if (!group) throw nb::stop_iteration();
+        if (!group) {
+          // Every layer of every step ends here, and a C++ exception takes tens of microseconds.
+          PyErr_SetNone(PyExc_StopIteration);
+          return {};
+        }
         const size_t count = group->indices.size();
         return nb::make_tuple(
             to_numpy(std::move(group->indices), {count}),

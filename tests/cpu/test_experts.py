@@ -161,15 +161,16 @@ def call_computer(capsule, layer, *arrays):
 @pytest.mark.parametrize(
     ("quant_type", "tolerance"), [(QuantType.BF16, 1e-4), (QuantType.NVFP4, 0.1)]
 )
-def test_the_assistant_writes_each_assists_row(variant, tensors, quant_type, tolerance):
-    block = replace(moe(tensors, quant_type), biases=biases(tensors))
-    # expert, input row, output row
-    assists = np.array([[4, 0, 5], [1, 2, 0], [4, 1, 3], [8, 1, 1], [4, 2, 2]], np.int32)
+@pytest.mark.parametrize("experts", [[4, 1, 4, 8, 4], [4, 1, 4, 8, 4, 0, 7] * 40], ids=len)
+def test_the_assistant_writes_each_assists_row(variant, tensors, quant_type, tolerance, experts):
+    block, count = replace(moe(tensors, quant_type), biases=biases(tensors)), len(experts)
+    *output_rows, unused_row = np.random.default_rng(0).permutation(count + 1)
+    assists = np.int32([*zip(experts, np.arange(count) % 3, output_rows, strict=True)])
     stored = [[read_bytes(part) for part in block.experts.parts(e)] for e in assists[:, 0]]
     parts = np.zeros((len(assists), MOST_PARTS), np.uint64)
     parts[:, : len(stored[0])] = [[part.ctypes.data for part in expert] for expert in stored]
     inputs = np.random.default_rng(0).standard_normal((3, HIDDEN)).astype(np.float16)
-    outputs = np.full((6, HIDDEN), 7, np.float32)
+    outputs = np.full((count + 1, HIDDEN), 7, np.float32)
     with closing(ExpertAssistant([block], 2)) as assistant:
         call_computer(assistant.capsule, block.layer, assists, parts, inputs, outputs)
 
@@ -177,4 +178,4 @@ def test_the_assistant_writes_each_assists_row(variant, tensors, quant_type, tol
     for expert, input_row, output_row in assists:
         expected = reference.expert(block, expert, inputs[input_row].astype(np.float32))
         assert np.abs(outputs[output_row] - expected).max() < tolerance * expected.std()
-    assert (outputs[4] == 7).all()
+    assert (outputs[unused_row] == 7).all()

@@ -65,6 +65,12 @@ def test_products_are_exact_on_inputs_that_need_no_rounding(variant, matrix):
     assert_product(matrix, exact_inputs(11, matrix.shape[1]), 1e-5)
 
 
+@pytest.mark.parametrize("quant_type", [QuantType.Q4_0, QuantType.IQ2_S, QuantType.BF16])
+@pytest.mark.parametrize("outputs", [1, 2, 5])
+def test_matrices_of_fewer_rows_than_a_thread_reads_at_once(variant, tensors, quant_type, outputs):
+    assert_product(tensors.matrix(outputs, 512, quant_type), exact_inputs(6, 512), 1e-5)
+
+
 @pytest.mark.parametrize("quant_type", TRANSPOSED_TYPES)
 def test_transposed_matrices_of_several_tiles(variant, tensors, quant_type):
     assert_product(tensors.matrix(1064, 384, quant_type), exact_inputs(5, 384), 1e-5)

@@ -9,6 +9,7 @@ namespace {
 constexpr int FLOAT_PANEL_TOKENS = 10;  // from here on, unpacking a panel pays
 constexpr int FLOAT_PANEL_COLUMNS = 4096 / PANEL_ROWS;
 constexpr int FLOAT_TILE_TOKENS = 6;
+constexpr int FLOAT_ROW_TOKENS = LANES == 8 ? 2 : 4;  // as many as the registers hold sums for
 static_assert(FLOAT_PANEL_COLUMNS % RUN_WEIGHTS == 0);
 
 // Weights may be unaligned, so they are addressed as bytes.
@@ -36,45 +37,58 @@ ALWAYS_INLINE float tile_scale(const Matrix& matrix, int row, int column) {
   return UNIT * read<float>(&bits);
 }
 
-template <class T>
+template <class T, int TOKENS>
 ALWAYS_INLINE void add_tile_products(const Matrix& matrix, const int (&outputs)[STREAMS],
-                                     const float* inputs, int first, int end,
-                                     Floats (&totals)[STREAMS]) {
+                                     const Row* tokens, int first, int end,
+                                     Floats (&totals)[STREAMS][TOKENS]) {
   constexpr int STEP = greater(2 * LANES, int(64 / sizeof(T)));
+  constexpr int CHAINS = STREAMS > 1 ? 1 : 2;  // of sums, which hide each other's latency
   const uint8_t* rows[STREAMS];
   UNROLLED for (int r = 0; r < STREAMS; ++r) rows[r] = row_data(matrix, outputs[r]);
-  Floats sums[STREAMS][2] = {};
+  Floats sums[CHAINS][STREAMS][TOKENS] = {};
+  const auto add = [&](int chain, int column, int count) {
+    Floats inputs[TOKENS];
+    UNROLLED for (int t = 0; t < TOKENS; ++t) inputs[t] = load(tokens[t].floats + column);
+    UNROLLED for (int r = 0; r < STREAMS; ++r) {
+      const Floats weights = load_weights<T>(rows[r], column, count);
+      UNROLLED for (int t = 0; t < TOKENS; ++t) sums[chain][r][t] += weights * inputs[t];
+    }
+  };
   int column = first;
   for (; column + STEP <= end; column += STEP) {
     UNROLLED for (int r = 0; r < STREAMS; ++r) {
-      prefetch(rows[r] + column * sizeof(T), PREFETCH_BYTES, STEP * sizeof(T));
-      UNROLLED for (int i = 0; i < STEP; i += LANES) {
-        sums[r][i / LANES % 2] += load_weights<T>(rows[r], column + i) * load(inputs + column + i);
-      }
+      prefetch(rows[r] + column * sizeof(T), Streams<STREAMS>::AHEAD_BYTES, STEP * sizeof(T));
     }
+    UNROLLED for (int i = 0; i < STEP; i += LANES) add(i / LANES % CHAINS, column + i, LANES);
   }
+  for (; column < end; column += LANES) add(0, column, end - column);
   UNROLLED for (int r = 0; r < STREAMS; ++r) {
-    Floats rest{};
-    for (int i = column; i < end; i += LANES) {
-      rest += load_weights<T>(rows[r], i, end - i) * load(inputs + i);
+    const float scale = tile_scale<T>(matrix, outputs[r], first);
+    UNROLLED for (int t = 0; t < TOKENS; ++t) {
+      totals[r][t] += (CHAINS > 1 ? sums[0][r][t] + sums[CHAINS - 1][r][t] : sums[0][r][t]) * scale;
     }
-    totals[r] += (sums[r][0] + sums[r][1] + rest) * tile_scale<T>(matrix, outputs[r], first);
   }
 }
 
 template <class T>
-void multiply_float_rows(const Product& product, int first_output, int end_output) {
+FLATTENED void multiply_float_rows(const Product& product, int first_output, int end_output) {
   const Matrix& matrix = product.matrix;
   const int tile = matrix.scales ? matrix.tile_columns : matrix.columns;
-  for_streams(product, first_output, end_output,
-              [&](const int (&outputs)[STREAMS], const Row& row, float (&results)[STREAMS]) {
-                Floats totals[STREAMS] = {};
-                for (int first = 0; first < matrix.columns; first += tile) {
-                  const int end = lesser(first + tile, matrix.columns);
-                  add_tile_products<T>(matrix, outputs, row.floats, first, end, totals);
-                }
-                UNROLLED for (int r = 0; r < STREAMS; ++r) results[r] = sum(totals[r]);
-              });
+  const Streams<STREAMS> streams(matrix, first_output, end_output);
+  for (int step = 0; step < streams.length; ++step) {
+    int outputs[STREAMS];
+    UNROLLED for (int r = 0; r < STREAMS; ++r) outputs[r] = streams.row(r, step);
+    for_row_tiles<FLOAT_ROW_TOKENS>(product.count, [&]<int TOKENS>(int token) {
+      Floats totals[STREAMS][TOKENS] = {};
+      for (int column = 0; column < matrix.columns; column += tile) {
+        const int end = lesser(column + tile, matrix.columns);
+        add_tile_products<T>(matrix, outputs, product.rows + token, column, end, totals);
+      }
+      for (int r = 0; r < STREAMS && streams.has(r, step); ++r) {
+        for (int t = 0; t < TOKENS; ++t) deliver(product, token + t, outputs[r], sum(totals[r][t]));
+      }
+    });
+  }
 }
 
 template <class T>
@@ -111,17 +125,17 @@ void multiply_floats(const Product& product, int first_output, int end_output) {
     return multiply_float_rows<T>(product, first_output, end_output);
   }
   const Matrix& matrix = product.matrix;
-  alignas(64) float rows[SQUARE][FLOAT_PANEL_COLUMNS] = {};
+  alignas(64) float rows[LANES][FLOAT_PANEL_COLUMNS] = {};
   alignas(64) float panel[FLOAT_PANEL_COLUMNS][PANEL_ROWS];
   for_panels(matrix, first_output, end_output, FLOAT_PANEL_COLUMNS, [&](PanelPlace place) {
-    for (int first = 0; first < PANEL_ROWS; first += SQUARE) {
-      for (int i = 0; i < SQUARE; ++i) {
+    for (int first = 0; first < PANEL_ROWS; first += LANES) {
+      for (int i = 0; i < LANES; ++i) {
         const int row = place.first_output + lesser(first + i, place.outputs - 1);
         prefetch(row_data(matrix, row) + place.first_column * sizeof(T),
                  PANEL_ROWS * matrix.row_bytes, place.columns * sizeof(T));
         expand_columns<T>(matrix, row, place.first_column, place.columns, 1, rows[i]);
       }
-      transpose(rows, sizeof rows[0], SQUARE, place.columns, &panel[0][first], sizeof panel[0]);
+      transpose(rows, sizeof rows[0], LANES, place.columns, &panel[0][first], sizeof panel[0]);
     }
     multiply_float_panel(product, place, &panel[0][0]);
   });

@@ -7,31 +7,23 @@
 namespace headrace {
 namespace {
 
-constexpr int INTEGER_PANEL_TOKENS = 3;  // from here on, unpacking a panel pays
 constexpr int PANEL_STRIPS = 16384 / (PANEL_ROWS * STRIP_WEIGHTS);
 constexpr int STRIP_STEPS = STRIP_WEIGHTS / 4;
 
 template <class E>
 concept HasOffsets = requires { &E::offsets; };
 
-// E as this instruction set multiplies it: weight = scale * code + offset.
+// With its codes as they are multiplied: weight = scale * code + offset.
 template <class E>
-struct Affine {
-  static constexpr int BIAS = code_bias(E::LOWEST, E::HIGHEST);
-  static constexpr int CLASS = code_class(E::LOWEST + BIAS, E::HIGHEST + BIAS);
-  static constexpr int PARTS = STRIP_WEIGHTS / E::GROUP / 8;
-  static constexpr bool OFFSETS = HasOffsets<E> || E::ZERO + BIAS != 0;
+constexpr bool SHIFTED = HasOffsets<E> || E::ZERO + E::BIAS != 0;
 
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    return E::codes(strip, run) + uint8_t{BIAS};
-  }
-  static ALWAYS_INLINE Eight offsets(Stored strip, int part, Eight scales) {
-    constexpr float SHIFT = -(E::ZERO + BIAS);
-    if constexpr (!HasOffsets<E>) return scales * SHIFT;
-    else if constexpr (SHIFT == 0) return E::offsets(strip, part);
-    else return E::offsets(strip, part) + scales * SHIFT;
-  }
-};
+template <class E>
+ALWAYS_INLINE PerGroup<E::GROUP> shifts_of(Stored strip, PerGroup<E::GROUP> scales) {
+  constexpr float SHIFT = -(E::ZERO + E::BIAS);
+  if constexpr (!HasOffsets<E>) return scales * SHIFT;
+  else if constexpr (SHIFT == 0) return E::offsets(strip);
+  else return E::offsets(strip) + scales * SHIFT;
+}
 
 template <int GROUP>
 ALWAYS_INLINE const float* input_scales(const Strip& strip) {
@@ -44,7 +36,7 @@ ALWAYS_INLINE const float* input_sums(const Strip& strip) {
 }
 
 // Finds the strips of a matrix. A row's last, partial strip is copied and padded with zeros, and
-// lasts until the stream's next such copy.
+// lasts until the next such copy.
 template <class E>
 class StripReader {
  public:
@@ -53,17 +45,24 @@ class StripReader {
         whole_strips_(matrix.columns / STRIP_WEIGHTS),
         scale_row_bytes_(size_t(matrix.columns) * E::SCALE_BYTES / STRIP_WEIGHTS) {}
 
-  ALWAYS_INLINE Stored at(int row, int strip, int stream = 0) {
-    const uint8_t* data = row_data(matrix_, row) + strip * E::BYTES;
-    const int skipped = strip * E::SCALE_BYTES;
-    const uint8_t* scales = nullptr;
-    if (E::SCALE_BYTES) scales = matrix_.scales + row * scale_row_bytes_ + skipped;
-    if (strip < whole_strips_) [[likely]]
-      return {data, scales, matrix_.grid, &matrix_, row, strip * STRIP_WEIGHTS};
-    uint8_t* padded = padded_[stream];
-    pad(padded, data, scales, strip);
-    return {padded, padded + E::BYTES, matrix_.grid, &matrix_, row, strip * STRIP_WEIGHTS};
+  ALWAYS_INLINE Stored start_of(int row) const {
+    const uint8_t* scales = E::SCALE_BYTES ? matrix_.scales + row * scale_row_bytes_ : nullptr;
+    return {row_data(matrix_, row), scales, matrix_.codebook, &matrix_, row, 0};
   }
+
+  ALWAYS_INLINE Stored at(Stored stored, int strip) {
+    stored.data += strip * E::BYTES;
+    stored.scales += strip * E::SCALE_BYTES;
+    stored.column = strip * STRIP_WEIGHTS;
+    if (E::MAY_BE_PARTIAL && strip >= whole_strips_) [[unlikely]] {
+      pad(padded_, stored.data, stored.scales, strip);
+      stored.data = padded_;
+      stored.scales = padded_ + E::BYTES;
+    }
+    return stored;
+  }
+
+  ALWAYS_INLINE Stored at(int row, int strip) { return at(start_of(row), strip); }
 
  private:
   __attribute__((noinline, cold)) void pad(uint8_t* padded, const uint8_t* data,
@@ -77,73 +76,85 @@ class StripReader {
   const Matrix matrix_;
   const int whole_strips_;
   const size_t scale_row_bytes_;
-  uint8_t padded_[STREAMS][E::BYTES + E::SCALE_BYTES] = {};
+  uint8_t padded_[E::BYTES + E::SCALE_BYTES] = {};
 };
 
 constexpr int strips_in(int columns) { return (columns + STRIP_WEIGHTS - 1) / STRIP_WEIGHTS; }
 
-// A strip's scales take long to arrive, so all rows' come first, and the rows' products interleave.
 template <class E>
-ALWAYS_INLINE void add_strip_products(const Stored (&rows)[STREAMS], const Strip& input,
-                                      Eight (&sums)[STREAMS]) {
-  using A = Affine<E>;
-  alignas(32) float scales[STREAMS][8 * A::PARTS];
-  UNROLLED for (int part = 0; part < A::PARTS; ++part) {
-    const Eight input_scale = read<Eight>(input_scales<E::GROUP>(input) + 8 * part);
-    const Eight input_sum = read<Eight>(input_sums<E::GROUP>(input) + 8 * part);
-    UNROLLED for (int r = 0; r < STREAMS; ++r) {
-      const Eight own = E::scales(rows[r], part);
-      write(scales[r] + 8 * part, own * input_scale);
-      if constexpr (A::OFFSETS) sums[r] = sums[r] + A::offsets(rows[r], part, own) * input_sum;
+struct StripIndices {
+  Shorts vectors[greater(1, E::INDICES / (2 * LANES))];
+
+  ALWAYS_INLINE void find(Stored strip) {
+    if constexpr (E::INDICES > 0) {
+      UNROLLED for (int i = 0; i < E::INDICES / (2 * LANES); ++i) vectors[i] = E::indices(strip, i);
+      asm("" : "+m"(vectors));  // loads cost less than taking each index out of a register
     }
   }
-  // Broadcasts from memory are loads; from a register they would compete with the products.
-  asm("" : "+m"(scales));
-  UNROLLED for (int run = 0; run < STRIP_RUNS; ++run) {
-    const Bytes inputs = read<Bytes>(input.codes + RUN_WEIGHTS * run);
-    UNROLLED for (int r = 0; r < STREAMS; ++r) {
-      const Eight dots = dot_fours<A::CLASS>(A::codes(rows[r], run), inputs);
-      if constexpr (E::GROUP == 32) sums[r] = sums[r] + dots * scales[r][run];
-      else sums[r] = sums[r] + dots * four_of_each(scales[r] + 2 * run);
-    }
+  ALWAYS_INLINE Stored joined_to(Stored strip) const {
+    strip.indices = reinterpret_cast<const uint16_t*>(vectors);
+    return strip;
   }
-}
-
-template <class E>
-void multiply_integer_rows(const Product& product, int first_output, int end_output) {
-  StripReader<E> reader(product.matrix);
-  const int strips = strips_in(product.matrix.columns);
-  for_streams(product, first_output, end_output,
-              [&](const int (&outputs)[STREAMS], const Row& row, float (&results)[STREAMS]) {
-                Eight sums[STREAMS] = {};
-                for (int strip = 0; strip < strips; ++strip) {
-                  Stored stored[STREAMS];
-                  UNROLLED for (int r = 0; r < STREAMS; ++r) {
-                    stored[r] = reader.at(outputs[r], strip, r);
-                    prefetch(stored[r].data, PREFETCH_BYTES, E::BYTES);
-                  }
-                  add_strip_products<E>(stored, row.strips[strip], sums);
-                }
-                UNROLLED for (int r = 0; r < STREAMS; ++r) results[r] = sum_of_eight(sums[r]);
-              });
-}
-
-struct alignas(64) UnpackedStrip {
-  int8_t codes[STRIP_WEIGHTS];
-  float scales[16];
-  float offsets[16];
 };
 
+// A row's strip, unpacked. In registers it serves a few tokens, and in memory it awaits a panel.
 template <class E>
-ALWAYS_INLINE void unpack_strip(Stored stored, UnpackedStrip& out) {
-  using A = Affine<E>;
-  UNROLLED for (int part = 0; part < A::PARTS; ++part) {
-    const Eight scales = E::scales(stored, part);
-    write(out.scales + 8 * part, scales);
-    if constexpr (A::OFFSETS) write(out.offsets + 8 * part, A::offsets(stored, part, scales));
+struct alignas(64) UnpackedStrip {
+  using PerGroup = headrace::PerGroup<E::GROUP>;
+
+  Part codes[PARTS];
+  PerGroup scales;
+  PerGroup offsets;
+
+  ALWAYS_INLINE void unpack(Stored stored) {
+    const PerGroup own = E::scales(stored);
+    if constexpr (SHIFTED<E>) offsets = shifts_of<E>(stored, own);
+    scales = own;
+    UNROLLED for (int part = 0; part < PARTS; ++part) codes[part] = E::codes(stored, part);
   }
-  UNROLLED for (int run = 0; run < STRIP_RUNS; ++run) {
-    write(out.codes + RUN_WEIGHTS * run, A::codes(stored, run));
+
+  ALWAYS_INLINE PerGroup add_products(PerGroup sums, const Strip& input) const {
+    if constexpr (SHIFTED<E>) sums = sums + offsets * read<PerGroup>(input_sums<E::GROUP>(input));
+    const PerGroup both = scales * read<PerGroup>(input_scales<E::GROUP>(input));
+    if constexpr (E::GROUP == 32) return sums + run_dots<E::CLASS>(codes, input.codes) * both;
+    else return sums + group_dots<E::CLASS>(codes, input.codes) * both;
+  }
+};
+
+// The processor prefetches for each load instruction, so each stream needs a copy of the code.
+template <class E, int COUNT, int MOST_TOKENS>
+FLATTENED void multiply_integer_rows(const Product& product, int first_output, int end_output) {
+  constexpr int BATCH = 8;  // of strips whose indices are found together
+  const Streams<COUNT> streams(product.matrix, first_output, end_output);
+  StripReader<E> reader(product.matrix);
+  const int strips = strips_in(product.matrix.columns),
+            tokens = MOST_TOKENS > 1 ? product.count : 1;
+  const Strip* inputs[MOST_TOKENS];
+  for (int t = 0; t < tokens; ++t) inputs[t] = product.rows[t].strips;
+  StripIndices<E> indices[BATCH][COUNT];
+  PerGroup<E::GROUP> sums[COUNT][MOST_TOKENS] = {};
+  for (int step = 0; step < streams.length; ++step) {
+    Stored rows[COUNT];
+    UNROLLED for (int r = 0; r < COUNT; ++r) rows[r] = reader.start_of(streams.row(r, step));
+    for (int strip = 0; strip < strips; ++strip) {
+      for (int i = 0; E::INDICES && strip % BATCH == 0 && i < lesser(BATCH, strips - strip); ++i) {
+        UNROLLED for (int r = 0; r < COUNT; ++r) indices[i][r].find(reader.at(rows[r], strip + i));
+      }
+      UNROLLED for (int r = 0; r < COUNT; ++r) {
+        const Stored stored = reader.at(rows[r], strip);
+        prefetch(stored.data, streams.AHEAD_BYTES, E::BYTES);
+        UnpackedStrip<E> weights;
+        weights.unpack(indices[strip % BATCH][r].joined_to(stored));
+        for (int t = 0; t < tokens; ++t)
+          sums[r][t] = weights.add_products(sums[r][t], inputs[t][strip]);
+      }
+    }
+    UNROLLED for (int r = 0; r < COUNT; ++r) {
+      for (int t = 0; t < tokens; ++t) {
+        if (streams.has(r, step)) deliver(product, t, rows[r].row, sum_of(sums[r][t]));
+        sums[r][t] = PerGroup<E::GROUP>{};
+      }
+    }
   }
 }
 
@@ -155,13 +166,10 @@ struct PanelStrip {
   Floats offsets[STRIP_WEIGHTS / GROUP][PANEL_VECTORS];
 };
 
-template <int GROUP, bool OFFSETS>
-__attribute__((noinline)) void transpose_strips(const UnpackedStrip* rows, PanelStrip<GROUP>& out) {
-  constexpr size_t FROM = sizeof(UnpackedStrip), TO = sizeof out.codes[0];
-  constexpr int GROUPS = STRIP_WEIGHTS / GROUP;
-  transpose(rows->codes, FROM, PANEL_ROWS, STRIP_STEPS, out.codes, TO);
-  transpose(rows->scales, FROM, PANEL_ROWS, GROUPS, out.scales, TO);
-  if (OFFSETS) transpose(rows->offsets, FROM, PANEL_ROWS, GROUPS, out.offsets, TO);
+// A panel's strip is its rows' unpacked strips, transposed.
+__attribute__((noinline)) void transpose_strips(const void* rows, size_t row_bytes, int words,
+                                                void* panel) {
+  transpose(rows, row_bytes, PANEL_ROWS, words, panel, PANEL_VECTORS * sizeof(Ints));
 }
 
 template <int CLASS, int GROUP, bool OFFSETS, int TOKENS>
@@ -170,10 +178,12 @@ ALWAYS_INLINE void add_group_product(const PanelStrip<GROUP>& weights, int group
                                      Floats (&sums)[TOKENS][PANEL_VECTORS]) {
   constexpr int STEPS = GROUP / 4;
   DotSums<CLASS> dots[TOKENS][PANEL_VECTORS];
+  const size_t first = place_of(group * GROUP);
   UNROLLED for (int step = 0; step < STEPS; ++step) {
-    const Ints* codes = weights.codes[group * STEPS + step];
+    const size_t place = first + place_of(4 * step);
+    const Ints* codes = weights.codes[first / 4 + place_of(4 * step) / 4];
     UNROLLED for (int t = 0; t < TOKENS; ++t) {
-      const Ints four = read<int32_t>(inputs[t]->codes + group * GROUP + 4 * step) + Ints{};
+      const Ints four = read<int32_t>(inputs[t]->codes + place) + Ints{};
       UNROLLED for (int v = 0; v < PANEL_VECTORS; ++v) dots[t][v].add(step, codes[v], four);
     }
   }
@@ -207,45 +217,61 @@ __attribute__((noinline)) void multiply_integer_panel(const Product& product, Pa
 }
 
 template <class E>
-void multiply_integers(const Product& product, int first_output, int end_output) {
-  using A = Affine<E>;
-  if (product.count < INTEGER_PANEL_TOKENS) {
-    return multiply_integer_rows<E>(product, first_output, end_output);
-  }
+FLATTENED void multiply_integer_panels(const Product& product, int first_output, int end_output) {
   const Matrix& matrix = product.matrix;
   StripReader<E> reader(matrix);
-  UnpackedStrip rows[PANEL_ROWS];
+  constexpr int WORDS = STRIP_STEPS + STRIP_WEIGHTS / E::GROUP * (1 + SHIFTED<E>);
+  UnpackedStrip<E> rows[PANEL_ROWS];
+  StripIndices<E> indices[PANEL_ROWS];
   PanelStrip<E::GROUP> panel[PANEL_STRIPS];
   for_panels(matrix, first_output, end_output, PANEL_STRIPS * STRIP_WEIGHTS, [&](PanelPlace place) {
     for (int strip = 0; strip < strips_in(place.columns); ++strip) {
+      const auto at = [&](int row) {
+        return reader.at(place.first_output + lesser(row, place.outputs - 1),
+                         strips_in(place.first_column) + strip);
+      };
+      for (int row = 0; E::INDICES && row < PANEL_ROWS; ++row) indices[row].find(at(row));
       for (int row = 0; row < PANEL_ROWS; ++row) {
-        const Stored stored = reader.at(place.first_output + lesser(row, place.outputs - 1),
-                                        strips_in(place.first_column) + strip);
+        const Stored stored = indices[row].joined_to(at(row));
         prefetch(stored.data, PANEL_ROWS * matrix.row_bytes, E::BYTES);
-        unpack_strip<E>(stored, rows[row]);
+        rows[row].unpack(stored);
       }
-      transpose_strips<E::GROUP, A::OFFSETS>(rows, panel[strip]);
+      transpose_strips(rows, sizeof rows[0], WORDS, &panel[strip]);
     }
-    multiply_integer_panel<A::CLASS, E::GROUP, A::OFFSETS>(product, place, panel);
+    multiply_integer_panel<E::CLASS, E::GROUP, SHIFTED<E>>(product, place, panel);
   });
 }
 
 template <class E>
-void expand_integers(const Matrix& matrix, int row, float* weights) {
+void multiply_integers(const Product& product, int first_output, int end_output) {
+  // For more tokens than these, making a panel pays.
+  constexpr int FEW = E::GROUP == 32 ? 6 : LANES == 16 ? 5 : LANES == 8 ? 3 : 2;
+  const auto multiply = product.count == 1     ? multiply_integer_rows<E, STREAMS, 1>
+                        : product.count <= FEW ? multiply_integer_rows<E, 1, FEW>
+                                               : multiply_integer_panels<E>;
+  multiply(product, first_output, end_output);
+}
+
+template <class E>
+FLATTENED void expand_integers(const Matrix& matrix, int row, float* weights) {
   StripReader<E> reader(matrix);
   for (int first = 0; first < matrix.columns; first += STRIP_WEIGHTS) {
-    const Stored stored = reader.at(row, first / STRIP_WEIGHTS);
-    UnpackedStrip strip = {};
-    for (int run = 0; run < STRIP_RUNS; ++run) {
-      write(strip.codes + RUN_WEIGHTS * run, E::codes(stored, run));
+    Stored stored = reader.at(row, first / STRIP_WEIGHTS);
+    StripIndices<E> indices;
+    indices.find(stored);
+    stored = indices.joined_to(stored);
+    alignas(64) int8_t codes[STRIP_WEIGHTS];
+    float scales[16], offsets[16] = {};
+    UNROLLED for (int part = 0; part < PARTS; ++part) {
+      const Part biased = E::codes(stored, part);
+      write(codes + part * sizeof(Part),
+            part_of([&](int i) { return biased.groups[i] - E::BIAS; }));
     }
-    for (int part = 0; part < Affine<E>::PARTS; ++part) {
-      write(strip.scales + 8 * part, E::scales(stored, part));
-      if constexpr (HasOffsets<E>) write(strip.offsets + 8 * part, E::offsets(stored, part));
-    }
+    write(scales, E::scales(stored));
+    if constexpr (HasOffsets<E>) write(offsets, E::offsets(stored));
     for (int i = 0; i < lesser(STRIP_WEIGHTS, matrix.columns - first); i += LANES) {
-      const Floats steps = load(strip.codes + i) - float{E::ZERO};
-      const Floats values = steps * strip.scales[i / E::GROUP] + strip.offsets[i / E::GROUP];
+      const Floats steps = load(codes + place_of(i)) - float{E::ZERO};
+      const Floats values = steps * scales[i / E::GROUP] + offsets[i / E::GROUP];
       store(weights + first + i, values * matrix.factor);
     }
   }
@@ -254,7 +280,7 @@ void expand_integers(const Matrix& matrix, int row, float* weights) {
 template <class E>
 constexpr QuantKernels INTEGER_KERNELS = {multiply_integers<E>, expand_integers<E>, true};
 
-void round_inputs(const float* values, int strips, Strip* rounded) {
+FLATTENED void round_inputs(const float* values, int strips, Strip* rounded) {
   constexpr int ONES_CLASS = code_class(0, 1);
   for (Strip* strip = rounded; strip < rounded + strips; ++strip) {
     for (int run = 0; run < STRIP_RUNS; ++run, values += RUN_WEIGHTS) {
@@ -265,17 +291,30 @@ void round_inputs(const float* values, int strips, Strip* rounded) {
       }
       const int32_t largest_bits = fold(magnitudes, greater);
       const float largest = read<float>(&largest_bits), scale = largest * (1.f / 127);
-      const Bytes codes = round_to_bytes(values, largest > 1e-30f ? 127 / largest : 0);
-      write(strip->codes + RUN_WEIGHTS * run, codes);
-      float fours[8];
-      write(fours, dot_fours<ONES_CLASS>(Bytes{} + uint8_t{1}, codes));
-      const float low = (fours[0] + fours[1]) + (fours[2] + fours[3]);
-      const float high = (fours[4] + fours[5]) + (fours[6] + fours[7]);
-      strip->scales32[run] = strip->scales16[2 * run] = strip->scales16[2 * run + 1] = scale;
-      strip->sums32[run] = (low + high) * scale;
-      strip->sums16[2 * run] = low * scale;
-      strip->sums16[2 * run + 1] = high * scale;
+      const auto [early, late] = round_to_bytes(values, largest > 1e-30f ? 127 / largest : 0);
+      write(strip->codes + place_of(RUN_WEIGHTS * run), early);
+      write(strip->codes + place_of(RUN_WEIGHTS * run + 16), late);
+      strip->scales32[run] = scale;
     }
+  }
+  // Wide loads of what was just written in pieces would stall, so the sums have a loop of their
+  // own.
+  Part ones[PARTS];
+  for (Part& part : ones) part = part_of([](int) { return Bytes{} + 1; });
+  for (Strip* strip = rounded; strip < rounded + strips; ++strip) {
+    const Eight scales = read<Eight>(strip->scales32);
+    write(strip->scales16, each_twice(scales));
+    write(strip->sums32, run_dots<ONES_CLASS>(ones, strip->codes) * scales);
+    write(strip->sums16, group_dots<ONES_CLASS>(ones, strip->codes) * each_twice(scales));
+  }
+}
+
+void rounding_errors(const Row& row, int count, float* errors) {
+  for (int i = 0; i < count; i += LANES) {
+    const Strip& strip = row.strips[i / STRIP_WEIGHTS];
+    const int at = i % STRIP_WEIGHTS;
+    const Floats rounded = load(strip.codes + place_of(at)) * strip.scales32[at / RUN_WEIGHTS];
+    store(errors + i, load(row.floats + i) - rounded);
   }
 }
 

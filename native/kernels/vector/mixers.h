@@ -23,11 +23,13 @@ class PageAttention {
   }
 
   void add_page(int page) {
-    const uint8_t* head = tile_.head + tile_.pages[page] * layout_.page_bytes;
+    const uint8_t* head = head_of(page);
+    const uint8_t* next = head_of(lesser(page + 1, tile_.end_page - 1));
+    if (page == tile_.first_page) prefetch(head, 0, lesser<size_t>(layout_.head_bytes / 2, 8192));
     const int start = page * PAGE_TOKENS;
     for_row_tiles<QUERY_TILE>(tile_.count, [&]<int ROWS>(int first) {
       const int tokens = lesser(PAGE_TOKENS, tile_.queries[first + ROWS - 1].position + 1 - start);
-      if (tokens > 0) add_tokens<ROWS>(head, start, tokens, first);
+      if (tokens > 0) add_tokens<ROWS>(head, next, start, tokens, first);
     });
   }
 
@@ -45,8 +47,15 @@ class PageAttention {
  private:
   static constexpr bool SCALED = std::is_same_v<T, int8_t>;
 
+  const uint8_t* head_of(int page) const {
+    return tile_.head + tile_.pages[page] * layout_.page_bytes;
+  }
+
+  // A step's few queries wait for memory, so the values are sent for while the keys are read, and
+  // the `next` page's keys while the values are.
   template <int ROWS>
-  ALWAYS_INLINE void add_tokens(const uint8_t* head, int start, int tokens, int first) {
+  ALWAYS_INLINE void add_tokens(const uint8_t* head, const uint8_t* next, int start, int tokens,
+                                int first) {
     // Fewer queries leave registers for more columns, which hides the latency of the sums.
     constexpr int VECTORS = ROWS == QUERY_TILE ? 2 : lesser(4, COLUMN_TILE / LANES);
     constexpr int WIDTH = VECTORS * LANES;
@@ -56,11 +65,13 @@ class PageAttention {
 
     UNROLLED for (int r = 0; r < ROWS; ++r) rows[r] = tile_.queries[first + r].values;
     const T* keys = reinterpret_cast<const T*>(head);
+    const T* values = reinterpret_cast<const T*>(head + layout_.values_offset);
     const int latent_width = layout_.latent_width;
     if (latent_width) score_latents<T>(layout_, head, rows, padded, scores);
     for (int token = 0; token < padded && !latent_width; token += WIDTH) {
       Floats sums[ROWS][VECTORS] = {};
-      add_outer_products(sums, rows, keys + token, PAGE_TOKENS, layout_.head_dim);
+      add_outer_products(sums, rows, keys + token, PAGE_TOKENS, layout_.head_dim,
+                         values + token * layout_.head_dim);
       UNROLLED for (int r = 0; r < ROWS; ++r) {
         UNROLLED for (int v = 0; v < VECTORS; ++v) store(scores[r] + token + v * LANES, sums[r][v]);
       }
@@ -75,7 +86,6 @@ class PageAttention {
       rows[r] = scores[r];
     }
 
-    const T* values = reinterpret_cast<const T*>(head + layout_.values_offset);
     const int stride = layout_.value_stride;
     for (int column = 0; column < stride; column += WIDTH) {
       float* results = results_ + first * stride + column;
@@ -85,7 +95,8 @@ class PageAttention {
           sums[r][v] = load(results + r * stride + v * LANES) * kept[r];
         }
       }
-      add_outer_products(sums, rows, values + column, latent_width ? latent_width : stride, tokens);
+      add_outer_products(sums, rows, values + column, latent_width ? latent_width : stride, tokens,
+                         reinterpret_cast<const T*>(next) + column * PAGE_TOKENS);
       UNROLLED for (int r = 0; r < ROWS; ++r) {
         UNROLLED for (int v = 0; v < VECTORS; ++v) {
           store(results + r * stride + v * LANES, sums[r][v]);

@@ -16,33 +16,40 @@ static_assert(OUTPUT_TILE % PANEL_ROWS == 0);
 // Memory delivers more when a thread reads several distant places at once.
 // Narrow vectors cannot keep up with memory anyway.
 constexpr int STREAMS = LANES >= 8 ? 4 : 1;
-constexpr int PREFETCH_BYTES = 512;
 
 ALWAYS_INLINE const uint8_t* row_data(const Matrix& matrix, int row) {
   return matrix.data + row * matrix.row_bytes;
 }
 
-// Calls body(outputs, row, results) for each token's row, with one output from each stream.
-template <class Body>
-ALWAYS_INLINE void for_streams(const Product& product, int first_output, int end_output,
-                               Body body) {
-  const int length = (end_output - first_output + STREAMS - 1) / STREAMS;
-  const float scale = product.scale * product.matrix.factor;
-  for (int first = first_output; first < first_output + length; ++first) {
-    int outputs[STREAMS];
-    UNROLLED for (int r = 0; r < STREAMS; ++r) {
-      outputs[r] = lesser(first + r * length, end_output - 1);
-    }
-    for (const Row* row = product.rows; row < product.rows + product.count; ++row) {
-      float results[STREAMS];
-      body(outputs, *row, results);
-      UNROLLED for (int r = 0; r < STREAMS; ++r) {
-        if (first + r * length >= end_output) break;
-        float& target = row->output[product.offset + outputs[r]];
-        target = results[r] * scale + (product.accumulate ? target : 0.f);
-      }
+// Divides some outputs among COUNT streams, each of which takes its rows in order.
+template <int COUNT>
+class Streams {
+ public:
+  static constexpr int AHEAD_BYTES = COUNT > 1 ? 2048 : 4096;
+
+  ALWAYS_INLINE Streams(const Matrix& matrix, int first_output, int end_output)
+      : length((end_output - first_output + COUNT - 1) / COUNT),
+        first_(first_output),
+        end_(end_output) {
+    const size_t bytes = lesser<size_t>(AHEAD_BYTES, length * matrix.row_bytes);
+    for (size_t done = 0; done < bytes; done += 64) {
+      UNROLLED for (int r = 0; r < COUNT; ++r) prefetch(row_data(matrix, row(r, 0)), done, 64);
     }
   }
+
+  bool has(int stream, int step) const { return first_ + stream * length + step < end_; }
+  // A stream that has run out repeats the last row.
+  int row(int stream, int step) const { return lesser(first_ + stream * length + step, end_ - 1); }
+
+  const int length;
+
+ private:
+  const int first_, end_;
+};
+
+ALWAYS_INLINE void deliver(const Product& product, int token, int output, float result) {
+  float& target = product.rows[token].output[product.offset + output];
+  target = result * (product.scale * product.matrix.factor) + (product.accumulate ? target : 0.f);
 }
 
 // Where a panel lies in its matrix.

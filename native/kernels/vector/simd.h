@@ -85,11 +85,11 @@ ALWAYS_INLINE void prefetch(const void* at, size_t ahead, size_t bytes) {
   for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(reinterpret_cast<void*>(start + i));
 }
 
-// Transposes rows x words four-byte words; both are multiples of SQUARE. Strides are in bytes.
+// Transposes rows x words four-byte words; both are multiples of LANES. Strides are in bytes.
 ALWAYS_INLINE void transpose(const void* from, size_t from_stride, int rows, int words, void* to,
                              size_t to_stride) {
-  for (int row = 0; row < rows; row += SQUARE) {
-    for (int word = 0; word < words; word += SQUARE) {
+  for (int row = 0; row < rows; row += LANES) {
+    for (int word = 0; word < words; word += LANES) {
       transpose_square(static_cast<const uint8_t*>(from) + row * from_stride + 4 * word,
                        from_stride, static_cast<uint8_t*>(to) + word * to_stride + 4 * row,
                        to_stride);
@@ -98,10 +98,14 @@ ALWAYS_INLINE void transpose(const void* from, size_t from_stride, int rows, int
 }
 
 // sums[r][v] += the sum over i < depth of left[r][i] * right[i * stride + v * LANES ...].
+// If there is an `ahead`, as many bytes as it reads of `right` are prefetched from there.
 template <int ROWS, int VECTORS, class T>
 ALWAYS_INLINE void add_outer_products(Floats (&sums)[ROWS][VECTORS], const float* const* left,
-                                      const T* right, size_t stride, int depth) {
+                                      const T* right, size_t stride, int depth,
+                                      const T* ahead = nullptr) {
+  constexpr size_t STEP_BYTES = VECTORS * LANES * sizeof(T);
   for (int i = 0; i < depth; ++i, right += stride) {
+    if (ahead) prefetch(ahead, i * STEP_BYTES, STEP_BYTES);
     Floats columns[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; ++v) columns[v] = load(right + v * LANES);
     UNROLLED for (int r = 0; r < ROWS; ++r) {

@@ -17,19 +17,21 @@ ALWAYS_INLINE const uint8_t* transposed_at(const Matrix& matrix, int row, int co
   return matrix.data + before * ROW_BITS<E> / 8;
 }
 
-// Eight rows from `row` on, whose codes start `at`, become the panel's eight from `lane` on. The
-// codes gain BIAS.
-template <class E, int BIAS>
+// Eight rows from `row` on, whose codes start `at`, become the panel's eight from `lane` on.
+template <class E>
 ALWAYS_INLINE void unpack_eight_rows(const Matrix& matrix, PanelPlace place, int row, int lane,
                                      const uint8_t* at, size_t line_bytes,
                                      PanelStrip<RUN_WEIGHTS>& panel) {
-  const auto put = [&](void* vectors, auto eight) {
-    write(static_cast<uint8_t*>(vectors) + 4 * lane, eight);
+  const auto put = [&](void* vectors, const auto& eight) {
+    std::memcpy(static_cast<uint8_t*>(vectors) + 4 * lane, &eight, sizeof eight);
   };
-  for (int column = 0; column < place.columns; column += 8) {
-    Bytes steps[2];
-    E::steps(at + column / E::LINE_COLUMNS * line_bytes, line_bytes, steps);
-    UNROLLED for (int i = 0; i < 2; ++i) put(panel.codes[column / 4 + i], steps[i] + uint8_t{BIAS});
+  UNROLLED for (int first = 0; first < STRIP_WEIGHTS; first += RUN_WEIGHTS) {
+    if (first >= place.columns) break;
+    UNROLLED for (int column = first; column < first + RUN_WEIGHTS; column += 8) {
+      EightWords steps[2];
+      E::steps(at + column / E::LINE_COLUMNS * line_bytes, line_bytes, steps);
+      UNROLLED for (int i = 0; i < 2; ++i) put(panel.codes[place_of(column) / 4 + i], steps[i]);
+    }
   }
   Eight scales{}, offsets{};
   for (int run = 0, known = -1; run < place.columns / RUN_WEIGHTS; ++run) {
@@ -38,7 +40,7 @@ ALWAYS_INLINE void unpack_eight_rows(const Matrix& matrix, PanelPlace place, int
       const size_t first = size_t(known = group) * matrix.outputs + row;
       const uint64_t zeros = E::zeros(matrix.zeros + first * E::BITS / 8, matrix.zeros_less_one);
       scales = gather_scales(matrix, [&](int i) { return first + i; });
-      offsets = E::offsets_of(zeros, scales) - scales * float{BIAS};
+      offsets = E::offsets_of(zeros, scales) - scales * float{E::BIAS};
     }
     put(panel.scales[run], scales);
     put(panel.offsets[run], offsets);
@@ -48,7 +50,7 @@ ALWAYS_INLINE void unpack_eight_rows(const Matrix& matrix, PanelPlace place, int
 // Lines that are far apart evict each other from the caches, so a tile of them is first copied
 // together. The outputs start and end at multiples of eight.
 template <class E>
-void multiply_transposed(const Product& product, int first_output, int end_output) {
+FLATTENED void multiply_transposed(const Product& product, int first_output, int end_output) {
   constexpr int TILE_ROWS = 128, LINE_BYTES = TILE_ROWS * ROW_BITS<E> / 8;
   const Matrix matrix = product.matrix;
   alignas(64) uint8_t tile[STRIP_WEIGHTS / E::LINE_COLUMNS][LINE_BYTES];
@@ -73,10 +75,9 @@ void multiply_transposed(const Product& product, int first_output, int end_outpu
         for (int lane = 0; lane < PANEL_ROWS; lane += 8) {
           const int row = done + lesser(lane, place.outputs - 8);
           const uint8_t* at = tile[0] + row * ROW_BITS<E> / 8;
-          unpack_eight_rows<E, Affine<E>::BIAS>(matrix, place, first + row, lane, at, LINE_BYTES,
-                                                panel);
+          unpack_eight_rows<E>(matrix, place, first + row, lane, at, LINE_BYTES, panel);
         }
-        multiply_integer_panel<Affine<E>::CLASS, RUN_WEIGHTS, true>(product, place, &panel);
+        multiply_integer_panel<E::CLASS, RUN_WEIGHTS, true>(product, place, &panel);
       }
     }
   }
@@ -91,17 +92,18 @@ void expand_transposed(const Matrix& matrix, int row, float* weights) {
   for (int column = 0; column < matrix.columns; column += STRIP_WEIGHTS) {
     const PanelPlace place{row, 1, column, lesser(STRIP_WEIGHTS, matrix.columns - column)};
     const uint8_t* at = transposed_at<E>(matrix, row - lane, column);
-    unpack_eight_rows<E, 0>(matrix, place, row - lane, 0, at, line_bytes, panel);
+    unpack_eight_rows<E>(matrix, place, row - lane, 0, at, line_bytes, panel);
     const auto own = [&](const void* vectors) {
       return static_cast<const uint8_t*>(vectors) + 4 * lane;
     };
     for (int run = 0; run < place.columns / RUN_WEIGHTS; ++run) {
       int8_t codes[RUN_WEIGHTS];
       UNROLLED for (int i = 0; i < RUN_WEIGHTS; i += 4) {
-        write(codes + i, read<uint32_t>(own(panel.codes[(run * RUN_WEIGHTS + i) / 4])));
+        const uint32_t four = read<uint32_t>(own(panel.codes[place_of(run * RUN_WEIGHTS + i) / 4]));
+        write(codes + i, four ^ uint32_t(each_byte(E::BIAS)));
       }
       const float scale = read<float>(own(panel.scales[run])) * matrix.factor;
-      const float offset = read<float>(own(panel.offsets[run])) * matrix.factor;
+      const float offset = read<float>(own(panel.offsets[run])) * matrix.factor + scale * E::BIAS;
       UNROLLED for (int i = 0; i < RUN_WEIGHTS; i += LANES) {
         store(weights + column + run * RUN_WEIGHTS + i, load(codes + i) * scale + offset);
       }

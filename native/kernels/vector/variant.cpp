@@ -64,6 +64,7 @@ extern const Kernels HEADRACE_VARIANT = {
     .name = QUOTED(HEADRACE_VARIANT),
     .find = find,
     .round_inputs = round_inputs,
+    .rounding_errors = rounding_errors,
     .normalise = normalise,
     .silu_gate = silu_gate,
     .gelu_gate = gelu_gate,

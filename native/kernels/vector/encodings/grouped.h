@@ -2,7 +2,7 @@
 // row's weights. checkpoint/quant_types.py describes the layouts.
 #pragma once
 
-#include "strip.h"
+#include "small_blocks.h"
 
 namespace headrace {
 namespace {
@@ -21,11 +21,9 @@ ALWAYS_INLINE Eight gather_scales(const Matrix& matrix, IndexOf index_of) {
     UNROLLED for (int i = 0; i < 8; ++i) floats[i] = read<float>(matrix.scales + 4 * index_of(i));
     return read<Eight>(floats);
   }
-  uint8_t halves[16];
-  UNROLLED for (int i = 0; i < 8; ++i) {
-    write(halves + 2 * i, read<uint16_t>(matrix.scales + 2 * index_of(i)));
-  }
-  return matrix.scale_type == QuantType::F16 ? eight_halves(halves, 2) : eight_brains(halves);
+  const EightShorts halves = vector_of<EightShorts>(
+      [&](int i) { return read<uint16_t>(matrix.scales + 2 * index_of(i)); });
+  return matrix.scale_type == QuantType::F16 ? eight_halves(halves) : eight_brains(halves);
 }
 
 // Bytes are multiplied as signed ones, so their codes and zero points both lose 128.
@@ -49,7 +47,7 @@ struct GroupedRows : Grouped<BITS> {
     const size_t groups = group_of(matrix, matrix.columns) + 1;
     return row * groups + group_of(matrix, strip.column + run * RUN_WEIGHTS);
   }
-  static ALWAYS_INLINE Eight scales(Stored strip, int) {
+  static ALWAYS_INLINE Eight scales(Stored strip) {
     return gather_scales(*strip.matrix, [&](int run) { return index(strip, strip.row, run); });
   }
 };
@@ -58,11 +56,11 @@ template <int BITS>
 struct PackedRows : GroupedRows<BITS> {
   using Base = GroupedRows<BITS>;
 
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    if constexpr (BITS == 4) return paired_nibbles(strip.data + 16 * run);
-    else return read<Bytes>(strip.data + 32 * run) ^ Base::SIGN;
+  static ALWAYS_INLINE Part codes(Stored strip, int part) {
+    if constexpr (BITS == 4) return paired_nibbles(strip.data, part);
+    else return whole_bytes<32>(strip.data, part, Base::SIGN ^ Base::BIAS);
   }
-  static ALWAYS_INLINE Eight offsets(Stored strip, int) {
+  static ALWAYS_INLINE Eight offsets(Stored strip) {
     uint64_t zeros = each_byte(1 << (BITS - 1));
     if (const uint8_t* words = strip.matrix->zeros) {
       const int bit = strip.row % Base::PER_WORD * BITS;
@@ -71,7 +69,7 @@ struct PackedRows : GroupedRows<BITS> {
       });
       zeros = zeros >> bit % 8 & each_byte((1 << BITS) - 1);
     }
-    return Base::offsets_of(zeros, Base::scales(strip, 0));
+    return Base::offsets_of(zeros, Base::scales(strip));
   }
 };
 
@@ -79,33 +77,31 @@ using INT4 = PackedRows<4>;
 using UINT8 = PackedRows<8>;
 
 struct INT8 : GroupedRows<8> {
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    return read<Bytes>(strip.data + 32 * run);
+  static ALWAYS_INLINE Part codes(Stored strip, int part) {
+    return whole_bytes<32>(strip.data, part, BIAS);
   }
 };
 
 // A transposed encoding's codes are in lines, each with LINE_COLUMNS columns of every row. It has
 //
-//   static void steps(at, line_bytes, Bytes (&out)[2]);  eight columns of eight rows, from the
-//                                                        first line's `at`; see PanelStrip
-//   static uint64_t zeros(at, less_one);                 the zero points of eight rows
+//   static void steps(at, line_bytes, EightWords (&out)[2]);  eight columns of eight rows, from the
+//                                                             first line's `at`; see PanelStrip
+//   static uint64_t zeros(at, less_one);                      the zero points of eight rows
 
 template <int BITS>
 struct GPTQ : Grouped<BITS> {
   static constexpr int LINE_COLUMNS = 32 / BITS;
 
-  static ALWAYS_INLINE void steps(const uint8_t* at, size_t line_bytes, Bytes (&out)[2]) {
-    if constexpr (BITS == 8) {
-      UNROLLED for (int i = 0; i < 2; ++i) out[i] = read<Bytes>(at + i * line_bytes) ^ GPTQ::SIGN;
-    } else {
-      typedef uint32_t EightWords __attribute__((vector_size(32)));
-      EightWords words;
-      std::memcpy(&words, at, sizeof words);
-      UNROLLED for (int i = 0; i < 2; ++i) {
-        EightWords codes = words >> 16 * i & 0xFFFF;
+  static ALWAYS_INLINE void steps(const uint8_t* at, size_t line_bytes, EightWords (&out)[2]) {
+    UNROLLED for (int i = 0; i < 2; ++i) {
+      EightWords codes;
+      std::memcpy(&codes, BITS == 8 ? at + i * line_bytes : at, sizeof codes);
+      if constexpr (BITS == 8) {
+        out[i] = codes ^ uint32_t(each_byte(GPTQ::SIGN ^ GPTQ::BIAS));
+      } else {
+        codes = codes >> 16 * i & 0xFFFF;
         codes = (codes | codes << 8) & 0x00FF00FF;
-        codes = (codes | codes << 4) & 0x0F0F0F0F;
-        out[i] = read<Bytes>(&codes);
+        out[i] = (codes | codes << 4) & 0x0F0F0F0F;
       }
     }
   }
@@ -122,14 +118,14 @@ struct AWQ4 : Grouped<4> {
   static constexpr int LINE_COLUMNS = 1;
 
   // Rows 0 to 7 are in bytes 0, 2, 0, 2, 1, 3, 1, 3 of a word: two in low nibbles, two in high.
-  static ALWAYS_INLINE void steps(const uint8_t* at, size_t line_bytes, Bytes (&out)[2]) {
+  static ALWAYS_INLINE void steps(const uint8_t* at, size_t line_bytes, EightWords (&out)[2]) {
     constexpr uint64_t EARLY = 0x0E0A06020C080400, LATE = EARLY + each_byte(1);
-    const Bytes places = from_octets(EARLY, EARLY, LATE, LATE);
-    const Bytes low = from_octets(each_byte(15), 0, each_byte(15), 0);
-    const Bytes high = from_octets(0, each_byte(15), 0, each_byte(15));
+    static constexpr uint64_t PLACES[] = {EARLY, EARLY, LATE, LATE};
     UNROLLED for (int i = 0; i < 2; ++i) {
-      const Bytes pairs = shuffle_words(at + 4 * i * line_bytes, line_bytes, places);
-      out[i] = (pairs & low) | (field(pairs, 4, 4) & high);
+      EightWords pairs;
+      shuffle_words(at + 4 * i * line_bytes, line_bytes, reinterpret_cast<const uint8_t*>(PLACES),
+                    pairs);
+      out[i] = pairs >> EightWords{0, 0, 4, 4, 0, 0, 4, 4} & 0x0F0F0F0F;
     }
   }
   static ALWAYS_INLINE uint64_t zeros(const uint8_t* at, bool) {

@@ -6,90 +6,110 @@
 namespace headrace {
 namespace {
 
-ALWAYS_INLINE Bytes two_bit_codes(const uint8_t* at, int run) {
-  return field(read<Bytes>(at + 32 * (run / 4)), 2 * (run % 4), 2);
+// For each half of the strip, 32 bytes with two bits of each of its four runs.
+ALWAYS_INLINE Bytes two_bit_codes(const uint8_t* at, int part, int group, int to = 0) {
+  const Bytes all = pieces(at + group % 2 * 16, part, [](int band) { return band / 2 * 32; });
+  return field(shift_bands_down(all, part, [](int band) { return band % 2 * 4; }), group & 2, 2,
+               to);
 }
 
-ALWAYS_INLINE Bytes four_bit_codes(const uint8_t* at, int run) {
-  return field(read<Bytes>(at + 32 * (run / 2)), 4 * (run % 2), 4);
+// 32 bytes with one bit of each run.
+ALWAYS_INLINE Bytes top_bits(const uint8_t* at, int part, int group, int to) {
+  const Bytes all = in_each_piece(read<Piece>(at + group % 2 * 16));
+  return field(shift_bands_down(all, part, [](int band) { return 2 * band; }), group / 2, 1, to);
+}
+
+// For each band, 32 bytes with a nibble of each of its runs.
+ALWAYS_INLINE Bytes four_bit_codes(const uint8_t* at, int part, int group) {
+  const auto [even, odd] = piece_pairs(at, part);
+  return field(group % 2 ? odd : even, group / 2 * 4, 4);
 }
 
 // 16 bytes of scale and minimum nibbles, 64 of codes, the scale, the minimums' scale.
-struct Q2_K : Codes<84, 16, 0, 3> {
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    return two_bit_codes(strip.data + 16, run);
+struct Q2_K : OneBlock<84, 16, 0, 3> {
+  static ALWAYS_INLINE Part codes(Stored strip, int part) {
+    return part_of([&](int group) { return two_bit_codes(strip.data + 16, part, group); });
   }
-  static ALWAYS_INLINE Eight scales(Stored strip, int part) {
-    const uint64_t both = read<uint64_t>(strip.data + 8 * part);
-    return eight_bytes(both & each_byte(15)) * half_at(strip.data + 80);
+  static ALWAYS_INLINE Sixteen scales(Stored strip) {
+    return sixteen_bytes(read<Piece>(strip.data) & 15) * half_at(strip.data + 80);
   }
-  static ALWAYS_INLINE Eight offsets(Stored strip, int part) {
-    const uint64_t both = read<uint64_t>(strip.data + 8 * part);
-    return eight_bytes(both >> 4 & each_byte(15)) * -half_at(strip.data + 82);
+  static ALWAYS_INLINE Sixteen offsets(Stored strip) {
+    return sixteen_bytes(Piece(read<TwoOctets>(strip.data) >> 4) & 15) * -half_at(strip.data + 82);
   }
 };
 
 // 32 bytes of third bits, 64 of codes, 8 + 4 of six-bit scales, the scale.
-struct Q3_K : Codes<110, 16, 0, 7, 4> {
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    return two_bit_codes(strip.data + 32, run) | field(read<Bytes>(strip.data), run, 1, 2);
+struct Q3_K : OneBlock<110, 16, 0, 7, 4> {
+  static ALWAYS_INLINE Part codes(Stored strip, int part) {
+    return part_of([&](int group) {
+      return two_bit_codes(strip.data + 32, part, group) | top_bits(strip.data, part, group, 2);
+    });
   }
-  static ALWAYS_INLINE Eight scales(Stored strip, int part) {
-    const uint64_t low = read<uint64_t>(strip.data + 96) >> 4 * part & each_byte(15);
-    const uint64_t tops = read<uint32_t>(strip.data + 104) >> 4 * part;
-    const uint64_t high = (tops | (tops >> 2) << 32) & each_byte(3);
-    return (eight_bytes(low | high << 4) - 32.f) * half_at(strip.data + 108);
+  static ALWAYS_INLINE Sixteen scales(Stored strip) {
+    const uint64_t low = read<uint64_t>(strip.data + 96), tops = read<uint32_t>(strip.data + 104);
+    const auto eight = [&](int shift) {
+      return (low >> shift & each_byte(15)) | ((tops | (tops >> 2) << 32) >> shift & each_byte(3))
+                                                  << 4;
+    };
+    return sixteen_bytes(Piece(TwoOctets{eight(0), eight(4)}) - 32) * half_at(strip.data + 108);
   }
 };
 
 // The scale, the minimums' scale, then eight six-bit scales and minimums in 12 bytes.
 template <int BYTES, int HIGHEST>
-struct SixBitScales : Codes<BYTES, 32, 0, HIGHEST> {
+struct SixBitScales : OneBlock<BYTES, 32, 0, HIGHEST> {
   static ALWAYS_INLINE Eight unpack(Stored strip, int which) {
     const uint32_t first = read<uint32_t>(strip.data + 4 + 4 * which);
     const uint32_t nibbles = read<uint32_t>(strip.data + 12) >> 4 * which;
     const uint32_t second = (nibbles & 0x0F0F0F0F) | (first >> 2 & 0x30303030);
     return eight_bytes((first & 0x3F3F3F3F) | uint64_t{second} << 32);
   }
-  static ALWAYS_INLINE Eight scales(Stored strip, int) {
-    return unpack(strip, 0) * half_at(strip.data);
-  }
-  static ALWAYS_INLINE Eight offsets(Stored strip, int) {
+  static ALWAYS_INLINE Eight scales(Stored strip) { return unpack(strip, 0) * half_at(strip.data); }
+  static ALWAYS_INLINE Eight offsets(Stored strip) {
     return unpack(strip, 1) * -half_at(strip.data + 2);
   }
 };
 
 struct Q4_K : SixBitScales<144, 15> {
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    return four_bit_codes(strip.data + 16, run);
+  static ALWAYS_INLINE Part codes(Stored strip, int part) {
+    return part_of([&](int group) { return four_bit_codes(strip.data + 16, part, group); });
   }
 };
 
 struct Q5_K : SixBitScales<176, 31> {
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    return four_bit_codes(strip.data + 48, run) | field(read<Bytes>(strip.data + 16), run, 1, 4);
+  static ALWAYS_INLINE Part codes(Stored strip, int part) {
+    return part_of([&](int group) {
+      return four_bit_codes(strip.data + 48, part, group) |
+             top_bits(strip.data + 16, part, group, 4);
+    });
   }
 };
 
 // 128 bytes of nibbles, 64 of top bits, 16 signed scales, the scale.
-struct Q6_K : Codes<210, 16, 0, 63, 32> {
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    const int half = run / 4, quarter = run % 4;
-    const Bytes low = read<Bytes>(strip.data + 64 * half + 32 * (quarter % 2));
-    const Bytes high = read<Bytes>(strip.data + 128 + 32 * half);
-    return field(low, 4 * (quarter / 2), 4) | field(high, 2 * quarter, 2, 4);
+struct Q6_K : OneBlock<210, 16, 0, 63, 32> {
+  static ALWAYS_INLINE Part codes(Stored strip, int part) {
+    return part_of([&](int group) {
+      const Bytes both =
+          pieces(strip.data + 16 * group, part, [](int band) { return band / 2 * 64; });
+      const Bytes low = shift_bands_down(both, part, [](int band) { return band % 2 * 4; });
+      return field(low, 0, 4) | two_bit_codes(strip.data + 128, part, group, 4);
+    });
   }
-  static ALWAYS_INLINE Eight scales(Stored strip, int part) {
-    return eight_bytes(read<uint64_t>(strip.data + 192 + 8 * part)) * half_at(strip.data + 208);
+  static ALWAYS_INLINE Sixteen scales(Stored strip) {
+    return sixteen_bytes(read<Piece>(strip.data + 192)) * half_at(strip.data + 208);
   }
 };
 
 // The scale, 2 + 4 bytes of six-bit scales, 128 of nibbles.
-struct IQ4_XS : Codes<136, 32, -127, 113> {
-  static ALWAYS_INLINE Bytes codes(Stored strip, int run) {
-    return look_up(NONLINEAR_VALUES, split_nibbles(strip.data + 8 + 16 * run));
+struct IQ4_XS : OneBlock<136, 32, -127, 113> {
+  static ALWAYS_INLINE Part codes(Stored strip, int part) {
+    const Pair<Bytes> runs = piece_pairs(strip.data + 8, part);
+    const auto nibbles = [&](int group) {
+      return field(group < 2 ? runs.low : runs.high, group % 2 * 4, 4);
+    };
+    return look_up(NONLINEAR_VALUES, BIAS, part_of(nibbles));
   }
-  static ALWAYS_INLINE Eight scales(Stored strip, int) {
+  static ALWAYS_INLINE Eight scales(Stored strip) {
     const uint64_t high = spread<2>(read<uint16_t>(strip.data + 2));
     const uint64_t low = spread<4>(read<uint32_t>(strip.data + 4));
     return (eight_bytes(low | high << 4) - 32.f) * half_at(strip.data);

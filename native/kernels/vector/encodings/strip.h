@@ -4,9 +4,14 @@
 //
 // with one scale and offset for each GROUP (16 or 32) weights. It derives from `Codes` and has
 //
-//   static Bytes codes(Stored strip, int run);   signed codes of weights 32 * run and on
-//   static Eight scales(Stored strip, int part); scales of groups 8 * part and on
-//   static Eight offsets(Stored strip, int part);  only if it has offsets
+//   static Part codes(Stored strip, int part);     with BIAS added; simd/common.h has their order
+//   static PerGroup<GROUP> scales(Stored strip);
+//   static PerGroup<GROUP> offsets(Stored strip);  only if it has offsets
+//
+// A grid's indices are written well before they are used, since reading
+// them back at once stalls. Such an encoding has INDICES of them, finds them in `Stored`, and has
+//
+//   static Shorts indices(Stored strip, int vector);
 //
 // Block layouts are those of ggml, as the `gguf` package dequantises them.
 #pragma once
@@ -19,23 +24,85 @@ namespace {
 struct Stored {
   const uint8_t* data;
   const uint8_t* scales;
-  const int8_t* grid;
+  const Codebook* codebook;
   const Matrix* matrix;
   int row;
   int column;
+  const uint16_t* indices = nullptr;
 };
+
+template <int GROUP>
+using PerGroup = std::conditional_t<GROUP == 32, Eight, Sixteen>;
 
 template <int STRIP_BYTES, int GROUP_WEIGHTS, int LOWEST_CODE, int HIGHEST_CODE, int ZERO_CODE = 0>
 struct Codes {
   static constexpr int BYTES = STRIP_BYTES;
   static constexpr int GROUP = GROUP_WEIGHTS;
-  static constexpr int LOWEST = LOWEST_CODE;
-  static constexpr int HIGHEST = HIGHEST_CODE;
+  static constexpr uint8_t BIAS = code_bias(LOWEST_CODE, HIGHEST_CODE);
+  static constexpr int CLASS = code_class(LOWEST_CODE + BIAS, HIGHEST_CODE + BIAS);
   static constexpr int ZERO = ZERO_CODE;
+  static constexpr bool MAY_BE_PARTIAL = true;  // at the end of a row
+  static constexpr int INDICES = 0;
   static constexpr int SCALE_BYTES = 0;  // per strip, where scales are stored apart
 };
 
-constexpr uint64_t each_byte(uint8_t value) { return value * uint64_t{0x0101010101010101}; }
+template <int BYTES, int GROUP, int LOWEST, int HIGHEST, int ZERO = 0>
+struct OneBlock : Codes<BYTES, GROUP, LOWEST, HIGHEST, ZERO> {
+  static constexpr bool MAY_BE_PARTIAL = false;
+};
+
+template <class GroupOf>
+ALWAYS_INLINE Part part_of(GroupOf group_of) {
+  return {group_of(0), group_of(1), group_of(2), group_of(3)};
+}
+
+ALWAYS_INLINE Part part_of(Pair<Bytes> early_run, Pair<Bytes> late_run) {
+  return {early_run.low, early_run.high, late_run.low, late_run.high};
+}
+
+// These leave the bits of neighbouring bytes behind, for `field` to drop.
+ALWAYS_INLINE Bytes shift_down(Bytes bytes, int bits) { return Bytes(Words(bytes) >> bits); }
+
+template <class BitsOf>
+ALWAYS_INLINE Bytes shift_bands_down(Bytes bytes, int part, BitsOf bits_of) {
+  const Words bits = vector_of<Words>([&](int i) { return bits_of(part * PIECES + i / 4); });
+  return Bytes(Words(bytes) >> bits);
+}
+
+// `bits` bits of each byte, moved from bit `from` to bit `to`.
+ALWAYS_INLINE Bytes field(Bytes bytes, int from, int bits, int to = 0) {
+  const Bytes moved =
+      from >= to ? shift_down(bytes, from - to) : Bytes(Words(bytes) << (to - from));
+  const uint8_t mask = ((1 << bits) - 1) << to;
+  return moved & mask;
+}
+
+// The low nibbles of each T, then its high nibbles.
+template <class T>
+ALWAYS_INLINE Pair<Bytes> nibbles_by(Bytes bytes) {
+  return interleave<T>(field(bytes, 0, 4), field(bytes, 4, 4));
+}
+
+// The lowest two bits of each byte of a T, then the next two, and so on. U is twice as wide.
+template <class T, class U>
+ALWAYS_INLINE Part bit_pairs_by(Bytes bytes) {
+  const auto [early, late] = interleave<T>(bytes, shift_down(bytes, 2));
+  const Part mixed =
+      part_of(interleave<U>(early, shift_down(early, 4)), interleave<U>(late, shift_down(late, 4)));
+  return part_of([&](int group) { return field(mixed.groups[group], 0, 2); });
+}
+
+// Entries of a table of 16, with `bias` added.
+ALWAYS_INLINE Part look_up(const void* table, uint8_t bias, Part indices) {
+  const Bytes entries = in_each_piece(read<Piece>(table) + bias);
+  return part_of([&](int group) { return shuffle(entries, indices.groups[group]); });
+}
+
+// The low nibble and then the high nibble of each of eight bytes.
+ALWAYS_INLINE Piece sixteen_nibbles(const uint8_t* at) {
+  const TwoOctets packed{read<uint64_t>(at)};
+  return interleave<uint8_t>(Piece(packed), Piece(packed >> 4)).low & 15;
+}
 
 // Eight fields of BITS bits (1, 2 or 4), lowest first, as eight bytes.
 template <int BITS>

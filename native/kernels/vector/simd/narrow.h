@@ -11,34 +11,8 @@
 namespace headrace {
 namespace {
 
-typedef uint8_t Sixteen __attribute__((vector_size(16)));
-typedef int16_t Shorts __attribute__((vector_size(16)));
-typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
-typedef uint64_t Octets __attribute__((vector_size(16)));
+typedef int16_t SignedShorts __attribute__((vector_size(16)));
 typedef uint16_t FourShorts __attribute__((vector_size(8)));
-
-// Two vectors used as one of twice the width.
-template <class V>
-struct Pair {
-  V low, high;
-};
-
-#define PAIR_OPERATOR(OP)                                   \
-  template <class V>                                        \
-  ALWAYS_INLINE Pair<V> operator OP(Pair<V> a, Pair<V> b) { \
-    return {a.low OP b.low, a.high OP b.high};              \
-  }                                                         \
-  template <class V, class Scalar>                          \
-  ALWAYS_INLINE Pair<V> operator OP(Pair<V> a, Scalar b) {  \
-    return {a.low OP b, a.high OP b};                       \
-  }
-PAIR_OPERATOR(+)
-PAIR_OPERATOR(-)
-PAIR_OPERATOR(*)
-PAIR_OPERATOR(&)
-PAIR_OPERATOR(|)
-PAIR_OPERATOR(^)
-#undef PAIR_OPERATOR
 
 // Floats: `widen` loads LANES values of the type of its first argument.
 
@@ -100,111 +74,166 @@ ALWAYS_INLINE Eight eight_bytes(uint64_t bytes) {
   return {widen(int8_t{}, &low), widen(int8_t{}, &high)};
 }
 
-ALWAYS_INLINE Eight eight_halves(const uint8_t* at, int stride) {
-  const auto half = [&](int i) { return read<uint16_t>(at + i * stride); };
-  return {from_halves(FourShorts{half(0), half(1), half(2), half(3)}),
-          from_halves(FourShorts{half(4), half(5), half(6), half(7)})};
+ALWAYS_INLINE Eight eight_halves(EightShorts halves) {
+  return {from_halves(__builtin_shufflevector(halves, halves, 0, 1, 2, 3)),
+          from_halves(__builtin_shufflevector(halves, halves, 4, 5, 6, 7))};
 }
 
-ALWAYS_INLINE Eight eight_brains(const uint8_t* at) {
-  return {widen(Brain{}, at), widen(Brain{}, at + 8)};
+ALWAYS_INLINE Eight eight_brains(EightShorts brains) {
+  const auto [low, high] = interleave<uint16_t>(EightShorts{}, brains);
+  return {Floats(low), Floats(high)};
 }
 
-ALWAYS_INLINE Eight eight_quarters(const uint8_t* at) {
-  return {widen(Quarter{}, at), widen(Quarter{}, at + 4)};
+// The shorts at eight even, ascending offsets into BYTES bytes. Any four of them that follow each
+// other lie within 128 bytes.
+template <int BYTES, class OffsetOf>
+ALWAYS_INLINE EightShorts gather_shorts(const uint8_t* at, OffsetOf offset_of) {
+  return vector_of<EightShorts>([&](int i) { return read<uint16_t>(at + offset_of(i)); });
 }
 
-ALWAYS_INLINE Eight four_of_each(const float* pair) { return {splat(pair[0]), splat(pair[1])}; }
-
-ALWAYS_INLINE float sum_of_eight(Eight values) {
+ALWAYS_INLINE float sum_of(Eight values) {
   const Floats four = values.low + values.high;
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
-// Bytes: the 32 codes of a run.
+// Sixteen: a float for each group of a strip.
 
-using Bytes = Pair<Sixteen>;
+using Sixteen = Pair<Eight>;
 
-// `bits` bits of each byte, moved from bit `from` to bit `to`.
-ALWAYS_INLINE Bytes field(Bytes bytes, int from, int bits, int to = 0) {
-  const auto moved = [&](Sixteen half) {
-    const UnsignedShorts shorts = UnsignedShorts(half);
-    return Sixteen(from >= to ? shorts >> (from - to) : shorts << (to - from));
+// Of signed bytes.
+ALWAYS_INLINE Sixteen sixteen_bytes(Piece bytes) {
+  const auto eight = [](Piece doubled) {
+    const auto [low, high] = interleave<uint16_t>(doubled, doubled);
+    return Eight{__builtin_convertvector(Ints(low) >> 24, Floats),
+                 __builtin_convertvector(Ints(high) >> 24, Floats)};
   };
-  return Bytes{moved(bytes.low), moved(bytes.high)} & uint8_t(((1 << bits) - 1) << to);
+  const auto [low, high] = interleave<uint8_t>(bytes, bytes);
+  return {eight(low), eight(high)};
 }
 
-// The low nibbles of 16 bytes, then their high nibbles.
-ALWAYS_INLINE Bytes split_nibbles(const uint8_t* at) {
-  const Sixteen packed = read<Sixteen>(at);
-  return {packed & 15, packed >> 4};
-}
-
-// The low and then the high nibble of each of 16 bytes.
-ALWAYS_INLINE Bytes paired_nibbles(const uint8_t* at) {
-  const auto [low, high] = split_nibbles(at);
-  return {
-      __builtin_shufflevector(low, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23),
-      __builtin_shufflevector(low, high, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15,
-                              31)};
-}
-
-// The four two-bit fields of each of 8 bytes, lowest first.
-ALWAYS_INLINE Bytes bit_pairs(const uint8_t* at) {
-  const auto of_four = [](const uint8_t* four) {
-    const Words wide = Words(signed_bytes(four)) & 0xFF, twice = wide | wide << 12;
-    return Sixteen(twice | twice << 6) & 3;
+ALWAYS_INLINE Sixteen sixteen_quarters(Piece bytes) {
+  const auto eight = [](Piece raised) {
+    return eight_halves(EightShorts(SignedShorts(raised) >> 1) & 0xBF80);
   };
-  return {of_four(at), of_four(at + 4)};
+  const auto [low, high] = interleave<uint8_t>(Piece{}, bytes);
+  return {eight(low), eight(high)};
 }
 
-// Bytes 8 to 15 change places with bytes 16 to 23.
-ALWAYS_INLINE Bytes swap_middle_octets(Bytes bytes) {
-  const Octets low = Octets(bytes.low), high = Octets(bytes.high);
-  return {Sixteen(Octets{low[0], high[0]}), Sixteen(Octets{low[1], high[1]})};
+ALWAYS_INLINE Sixteen each_twice(Eight values) {
+  return {interleave<uint32_t>(values.low, values.low),
+          interleave<uint32_t>(values.high, values.high)};
 }
 
-// Entries of a 16-entry table.
-ALWAYS_INLINE Bytes look_up(const int8_t* table, Bytes indices) {
+ALWAYS_INLINE float sum_of(Sixteen values) { return sum_of(values.low + values.high); }
+
+// Bytes: a piece for each band of a part. Here that is one.
+
+ALWAYS_INLINE Bytes in_each_piece(Piece piece) { return piece; }
+
+// Each piece of `table` is indexed by the same piece of `indices`.
+ALWAYS_INLINE Bytes shuffle(Bytes table, Bytes indices) {
 #ifdef HEADRACE_NEON
-  const Sixteen entries = read<Sixteen>(table);
-  return {vqtbl1q_u8(entries, indices.low), vqtbl1q_u8(entries, indices.high)};
+  return vqtbl1q_u8(table, indices);
 #else
-  uint8_t entries[sizeof(Bytes)];
-  write(entries, indices);
-  for (uint8_t& entry : entries) entry = table[entry];
-  return read<Bytes>(entries);
+  uint8_t entries[sizeof(Bytes)], found[sizeof(Bytes)];
+  write(entries, table);
+  write(found, indices);
+  for (uint8_t& entry : found) entry = entries[entry];
+  return read<Bytes>(found);
 #endif
 }
 
-// The same, of the table that four words `stride` bytes apart make.
-ALWAYS_INLINE Bytes shuffle_words(const uint8_t* at, size_t stride, Bytes indices) {
-  const auto word = [&](int i) { return read<uint32_t>(at + i * stride); };
-  const Words words{word(0), word(1), word(2), word(3)};
-  return look_up(reinterpret_cast<const int8_t*>(&words), indices);
+// For each band of the part, the piece at offset_of(band). From band to band the offsets rise
+// evenly, or only from the second to the third.
+template <class OffsetOf>
+ALWAYS_INLINE Bytes pieces(const uint8_t* at, int part, OffsetOf offset_of) {
+  return read<Bytes>(at + offset_of(part));
 }
 
-ALWAYS_INLINE Bytes from_octets(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
-  return {Sixteen(Octets{a, b}), Sixteen(Octets{c, d})};
+// The same, for bands of two pieces each that follow each other.
+ALWAYS_INLINE Pair<Bytes> piece_pairs(const uint8_t* at, int part) {
+  return {read<Bytes>(at + 32 * part), read<Bytes>(at + 32 * part + 16)};
 }
 
-// Byte i is all ones where bit i is set.
-ALWAYS_INLINE Bytes bit_mask(uint32_t bits) {
-  const auto spread = [&](int i) { return (bits >> 8 * i & 0xFF) * uint64_t{0x0101010101010101}; };
-  const Sixteen own_bit = Sixteen(Octets{} + 0x8040201008040201);
-  const Bytes owners = from_octets(spread(0), spread(1), spread(2), spread(3));
-  return {Sixteen((owners.low & own_bit) != 0), Sixteen((owners.high & own_bit) != 0)};
+// Each of these reads as many values as fill its result.
+
+ALWAYS_INLINE Shorts widen_bytes(const uint8_t* at) {
+  return Shorts(interleave<uint8_t>(Bytes(TwoOctets{read<uint64_t>(at)}), Bytes{}).low);
+}
+
+ALWAYS_INLINE Words each_word_twice(const uint8_t* at) {
+  const Words words = Words(TwoOctets{read<uint64_t>(at)});
+  return interleave<uint32_t>(words, words).low;
+}
+
+// COPIES is 4 or 8.
+template <int COPIES>
+ALWAYS_INLINE Shorts repeat_shorts(const uint8_t* at) {
+  if constexpr (COPIES == 8) return Shorts{} + read<uint16_t>(at);
+  const Shorts two = Shorts(Words{read<uint32_t>(at)}), four = interleave<uint16_t>(two, two).low;
+  return interleave<uint32_t>(four, four).low;
+}
+
+template <class OctetOf>
+ALWAYS_INLINE Bytes gather_octets(OctetOf octet_of) {
+  return Bytes(vector_of<TwoOctets>(octet_of));
+}
+
+template <class WordOf>
+ALWAYS_INLINE Bytes gather_words(WordOf word_of) {
+  return Bytes(vector_of<Words>(word_of));
+}
+
+// In each piece, eight copies of its byte `first`, then eight of its byte `second`.
+ALWAYS_INLINE Bytes fill_octets(Bytes bytes, int first, int second) {
+#ifdef HEADRACE_NEON
+  return shuffle(bytes, Bytes(TwoOctets{each_byte(first), each_byte(second)}));
+#else
+  return Bytes(TwoOctets{each_byte(bytes[first]), each_byte(bytes[second])});
+#endif
+}
+
+// Each piece has a short below 256 for each octet of its band. They fill the octets of one group.
+ALWAYS_INLINE Bytes over_octets(Shorts shorts, int group) {
+#ifdef HEADRACE_NEON
+  return fill_octets(Bytes(shorts), 4 * group, 4 * group + 2);
+#else
+  const auto doubled = interleave<uint16_t>(shorts | shorts << 8, shorts | shorts << 8);
+  const Shorts run = group < 2 ? doubled.low : doubled.high;
+  const auto [early, late] = interleave<uint32_t>(run, run);
+  return Bytes(group % 2 ? late : early);
+#endif
+}
+
+// `octets` has eight copies of a byte in each octet, and byte i follows bit i of it.
+ALWAYS_INLINE Bytes where_bits(Bytes octets, uint8_t value) {
+  const Bytes own = Bytes(TwoOctets{} + OWN_BITS);
+  return Bytes((octets & own) == own) & value;
+}
+
+// Likewise: base - value where the bit is set, and else base + value.
+ALWAYS_INLINE Bytes add_with_signs(uint8_t base, Bytes values, Bytes signs) {
+  const Bytes masks = where_bits(signs, 0xFF);
+  return (values ^ masks) - masks + base;
+}
+
+// Bytes of the piece that four words `stride` bytes apart make.
+ALWAYS_INLINE void shuffle_words(const uint8_t* at, size_t stride, const uint8_t* indices,
+                                 EightWords& out) {
+  const Bytes words = gather_words([&](int i) { return read<uint32_t>(at + i * stride); });
+  write(&out, Pair<Bytes>{shuffle(words, read<Bytes>(indices)),
+                          shuffle(words, read<Bytes>(indices + 16))});
 }
 
 // 32 scaled floats, rounded to the nearest signed byte.
-ALWAYS_INLINE Bytes round_to_bytes(const float* values, float scale) {
-  uint8_t bytes[sizeof(Bytes)];
+ALWAYS_INLINE Pair<Piece> round_to_bytes(const float* values, float scale) {
+  uint8_t bytes[RUN_WEIGHTS];
   // Adding 1.5 * 2^23 leaves the rounded integer at the bottom of the float.
   for (int i = 0; i < RUN_WEIGHTS; ++i) {
     const float shifted = values[i] * scale + 0x1.8p23f;
     bytes[i] = uint8_t(read<uint32_t>(&shifted));
   }
-  return read<Bytes>(bytes);
+  return read<Pair<Piece>>(bytes);
 }
 
 // Integer dot products of weight codes and signed inputs, four to a lane.
@@ -218,21 +247,56 @@ constexpr int code_bias(int, int) { return 0; }
 // Biased ranges of one class use the same instructions.
 constexpr int code_class(int, int) { return 0; }
 
-ALWAYS_INLINE Ints add_dots(Ints sums, Sixteen codes, Sixteen inputs) {
+ALWAYS_INLINE Ints add_dots(Ints sums, Bytes codes, Bytes inputs) {
 #ifdef HEADRACE_NEON
   return vdotq_s32(sums, int8x16_t(codes), int8x16_t(inputs));
 #else
-  const auto even = [](Sixteen bytes) { return Shorts(UnsignedShorts(bytes) << 8) >> 8; };
-  const auto odd = [](Sixteen bytes) { return Shorts(bytes) >> 8; };
+  const auto even = [](Bytes bytes) { return SignedShorts(Shorts(bytes) << 8) >> 8; };
+  const auto odd = [](Bytes bytes) { return SignedShorts(bytes) >> 8; };
   const Ints pairs = Ints(even(codes) * even(inputs) + odd(codes) * odd(inputs));
   return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 #endif
 }
 
+// The sums of the lanes of four vectors.
+template <class IntsOf>
+ALWAYS_INLINE Floats four_sums(IntsOf ints_of) {
+  const auto add_neighbours = [](Ints a, Ints b) -> Ints {
+#ifdef HEADRACE_NEON
+    return vpaddq_s32(a, b);
+#else
+    const auto [even, odd] = deinterleave(a, b);
+    return even + odd;
+#endif
+  };
+  const Ints early = add_neighbours(ints_of(0), ints_of(1));
+  const Ints late = add_neighbours(ints_of(2), ints_of(3));
+  return __builtin_convertvector(add_neighbours(early, late), Floats);
+}
+
+ALWAYS_INLINE Ints add_group(Ints sums, const Part (&codes)[PARTS], const int8_t* inputs, int i) {
+  return add_dots(sums, codes[i / 4].groups[i % 4], read<Bytes>(inputs + 16 * i));
+}
+
+// The dot product of each run of a strip.
 template <int>
-ALWAYS_INLINE Eight dot_fours(Bytes codes, Bytes inputs) {
-  return {__builtin_convertvector(add_dots(Ints{}, codes.low, inputs.low), Floats),
-          __builtin_convertvector(add_dots(Ints{}, codes.high, inputs.high), Floats)};
+ALWAYS_INLINE Eight run_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
+  const auto four = [&](int first) {
+    return four_sums([&](int i) {
+      const int group = 2 * (first + i);
+      return add_group(add_group(Ints{}, codes, inputs, group), codes, inputs, group + 1);
+    });
+  };
+  return {four(0), four(4)};
+}
+
+// And of each group.
+template <int>
+ALWAYS_INLINE Sixteen group_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
+  const auto four = [&](int first) {
+    return four_sums([&](int i) { return add_group(Ints{}, codes, inputs, first + i); });
+  };
+  return {{four(0), four(4)}, {four(8), four(12)}};
 }
 
 // The sum of at most eight steps, counted from 0.
@@ -241,26 +305,17 @@ struct DotSums {
   Ints sums{};
 
   ALWAYS_INLINE void add(int, Ints codes, Ints inputs) {
-    sums = add_dots(sums, Sixteen(codes), Sixteen(inputs));
+    sums = add_dots(sums, Bytes(codes), Bytes(inputs));
   }
   ALWAYS_INLINE Floats total(int) const { return __builtin_convertvector(sums, Floats); }
 };
 
-// Transposes SQUARE x SQUARE four-byte words. Strides are in bytes.
-constexpr int SQUARE = 4;
-
+// Transposes LANES x LANES four-byte words. Strides are in bytes.
 ALWAYS_INLINE void transpose_square(const uint8_t* from, size_t from_stride, uint8_t* to,
                                     size_t to_stride) {
-  Words rows[SQUARE];
-  UNROLLED for (int i = 0; i < SQUARE; ++i) rows[i] = read<Words>(from + i * from_stride);
-  const Words low01 = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
-  const Words low23 = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
-  const Words high01 = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
-  const Words high23 = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
-  write(to, __builtin_shufflevector(low01, low23, 0, 1, 4, 5));
-  write(to + to_stride, __builtin_shufflevector(low01, low23, 2, 3, 6, 7));
-  write(to + 2 * to_stride, __builtin_shufflevector(high01, high23, 0, 1, 4, 5));
-  write(to + 3 * to_stride, __builtin_shufflevector(high01, high23, 2, 3, 6, 7));
+  Bytes rows[4];
+  UNROLLED for (int i = 0; i < 4; ++i) rows[i] = read<Bytes>(from + i * from_stride);
+  transpose_pieces(rows, to, to_stride);
 }
 
 }  // namespace

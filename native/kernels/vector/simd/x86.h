@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#include <bit>
+
 #include "common.h"
 
 namespace headrace {
@@ -59,99 +61,252 @@ ALWAYS_INLINE Eight eight_bytes(uint64_t bytes) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_eight_bytes(&bytes)));
 }
 
-ALWAYS_INLINE Eight eight_halves(const uint8_t* at, int stride) {
-  const auto half = [&](int i) { return read<int16_t>(at + i * stride); };
-  return _mm256_cvtph_ps(
-      _mm_setr_epi16(half(0), half(1), half(2), half(3), half(4), half(5), half(6), half(7)));
+ALWAYS_INLINE Eight eight_halves(EightShorts halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+
+ALWAYS_INLINE Eight eight_brains(EightShorts brains) {
+  return Eight(_mm256_slli_epi32(_mm256_cvtepu16_epi32(__m128i(brains)), 16));
 }
 
-ALWAYS_INLINE Eight eight_brains(const uint8_t* at) {
-  const auto half = [&](int i) { return read<int16_t>(at + 2 * i); };
-  const __m128i halves =
-      _mm_setr_epi16(half(0), half(1), half(2), half(3), half(4), half(5), half(6), half(7));
-  return Eight(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+template <int BYTES, class OffsetOf>
+ALWAYS_INLINE EightShorts gather_shorts(const uint8_t* at, OffsetOf offset_of) {
+#ifdef HEADRACE_AVX512
+  if constexpr (BYTES >= 128) {
+    const auto window = [&](int start) {
+      const Shorts indices =
+          vector_of<Shorts>([&](int i) { return (offset_of(i % 8) - start) / 2; });
+      return _mm512_castsi512_si128(_mm512_permutex2var_epi16(
+          read<__m512i>(at + start), __m512i(indices), read<__m512i>(at + start + 64)));
+    };
+    if (offset_of(7) < 128) return EightShorts(window(0));
+    return EightShorts(_mm_blend_epi32(window(0), window(offset_of(7) - 126), 0xC));
+  }
+#else
+  // At this stride, short i is at place i of piece i.
+  if (offset_of(0) == 0 && offset_of(1) == 18 && offset_of(7) == 7 * 18) {
+    const auto two = [&](int i) { return read<__m256i>(at + 32 * i); };
+    const __m256i all = _mm256_blend_epi32(_mm256_blend_epi32(two(0), two(1), 0x22),
+                                           _mm256_blend_epi32(two(2), two(3), 0x88), 0xCC);
+    return EightShorts(
+        _mm_blend_epi16(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1), 0xAA));
+  }
+#endif
+  return vector_of<EightShorts>([&](int i) { return read<uint16_t>(at + offset_of(i)); });
 }
 
-ALWAYS_INLINE Eight eight_quarters(const uint8_t* at) {
-  return _mm256_cvtph_ps(quarters_to_halves(load_eight_bytes(at)));
-}
-
-ALWAYS_INLINE Eight four_of_each(const float* pair) {
-  return _mm256_blend_ps(_mm256_broadcast_ss(pair), _mm256_broadcast_ss(pair + 1), 0xF0);
-}
-
-ALWAYS_INLINE float sum_of_eight(Eight values) {
+ALWAYS_INLINE float sum_of(Eight values) {
   const __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
   const __m128 two = four + _mm_movehl_ps(four, four);
   return two[0] + two[1];
 }
 
+// Sixteen
+
+#ifdef HEADRACE_AVX512
+using Sixteen = Floats;
+
+ALWAYS_INLINE Sixteen sixteen_bytes(Piece bytes) { return widen(int8_t{}, &bytes); }
+
+ALWAYS_INLINE Sixteen sixteen_quarters(Piece bytes) { return widen(Quarter{}, &bytes); }
+
+ALWAYS_INLINE Sixteen each_twice(Eight values) {
+  const Ints indices = vector_of<Ints>([](int i) { return i / 2; });
+  return _mm512_permutexvar_ps(__m512i(indices), _mm512_castps256_ps512(values));
+}
+
+ALWAYS_INLINE float sum_of(Sixteen values) {
+  return sum_of(Eight(_mm512_castps512_ps256(values) + _mm512_extractf32x8_ps(values, 1)));
+}
+#else
+using Sixteen = Pair<Eight>;
+
+ALWAYS_INLINE Sixteen sixteen_bytes(Piece bytes) {
+  const auto eight = [](__m128i low) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(low)); };
+  return {eight(__m128i(bytes)), eight(_mm_srli_si128(__m128i(bytes), 8))};
+}
+
+ALWAYS_INLINE Sixteen sixteen_quarters(Piece bytes) {
+  const auto eight = [](__m128i low) { return _mm256_cvtph_ps(quarters_to_halves(low)); };
+  return {eight(__m128i(bytes)), eight(_mm_srli_si128(__m128i(bytes), 8))};
+}
+
+ALWAYS_INLINE Sixteen each_twice(Eight values) {
+  return {__builtin_shufflevector(values, values, 0, 0, 1, 1, 2, 2, 3, 3),
+          __builtin_shufflevector(values, values, 4, 4, 5, 5, 6, 6, 7, 7)};
+}
+
+ALWAYS_INLINE float sum_of(Sixteen values) { return sum_of(values.low + values.high); }
+#endif
+
 // Bytes
 
-typedef uint8_t Bytes __attribute__((vector_size(32)));
-
-ALWAYS_INLINE Bytes field(Bytes bytes, int from, int bits, int to = 0) {
-  const __m256i moved = from >= to ? _mm256_srli_epi16(__m256i(bytes), from - to)
-                                   : _mm256_slli_epi16(__m256i(bytes), to - from);
-  const uint8_t mask = uint8_t(((1 << bits) - 1) << to);
-  return Bytes(moved) & mask;
+#ifdef HEADRACE_AVX512
+ALWAYS_INLINE Bytes in_each_piece(Piece piece) {
+  return Bytes(_mm512_broadcast_i32x4(__m128i(piece)));
 }
 
-ALWAYS_INLINE Bytes split_nibbles(const uint8_t* at) {
-  const __m128i packed = read<__m128i>(at);
-  return Bytes(_mm256_set_m128i(_mm_srli_epi16(packed, 4), packed)) & uint8_t{15};
+ALWAYS_INLINE Bytes shuffle(Bytes table, Bytes indices) {
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
-ALWAYS_INLINE Bytes paired_nibbles(const uint8_t* at) {
-  const __m256i wide = _mm256_cvtepu8_epi16(read<__m128i>(at));
-  return Bytes(wide | _mm256_slli_epi16(wide, 4)) & uint8_t{15};
+template <class OffsetOf>
+ALWAYS_INLINE Bytes pieces(const uint8_t* at, int, OffsetOf offset_of) {
+  const auto piece = [&](int band) { return read<__m128i>(at + offset_of(band)); };
+  const int step = offset_of(1) - offset_of(0);
+  if (step == 16) return read<Bytes>(at + offset_of(0));
+  __m512i all = _mm512_broadcast_i32x4(piece(0));
+  if (step) all = _mm512_mask_broadcast_i32x4(all, 0x00F0, piece(1));
+  if (offset_of(2) != offset_of(0)) all = _mm512_mask_broadcast_i32x4(all, 0xFF00, piece(2));
+  if (step) all = _mm512_mask_broadcast_i32x4(all, 0xF000, piece(3));
+  return Bytes(all);
 }
 
-ALWAYS_INLINE Bytes bit_pairs(const uint8_t* at) {
-  const __m256i wide = _mm256_cvtepu8_epi32(load_eight_bytes(at));
-  const __m256i twice = wide | _mm256_slli_epi32(wide, 12);
-  return Bytes(twice | _mm256_slli_epi32(twice, 6)) & uint8_t{3};
+ALWAYS_INLINE Pair<Bytes> piece_pairs(const uint8_t* at, int) {
+  const __m512i early = read<__m512i>(at), late = read<__m512i>(at + 64);
+  return {Bytes(_mm512_shuffle_i32x4(early, late, 0x88)),
+          Bytes(_mm512_shuffle_i32x4(early, late, 0xDD))};
 }
 
-ALWAYS_INLINE Bytes swap_middle_octets(Bytes bytes) {
-  return Bytes(_mm256_permute4x64_epi64(__m256i(bytes), 0xD8));
+ALWAYS_INLINE Shorts widen_bytes(const uint8_t* at) {
+  return Shorts(_mm512_cvtepu8_epi16(read<__m256i>(at)));
 }
 
-ALWAYS_INLINE Bytes shuffle_words(const uint8_t* at, size_t stride, Bytes indices) {
+ALWAYS_INLINE Words each_word_twice(const uint8_t* at) {
+  const Ints indices = vector_of<Ints>([](int i) { return i / 2; });
+  return Words(
+      _mm512_permutexvar_epi32(__m512i(indices), _mm512_castsi256_si512(read<__m256i>(at))));
+}
+
+template <class OctetOf>
+ALWAYS_INLINE Bytes gather_octets(OctetOf octet_of) {
+  const auto four = [&](int first) {
+    __m512i octets = _mm512_set1_epi64(octet_of(first));
+    UNROLLED for (int i = 1; i < 4; ++i) {
+      octets = _mm512_mask_set1_epi64(octets, 0x11 << i, octet_of(first + i));
+    }
+    return octets;
+  };
+  return Bytes(_mm512_mask_blend_epi64(0xF0, four(0), four(4)));
+}
+
+ALWAYS_INLINE __mmask64 own_bits(Bytes octets) {
+  return _mm512_test_epi8_mask(__m512i(octets), _mm512_set1_epi64(OWN_BITS));
+}
+
+ALWAYS_INLINE Bytes where_bits(Bytes octets, uint8_t value) {
+  return Bytes(_mm512_maskz_mov_epi8(own_bits(octets), _mm512_set1_epi8(value)));
+}
+
+ALWAYS_INLINE Bytes add_with_signs(uint8_t base, Bytes values, Bytes signs) {
+  return Bytes(_mm512_mask_sub_epi8(__m512i(base + values), own_bits(signs), _mm512_set1_epi8(base),
+                                    __m512i(values)));
+}
+
+// Entries of a table of COUNT shorts, a power of two from 64 on. Indices' higher bits are ignored.
+template <int COUNT>
+ALWAYS_INLINE Shorts look_up_shorts(const uint16_t* table, Shorts indices) {
+  if constexpr (COUNT == 64) {
+    return Shorts(_mm512_permutex2var_epi16(read<__m512i>(table), __m512i(indices),
+                                            read<__m512i>(table + 32)));
+  } else {
+    const __mmask32 late = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(COUNT / 2));
+    const auto from = [&](int i) { return __m512i(look_up_shorts<COUNT / 2>(table + i, indices)); };
+    return Shorts(_mm512_mask_blend_epi16(late, from(0), from(COUNT / 2)));
+  }
+}
+#else
+ALWAYS_INLINE Bytes in_each_piece(Piece piece) {
+  return Bytes(_mm256_broadcastsi128_si256(__m128i(piece)));
+}
+
+ALWAYS_INLINE Bytes shuffle(Bytes table, Bytes indices) {
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+template <class OffsetOf>
+ALWAYS_INLINE Bytes pieces(const uint8_t* at, int part, OffsetOf offset_of) {
+  const int first = offset_of(2 * part), second = offset_of(2 * part + 1);
+  if (second == first) return in_each_piece(read<Piece>(at + first));
+  if (second == first + 16) return read<Bytes>(at + first);
+  return Bytes(_mm256_set_m128i(read<__m128i>(at + second), read<__m128i>(at + first)));
+}
+
+ALWAYS_INLINE Pair<Bytes> piece_pairs(const uint8_t* at, int part) {
+  const auto offset_of = [](int band) { return 32 * band; };
+  return {pieces(at, part, offset_of), pieces(at + 16, part, offset_of)};
+}
+
+ALWAYS_INLINE Shorts widen_bytes(const uint8_t* at) {
+  return Shorts(_mm256_cvtepu8_epi16(read<__m128i>(at)));
+}
+
+ALWAYS_INLINE Words each_word_twice(const uint8_t* at) {
+  return Words(shuffle(in_each_piece(read<Piece>(at)),
+                       vector_of<Bytes>([](int i) { return i / 8 * 4 + i % 4; })));
+}
+
+template <class OctetOf>
+ALWAYS_INLINE Bytes gather_octets(OctetOf octet_of) {
+  const auto octet = [&](int i) { return _mm256_set1_epi64x(octet_of(i)); };
+  return Bytes(_mm256_blend_epi32(_mm256_blend_epi32(octet(0), octet(1), 0x0C),
+                                  _mm256_blend_epi32(octet(2), octet(3), 0xC0), 0xF0));
+}
+
+template <class WordOf>
+ALWAYS_INLINE Bytes gather_words(WordOf word_of) {
+  const auto word = [&](int i) { return _mm256_set1_epi32(word_of(i)); };
+  const auto two = [&](int i) { return _mm256_blend_epi32(word(i), word(i + 1), 0xAA); };
+  const auto four = [&](int i) { return _mm256_blend_epi32(two(i), two(i + 2), 0xCC); };
+  return Bytes(_mm256_blend_epi32(four(0), four(4), 0xF0));
+}
+
+ALWAYS_INLINE Bytes where_bits(Bytes octets, uint8_t value) {
+  const Bytes own = Bytes(_mm256_set1_epi64x(OWN_BITS));
+  return Bytes((octets & own) == own) & value;
+}
+
+ALWAYS_INLINE Bytes add_with_signs(uint8_t base, Bytes values, Bytes signs) {
+  // A set bit carries up into the byte's sign, and no byte is left at 0.
+  const Bytes carries = vector_of<Bytes>([](int i) { return i % 8 == 7 ? 1 : 128 - (1 << i % 8); });
+  const Bytes negative = (signs & Bytes(_mm256_set1_epi64x(OWN_BITS))) + carries;
+  return Bytes(_mm256_sign_epi8(__m256i(values), __m256i(negative))) + base;
+}
+#endif
+
+template <int COPIES>
+ALWAYS_INLINE Shorts repeat_shorts(const uint8_t* at) {
+  Piece source{};
+  if constexpr (sizeof(Shorts) / COPIES == 16) source = read<Piece>(at);
+  else if constexpr (sizeof(Shorts) / COPIES == 8) source = Piece(load_eight_bytes(at));
+  else source = Piece(_mm_cvtsi32_si128(read<int32_t>(at)));
+  return Shorts(shuffle(in_each_piece(source),
+                        vector_of<Bytes>([](int i) { return i / 2 / COPIES * 2 + i % 2; })));
+}
+
+ALWAYS_INLINE Bytes fill_octets(Bytes bytes, int first, int second) {
+  return shuffle(bytes, vector_of<Bytes>([&](int i) { return i & 8 ? second : first; }));
+}
+
+ALWAYS_INLINE Bytes over_octets(Shorts shorts, int group) {
+  return fill_octets(Bytes(shorts), 4 * group, 4 * group + 2);
+}
+
+ALWAYS_INLINE void shuffle_words(const uint8_t* at, size_t stride, const uint8_t* indices,
+                                 EightWords& out) {
   const auto word = [&](int i) { return _mm256_set1_epi32(read<int32_t>(at + i * stride)); };
   const __m256i words = _mm256_blend_epi32(_mm256_blend_epi32(word(0), word(1), 0x22),
                                            _mm256_blend_epi32(word(2), word(3), 0x88), 0xCC);
-  return Bytes(_mm256_shuffle_epi8(words, __m256i(indices)));
+  out = EightWords(_mm256_shuffle_epi8(words, read<__m256i>(indices)));
 }
 
-ALWAYS_INLINE Bytes look_up(const int8_t* table, Bytes indices) {
-  const __m256i both = _mm256_broadcastsi128_si256(read<__m128i>(table));
-  return Bytes(_mm256_shuffle_epi8(both, __m256i(indices)));
-}
-
-ALWAYS_INLINE Bytes from_octets(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
-  return Bytes(_mm256_setr_epi64x(a, b, c, d));
-}
-
-ALWAYS_INLINE Bytes bit_mask(uint32_t bits) {
-#ifdef HEADRACE_AVX512
-  return Bytes(_mm256_movm_epi8(bits));
-#else
-  constexpr uint64_t ONES = 0x0101010101010101;
-  const __m256i owners = __m256i(from_octets(0, ONES, 2 * ONES, 3 * ONES));
-  const __m256i own_bit = _mm256_set1_epi64x(0x8040201008040201);
-  const __m256i spread = _mm256_shuffle_epi8(_mm256_set1_epi32(bits), owners);
-  return Bytes(_mm256_cmpeq_epi8(spread & own_bit, own_bit));
-#endif
-}
-
-ALWAYS_INLINE Bytes round_to_bytes(const float* values, float scale) {
+ALWAYS_INLINE Pair<Piece> round_to_bytes(const float* values, float scale) {
   const auto rounded = [&](int i) {
     return _mm256_cvtps_epi32(read<Eight>(values + 8 * i) * scale);
   };
   const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(rounded(0), rounded(1)),
                                             _mm256_packs_epi32(rounded(2), rounded(3)));
-  return Bytes(_mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  const __m256i all =
+      _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  return {Piece(_mm256_castsi256_si128(all)), Piece(_mm256_extracti128_si256(all, 1))};
 }
 
 // Integer dot products. The instructions take unsigned weights, so signed codes get a bias, except
@@ -160,13 +315,39 @@ ALWAYS_INLINE Bytes round_to_bytes(const float* values, float scale) {
 #ifdef HEADRACE_AVX512
 constexpr int TILE_TOKENS = 6;
 
-constexpr int code_bias(int lowest, int) { return -lowest; }
+constexpr int code_bias(int lowest, int) { return lowest < 0 ? std::bit_ceil(0u - lowest) : 0; }
 
 constexpr int code_class(int, int) { return 0; }
 
+ALWAYS_INLINE Ints add_dots(Ints sums, Bytes codes, Bytes inputs) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
+}
+
 template <int>
-ALWAYS_INLINE Eight dot_fours(Bytes codes, Bytes inputs) {
-  return _mm256_cvtepi32_ps(_mm256_dpbusd_epi32(__m256i{}, __m256i(codes), __m256i(inputs)));
+ALWAYS_INLINE Eight run_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
+  const auto add = [&](Ints sums, int group) {
+    return add_dots(sums, codes[0].groups[group], read<Bytes>(inputs + 64 * group));
+  };
+  const Ints early = add(add(Ints{}, 0), 1), late = add(add(Ints{}, 2), 3);
+  constexpr auto even = [](int i) { return i % 2 * 16 + i % 8 / 2 * 4 + i / 8 * 2; };
+  constexpr auto odd = [](int i) { return i % 2 * 16 + i % 8 / 2 * 4 + i / 8 * 2 + 1; };
+  const __m512i halves = __m512i(permute<even>(early, late) + permute<odd>(early, late));
+  return _mm256_cvtepi32_ps(
+      _mm256_add_epi32(_mm512_castsi512_si256(halves), _mm512_extracti32x8_epi32(halves, 1)));
+}
+
+template <int>
+ALWAYS_INLINE Sixteen group_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
+  const auto dots = [&](int group) {
+    return add_dots(Ints{}, codes[0].groups[group], read<Bytes>(inputs + 64 * group));
+  };
+  const auto add_neighbours = [](Ints a, Ints b) {
+    const auto [even, odd] = deinterleave(a, b);
+    return even + odd;
+  };
+  const Ints sums =
+      add_neighbours(add_neighbours(dots(0), dots(1)), add_neighbours(dots(2), dots(3)));
+  return _mm512_cvtepi32_ps(__m512i(sums));
 }
 
 template <int>
@@ -182,7 +363,10 @@ struct DotSums {
 constexpr int TILE_TOKENS = 4;
 constexpr int SIGNED_CODES = 0;
 
-constexpr int code_bias(int lowest, int highest) { return highest - lowest < 128 ? -lowest : 0; }
+constexpr int code_bias(int lowest, int highest) {
+  const int bias = lowest < 0 ? std::bit_ceil(0u - lowest) : 0;
+  return bias + highest < 128 ? bias : 0;
+}
 
 // How many pairs of products fit in 16 bits.
 constexpr int code_class(int lowest, int highest) {
@@ -200,9 +384,53 @@ ALWAYS_INLINE __m256i add_pairs(__m256i pairs) {
   return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
+// Sums of TERMS pairs of products, in 16 bits for as long as they fit.
+template <int CLASS, int TERMS>
+struct Dots {
+  static constexpr int MOST_SHORT = CLASS == SIGNED_CODES ? 1 : CLASS;
+  __m256i sums;
+
+  ALWAYS_INLINE __m256i wide() const { return TERMS <= MOST_SHORT ? add_pairs(sums) : sums; }
+
+  // `arrange` may move the words of the two terms.
+  template <class Arrange>
+  ALWAYS_INLINE Dots<CLASS, 2 * TERMS> add(Dots other, Arrange arrange) const {
+    constexpr bool FITS = 2 * TERMS <= MOST_SHORT;
+    const auto [a, b] = arrange(Ints(FITS ? sums : wide()), Ints(FITS ? other.sums : other.wide()));
+    return {FITS ? __m256i(Shorts(a) + Shorts(b)) : __m256i(a + b)};
+  }
+  ALWAYS_INLINE auto operator+(Dots other) const {
+    return add(other, [](Ints a, Ints b) { return Pair<Ints>{a, b}; });
+  }
+  ALWAYS_INLINE auto add_neighbours(Dots other) const {
+    return add(other, [](Ints a, Ints b) { return deinterleave(a, b); });
+  }
+};
+
 template <int CLASS>
-ALWAYS_INLINE Eight dot_fours(Bytes codes, Bytes inputs) {
-  return _mm256_cvtepi32_ps(add_pairs(dot_pairs<CLASS>(__m256i(codes), __m256i(inputs))));
+ALWAYS_INLINE Dots<CLASS, 1> dots_of(const Part (&codes)[PARTS], const int8_t* inputs, int i) {
+  return {dot_pairs<CLASS>(__m256i(codes[i / 4].groups[i % 4]), read<__m256i>(inputs + 32 * i))};
+}
+
+template <int CLASS>
+ALWAYS_INLINE Eight run_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
+  const auto run = [&](int i) {
+    return dots_of<CLASS>(codes, inputs, i) + dots_of<CLASS>(codes, inputs, i + 1);
+  };
+  const auto part = [&](int i) { return run(i).add_neighbours(run(i + 2)); };
+  const auto early = part(0), late = part(4);
+  return _mm256_cvtepi32_ps(_mm256_permute4x64_epi64(early.add_neighbours(late).wide(), 0xD8));
+}
+
+template <int CLASS>
+ALWAYS_INLINE Sixteen group_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
+  const auto two = [&](int i) {
+    return dots_of<CLASS>(codes, inputs, i).add_neighbours(dots_of<CLASS>(codes, inputs, i + 1));
+  };
+  const auto part = [&](int i) {
+    return _mm256_cvtepi32_ps(two(i).add_neighbours(two(i + 2)).wide());
+  };
+  return {part(0), part(4)};
 }
 
 template <int CLASS>
@@ -228,26 +456,33 @@ struct DotSums {
 };
 #endif
 
-constexpr int SQUARE = 8;
-
 ALWAYS_INLINE void transpose_square(const uint8_t* from, size_t from_stride, uint8_t* to,
                                     size_t to_stride) {
+#ifdef HEADRACE_AVX512
   UNROLLED for (int half = 0; half < 2; ++half) {
-    __m256 rows[4];
+    Bytes early[4], late[4];
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const auto two_rows = [&](int row) {
+        const uint8_t* at = from + (row + i) * from_stride + 32 * half;
+        return _mm512_inserti32x8(_mm512_castsi256_si512(read<__m256i>(at)),
+                                  read<__m256i>(at + 4 * from_stride), 1);
+      };
+      early[i] = Bytes(_mm512_shuffle_i32x4(two_rows(0), two_rows(8), 0x88));
+      late[i] = Bytes(_mm512_shuffle_i32x4(two_rows(0), two_rows(8), 0xDD));
+    }
+    transpose_pieces(early, to + 8 * half * to_stride, to_stride);
+    transpose_pieces(late, to + (8 * half + 4) * to_stride, to_stride);
+  }
+#else
+  UNROLLED for (int half = 0; half < 2; ++half) {
+    Bytes rows[4];
     UNROLLED for (int i = 0; i < 4; ++i) {
       const uint8_t* at = from + i * from_stride + 16 * half;
-      rows[i] = _mm256_set_m128(read<__m128>(at + 4 * from_stride), read<__m128>(at));
+      rows[i] = Bytes(_mm256_set_m128i(read<__m128i>(at + 4 * from_stride), read<__m128i>(at)));
     }
-    const __m256 low01 = _mm256_unpacklo_ps(rows[0], rows[1]);
-    const __m256 low23 = _mm256_unpacklo_ps(rows[2], rows[3]);
-    const __m256 high01 = _mm256_unpackhi_ps(rows[0], rows[1]);
-    const __m256 high23 = _mm256_unpackhi_ps(rows[2], rows[3]);
-    uint8_t* at = to + 4 * half * to_stride;
-    write(at, _mm256_shuffle_ps(low01, low23, 0x44));
-    write(at + to_stride, _mm256_shuffle_ps(low01, low23, 0xEE));
-    write(at + 2 * to_stride, _mm256_shuffle_ps(high01, high23, 0x44));
-    write(at + 3 * to_stride, _mm256_shuffle_ps(high01, high23, 0xEE));
+    transpose_pieces(rows, to + 4 * half * to_stride, to_stride);
   }
+#endif
 }
 
 }  // namespace

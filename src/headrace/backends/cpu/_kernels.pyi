@@ -8,9 +8,12 @@ from numpy.typing import NDArray
 
 from headrace.arrays import Bytes, Floats, Ints
 
-MAX_ASSISTS: int
+ASSISTANT_ROWS: int
 
 def variants() -> list[str]: ...
+
+class Codebook:
+    def __init__(self, grid: NDArray[np.int8], /) -> None: ...
 
 class Matrix:
     def __init__(
@@ -20,7 +23,7 @@ class Matrix:
         columns: int,
         row_bytes: int,
         data: int,
-        grid: int,
+        codebook: Codebook | None,
         scales: int,
         scale_type: int,
         tile_rows: int,

@@ -16,7 +16,7 @@ class ExpertAssistant:
     """
 
     def __init__(self, moes: Sequence[MoE], threads: int) -> None:
-        hidden, rows = moes[0].width(), _kernels.MAX_ASSISTS
+        hidden, rows = moes[0].width(), _kernels.ASSISTANT_ROWS
         width = max(moe.expert_width for moe in moes)
         sizes = unit_scratch(width, rows)._replace(inputs=input_bytes(rows, hidden))
         weights = Weights(Memory(threads))

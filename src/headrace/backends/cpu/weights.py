@@ -5,7 +5,6 @@ from functools import cache
 from mmap import PAGESIZE
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.arrays import Bytes
 from headrace.backends.cpu import _kernels
@@ -115,7 +114,7 @@ class Weights:
                 columns=columns,
                 row_bytes=row_bytes,
                 data=self._address(tensor.data),
-                grid=_grid(quant_type).ctypes.data if quant_type in codebooks.GRID_TYPES else 0,
+                codebook=_codebook(quant_type) if quant_type in codebooks.GRID_TYPES else None,
                 scales=self._address(scales.data) if scales else 0,
                 scale_type=scales.quant_type.code if scales else 0,
                 tile_rows=scales.tile_rows if scales else 1,
@@ -155,5 +154,5 @@ def _activation(activation: Activation) -> tuple[_kernels.Activation, bool]:
 
 
 @cache
-def _grid(quant_type: QuantType) -> NDArray[np.int8]:
-    return np.ascontiguousarray(codebooks.grid(quant_type))
+def _codebook(quant_type: QuantType) -> _kernels.Codebook:
+    return _kernels.Codebook(codebooks.grid(quant_type))
