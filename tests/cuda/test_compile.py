@@ -7,26 +7,18 @@ from functools import partial
 
 import pytest
 from support.cuda import gpu_runner, wide_model
-from support.emulation import EmulatedDevice
+from support.emulation import TARGETS, EmulatedDevice
 from support.forward import prefill
 from support.random_tensors import SCALINGS, TensorFile
+from support.real_sizes import FLASH_NEXT, GLM, REAL_SIZES, latent_model
 from support.tiny_models import ARCHITECTURES, TinyModel, load_model
 
 from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, form_of, multiply
 from headrace.backends.cuda.runtime import compiler, kernel_cache
-from headrace.backends.cuda.runtime.kernel import CudaKernel, Target
+from headrace.backends.cuda.runtime.kernel import CudaKernel
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.checkpoint.quant_types import WEIGHT_TYPES, QuantType
 from headrace.errors import DeviceError
-
-# The most shared memory per block is from NVIDIA's CUDA programming guide.
-TARGETS = {
-    80: Target(80, 163 << 10, 108),
-    86: Target(86, 99 << 10, 28),
-    89: Target(89, 99 << 10, 128),
-    90: Target(90, 227 << 10, 132),
-    120: Target(120, 99 << 10, 170),
-}
 
 END_ROUNDS = CudaKernel("prefetch.cuh", "EndRounds", ("rounds", "clock"))
 
@@ -78,11 +70,11 @@ def test_one_kernel_of_each_kind_compiles(tmp_path):
     def kind(kernel):
         if not isinstance(kernel, CudaKernel):
             return kernel.function, bool(dict(kernel.constants).get("SPLITS"))
-        words = "Gemv", "GemvFloat", "Gemm", "EXPERTS"
+        words = "Gemv", "GemvFloat", "Gemm", "Dot", "EXPERTS"
         return kernel.struct.partition("<")[0], *(word in kernel.struct for word in words)
 
     model = load_model(TinyModel(tmp_path, "qwen35moe", QuantType.Q8_0).gguf)
-    for turn, target in enumerate((TARGETS[80], TARGETS[90])):
+    for turn, target in enumerate((TARGETS[75], TARGETS[90])):
         kinds = {kind(kernel): kernel for kernel in kernels_of(model, target, slots=0.9)}
         assert len(kinds) > 20
         check(list(kinds.values())[turn::2], target)
@@ -100,6 +92,22 @@ def test_every_kernel_compiles(tmp_path, capability):
     for architecture in ARCHITECTURES:
         kernels += kernels_of(load_model(TinyModel(tmp_path, architecture).gguf), target)
     check(kernels, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["glm", "flash-next", *REAL_SIZES])
+def test_real_heads_fit_turings_shared_memory(tmp_path, name):
+    if name == "glm":
+        model = latent_model(tmp_path, GLM)
+    elif name == "flash-next":
+        model = load_model(TinyModel(tmp_path, "qwen4exp", QuantType.Q8_0, **FLASH_NEXT).gguf)
+    else:
+        model = load_model(TinyModel(tmp_path, name, QuantType.Q8_0, **REAL_SIZES[name]).gguf)
+    options = {"context": 4096, "slots": 0.9}
+    kernels = [
+        k for kv in ("f16", "q8") for k in kernels_of(model, TARGETS[75], kv_type=kv, **options)
+    ]
+    check([k for k in kernels if not getattr(k, "struct", "").startswith("Matmul")], TARGETS[75])
 
 
 def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):

@@ -5,11 +5,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 from support.cuda import put
-from support.emulation import EmulatedDevice
+from support.emulation import TARGETS, EmulatedDevice
 from support.random_tensors import SCALINGS, TensorFile, odd_shape
 
 from headrace.backends.cuda.loaded import unsupported
-from headrace.backends.cuda.ops.gemm.launch import Gemm, multiply
+from headrace.backends.cuda.ops.gemm import gemm
+from headrace.backends.cuda.ops.gemm.launch import Gemm, multiply, tile
 from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.cuda.weights import Weights
@@ -68,7 +69,7 @@ def test_encoding(new_device, tmp_path, quant_type, scaling):
     shape = odd_shape(quant_type, scaling, 141 if scaling == "block" else 21, 2)
     matrix = file.matrix(*shape, quant_type, scaling=scaling)
     with closing(new_device()) as device:
-        check(device, matrix, [(3, True), (11, False)])
+        check(device, matrix, [(1, True), (3, True), (11, False)])
 
 
 @pytest.mark.parametrize("epilogue", ["ADD", "GATE"])
@@ -128,8 +129,37 @@ def test_bulk_copies(new_device, tmp_path, quant_type, panels, tiles_each):
             pytest.skip("this GPU has no bulk copies")
         rows = int(16 * tiles_each * device.target.multiprocessors)
         matrix = file.matrix(rows, 256 * panels, quant_type)
-        kernels = check(device, matrix, [(1, True), (7, True)])
+        kernels = check(device, matrix, [(2, True), (7, True)])
     assert all(kernel.struct.endswith("true>>") for kernel in kernels)
+
+
+@pytest.mark.parametrize("capability", [75, 80, 86, 90])
+def test_a_prompt_on_each_kind_of_card(new_device, tmp_path, monkeypatch, capability):
+    """With rows enough that a block takes several lots, and with items of one slice and of all."""
+    file = TensorFile(tmp_path / "weights")
+    with closing(new_device()) as device:
+        if isinstance(device, EmulatedDevice):
+            device.target = TARGETS[capability]
+        elif device.target.capability != capability:
+            pytest.skip("this is another kind of card")
+        device.target = device.target._replace(multiprocessors=1)
+        monkeypatch.setattr(gemm, "LEAST_WAVES", 1)
+        tile.cache_clear()
+        check(device, file.matrix(300, 352, QuantType.Q8_0), [(137, False)])
+        tile.cache_clear()
+
+
+@pytest.mark.parametrize("columns", [96, 1056, 4128])
+def test_a_lone_token_by_short_and_long_rows(new_device, tmp_path, columns):
+    """Each warp goes round its stages more than once."""
+    file = TensorFile(tmp_path / "weights")
+    gate, up = (file.matrix(117, columns, each) for each in (QuantType.Q8_0, QuantType.Q4_1))
+    with closing(new_device()) as device:
+        device.target = device.target._replace(shared_bytes=60 << 10, multiprocessors=1)
+        kernels = check(device, gate, [(1, True)], "ADD") + check(
+            device, gate, [(1, True)], "GATE", up
+        )
+    assert all("Dot<" in kernel.struct for kernel in kernels)
 
 
 def test_a_width_without_a_kernel_names_the_tensor(tmp_path):

@@ -5,7 +5,8 @@ import pytest
 from support.cpu import cpu_backend
 from support.cuda import gpu_runner
 from support.forward import prefill, runner_on, span_of, step, token_errors, whole_placement
-from support.random_tensors import SCALINGS, TensorFile
+from support.random_tensors import SCALINGS
+from support.real_sizes import DEEPSEEK, GLM, latent_model
 from support.tiny_models import random_tokens
 
 from headrace.backends.cpu import VARIANT_SETTING, _kernels
@@ -13,39 +14,11 @@ from headrace.backends.cpu import loaded as cpu
 from headrace.backends.cuda import loaded as cuda
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.checkpoint.quant_types import WEIGHT_TYPES, QuantType
-from headrace.layers.caches import Latent
-from headrace.layers.latent import HeadMatrices, LatentAttention
-from headrace.layers.ops import Embedding, Linear, RMSNorm, RoPE
-from headrace.models.model import Model
 
-# Heads, the latent's rank, and the widths of a head's plain key, rotary key and value.
-GLM, DEEPSEEK = (20, 512, 192, 64, 256), (128, 512, 128, 64, 128)
+# As in support/real_sizes.py.
 NARROW, MANY_HEADS, WHOLE_BLOCKS = (3, 64, 96, 32, 32), (35, 32, 32, 64, 32), (2, 512, 96, 32, 64)
 ENCODINGS = [(each, scaling) for each in WEIGHT_TYPES for scaling in SCALINGS.get(each, [None])]
 USUAL = {("Q8_0", None), ("Q4_K", None), ("FP8", "block"), ("AWQ4", "g128")}
-
-
-def latent_model(folder, sizes, quant_type=QuantType.F16, scaling=None, joined=True):
-    """Attention alone, on inputs that are looked up. Its rotary keys dwarf its latents."""
-    heads, rank, plain, rotary, values = sizes
-    file = TensorFile(folder / "weights")
-    if joined:
-        both = file.matrix(heads * (plain + values), rank, quant_type, scaling=scaling, std=0.5)
-        absorb = HeadMatrices(both, heads, range(plain), transposed=True)
-        expand = HeadMatrices(both, heads, range(plain, plain + values))
-    else:
-        keys = file.matrix(heads * rank, plain, quant_type, std=0.5)
-        absorb = HeadMatrices(keys, heads, range(rank))
-        expand = HeadMatrices(file.matrix(heads * values, rank, quant_type), heads, range(values))
-    size = 2 * rank**-0.5
-    norm = RMSNorm(file.vector(rank, size, size / 5), 0.3)
-    rope = RoPE(tuple(0.75 ** np.arange(rotary // 2)), interleaved=joined, gain=1.1)
-    op = LatentAttention(
-        Latent(rank, rotary), absorb, expand, norm, rope, 2 / (plain + rotary) ** 0.5
-    )
-    widths = heads * (plain + rotary), rank + rotary
-    h = op(*(Embedding(file.matrix(256, width, QuantType.F16, std=1))() for width in widths))
-    return Model("test", 4096, (h,), Linear(file.matrix(64, h.width, QuantType.F16))(h))
 
 
 def exercise(runner, length):

@@ -96,9 +96,25 @@ def test_outliers_meet_every_encoding(new_device, tmp_path, quant_type):
         arena, launcher = Arena(device, 4 << 20), Launcher(device, print)
         loaded = Weights(arena).matrix(Linear(matrix))
         arena.load()
-        for is_step in True, False:
+        for tokens, is_step in (1, True), (18, True), (18, False):
             output = put(arena, np.ones((18, 32), np.float32))
             product = Gemm(loaded, put(arena, inputs), output, 4 * 32, "ADD", after_gate=True)
-            multiply(launcher, "test", [product], 18, is_step=is_step)
-            result = device.download(output, 4 * 18 * 32).view(np.float32).reshape(18, 32)
-            assert token_errors(result, expected).max() < 2e-3
+            multiply(launcher, "test", [product], tokens, is_step=is_step)
+            result = device.download(output, 4 * 32 * tokens).view(np.float32).reshape(-1, 32)
+            assert token_errors(result, expected[:tokens]).max() < 2e-3
+
+
+def test_a_prompts_partial_sums_may_pass_65504(new_device, tmp_path):
+    """GeForce cards sum 128 columns at a time in float16."""
+    matrix = TensorFile(tmp_path / "weights").matrix(24, 256, QuantType.Q8_0, std=10)
+    inputs = (3000 * np.random.default_rng(0).standard_normal((9, 256))).astype(np.float16)
+    expected = inputs.astype(np.float64) @ read_floats(matrix).T
+    assert np.median(np.abs(expected)) > 2 * 65504
+    with closing(new_device()) as device:
+        arena = Arena(device, 4 << 20)
+        loaded, output = Weights(arena).matrix(Linear(matrix)), arena.take(4 * expected.size)
+        arena.load()
+        product = Gemm(loaded, put(arena, inputs), output, 4 * 24)
+        multiply(Launcher(device, print), "test", [product], 9, is_step=False)
+        result = device.download(output, 4 * expected.size).view(np.float32).reshape(9, 24)
+    assert token_errors(result, expected).max() < 2e-3

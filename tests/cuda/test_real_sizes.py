@@ -75,6 +75,13 @@ def test_head_sizes(real_gpu, tmp_path, head_dim, heads, kv_type):
     check_attention(real_gpu(), tmp_path, head_dim, heads, kv_type)
 
 
+def test_a_small_card_scans_in_wider_slices(tmp_path):
+    sizes = {"num_hidden_layers": 1, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    model, tokens = load_model(TinyModel(tmp_path, "qwen35", **sizes).gguf), random_tokens(70)
+    with gpu_runner(model, EmulatedDevice()) as runner:
+        assert logit_error(prefill(runner, tokens), reference_logits(model, tokens)) < 0.01
+
+
 def test_a_step_can_be_taken_back_and_a_sequence_copied(new_device, tmp_path):
     tiny = TinyModel(tmp_path, "qwen35", num_hidden_layers=2)
     model, tokens = load_model(tiny.gguf), random_tokens(12)

@@ -17,26 +17,12 @@ from support.forward import (
     whole_placement,
 )
 from support.predictor import reference_predictor_logits
+from support.real_sizes import FLASH_NEXT
 from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.sampling import GREEDY
 from headrace.checkpoint.quant_types import QuantType
 
-# Its sizes of heads and rows, with fewer of the parts that other tests cover.
-FLASH_NEXT = {
-    "hidden_size": 2560,
-    "num_attention_heads": 24,
-    "head_dim": 256,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "num_experts": 3,
-    "moe_intermediate_size": 640,
-    "hc_lowrank": 320,
-    "indexer_n_heads": 4,
-    "indexer_head_dim": 128,
-    "indexer_budget": 2048,
-    "ple_embed_dim": 640,
-}
 NARROW = {"hidden_size": 64, "num_attention_heads": 3, "num_key_value_heads": 1}
 
 

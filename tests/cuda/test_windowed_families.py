@@ -16,6 +16,7 @@ from support.forward import (
     step,
     token_errors,
 )
+from support.real_sizes import REAL_SIZES
 from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.reference import maths
@@ -23,30 +24,6 @@ from headrace.checkpoint.quant_types import QuantType
 
 # Between them these take every branch of the kernels. test_architectures.py has the rest.
 EMULATED = [("gemma4", "gguf"), ("gemma4-e", "gguf"), ("gpt-oss", "safetensors")]
-# With fewer layers and experts.
-REAL_SIZES = {
-    "gemma4": {
-        "hidden_size": 2816,
-        "intermediate_size": 2112,
-        "moe_intermediate_size": 704,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "num_global_key_value_heads": 2,
-        "head_dim": 256,
-        "global_head_dim": 512,
-        "sliding_window": 128,
-    },
-    "gpt-oss": {
-        "layer_types": [SLIDING],
-        "hidden_size": 2880,
-        "intermediate_size": 2880,
-        "num_local_experts": 4,
-        "num_attention_heads": 64,
-        "num_key_value_heads": 8,
-        "head_dim": 64,
-        "sliding_window": 128,
-    },
-}
 
 
 @pytest.mark.parametrize(("name", "container"), EMULATED)

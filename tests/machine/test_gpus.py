@@ -51,7 +51,7 @@ def test_a_driver_runs_the_packages_of_its_own_cuda_or_an_older_one(find, versio
         ({"version": 12080}, r"for CUDA 13; update the driver, or .*headrace\[cuda12\]"),
         ({"version": 11080, "toolkit": 12}, "driver 525 or later"),
         ({"version": 12020, "toolkit": 12, "capability": (9, 0)}, "driver 545 or later"),
-        ({"capability": (7, 5)}, "older than Ampere"),
+        ({"capability": (7, 0)}, "older than Turing"),
         ({"nvml_error": pynvml.NVML_ERROR_LIBRARY_NOT_FOUND}, "libnvidia-ml.so.1.*Not Found"),
     ],
 )

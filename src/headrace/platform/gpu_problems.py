@@ -6,7 +6,7 @@ from importlib import metadata
 
 from headrace.platform.extras import install
 
-LEAST_CAPABILITY = (8, 0)
+LEAST_CAPABILITY = (7, 5)
 NO_DRIVER = (
     "its driver's library libcuda.so.1 is missing; install NVIDIA's driver, or start the "
     "container with --gpus all"
@@ -54,7 +54,7 @@ def of_nvml(error: Exception) -> str:
 def of_versions(capability: tuple[int, int], driver_version: int) -> str | None:
     """`driver_version` is as the driver gives it: 12030 for CUDA 12.3."""
     if capability < LEAST_CAPABILITY:
-        return "it is older than Ampere (sm_80), the oldest that Headrace supports"
+        return "it is older than Turing (sm_75), the oldest that Headrace supports"
     # From sm_90 on a graph's kernels overlap, which came with CUDA 12.3.
     least, cuda, release = (12030, "12.3", 545) if capability >= (9, 0) else (12000, "12", 525)
     if driver_version < least:

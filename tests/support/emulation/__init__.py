@@ -25,6 +25,15 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 HERE = Path(__file__).parent
 TARGET = Target(capability=86, shared_bytes=99 << 10, multiprocessors=2)
+# The most shared memory for a block is from NVIDIA's CUDA programming guide.
+TARGETS = {
+    75: Target(75, 64 << 10, 40),
+    80: Target(80, 163 << 10, 108),
+    86: Target(86, 99 << 10, 28),
+    89: Target(89, 99 << 10, 128),
+    90: Target(90, 227 << 10, 132),
+    120: Target(120, 99 << 10, 170),
+}
 FLAGS = ["-std=c++20", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"]
 FLAGS += ["-mf16c"] if platform.machine() == "x86_64" else []
 WRAPPER = """
@@ -87,6 +96,17 @@ def _compile(kernels):
         traits = (ctypes.c_int * (2 + len(kernel.fields))).in_dll(library, f"traits_{i}")
         compiled[kernel] = library[f"run_{i}"], *read_traits(traits)
     return compiled
+
+
+def shared_bytes(kernels, target):
+    """What each CUDA kernel takes on that GPU. Their code is not compiled, so this is quick."""
+    source = "#include <cstddef>\n"
+    source += "".join(f'#include "{header}"\n' for header in sorted({k.header for k in kernels}))
+    sizes = ", ".join(f"{kernel.struct}::SHARED_BYTES" for kernel in kernels)
+    source += f'extern "C" {{ int sizes[] = {{{sizes}}}; }} // {target}'
+    _runtime()
+    library = ctypes.CDLL(_build(source, f"-DSHARED_LIMIT={target.shared_bytes - 16}"))
+    return list((ctypes.c_int * len(kernels)).in_dll(library, "sizes"))
 
 
 def _view(address, nbytes):

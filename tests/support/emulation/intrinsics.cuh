@@ -125,6 +125,35 @@ inline int __reduce_add_sync(u32, int own) {
   return reduce_in_warp(own, [](int a, int b) { return a + b; });
 }
 
+inline auto opaque(auto x) { return x; }
+
+template <bool SIGNED_BYTES>
+inline int dot4(u32 first, u32 second, u32 bytes, int sum) {
+  for (int i = 0; i < 4; ++i, bytes >>= 8)
+    sum += (short)((i < 2 ? first : second) >> i % 2 * 16) *
+           (SIGNED_BYTES ? (signed char)bytes : (u8)bytes);
+  return sum;
+}
+
+inline void mma(half2 (&sums)[2], half2 a0, half2 a1, half2 a2, half2 a3, half2 b0, half2 b1) {
+  float wide[] = {to_float(sums[0]), to_float(sums[0] >> 16), to_float(sums[1]),
+                  to_float(sums[1] >> 16)};
+  mma(wide, a0, a1, a2, a3, b0, b1);
+  sums[0] = to_half2(wide[0], wide[1]), sums[1] = to_half2(wide[2], wide[3]);
+}
+
+template <int STRIDE>
+inline void warpgroup_mma(float (*sums)[4], half2 a0, half2 a1, half2 a2, half2 a3, const u8* b) {
+  for (int n = 0; n < 8; ++n) {
+    const u32* words = reinterpret_cast<const u32*>(b + n * STRIDE) + threadIdx.x % 32;
+    mma(sums[n], a0, a1, a2, a3, words[0], words[32]);
+  }
+}
+inline void publish_to_warpgroups() {}
+inline void begin_warpgroup() {}
+inline void commit_warpgroup() {}
+inline void await_warpgroup() {}
+
 // Bulk copies land at once. Every thread of a block waits for a phase at the same point.
 struct Barrier {
   int parties, arrivals;

@@ -10,10 +10,8 @@ if TYPE_CHECKING:
 
 COPIES, ROUNDS = 4, 4
 LINK_BYTES, MEMORY_BYTES = 64 << 20, 128 << 20
-# What prompts reach on a multiprocessor in a cycle. The first was measured on an H100. Other cards
-# sum in float32 at half their float16 rate, and that figure is projected.
+# What prompts reach on a multiprocessor in a cycle: on an H100, and projected for GeForce cards.
 DATA_CENTRE_MULTIPLY_ADDS, OTHER_MULTIPLY_ADDS = 370, 200
-DATA_CENTRE_CAPABILITIES = 80, 90, 100, 103
 
 
 class GpuRates(NamedTuple):
@@ -36,8 +34,8 @@ def gpu_rates(ordinal: int) -> GpuRates:
     with closing(Device(ordinal)) as device:
         source, target = device.allocate(MEMORY_BYTES), device.allocate(MEMORY_BYTES)
         copying = _seconds(device, lambda: device.copy(target, source, MEMORY_BYTES))
-        is_large = device.target.capability in DATA_CENTRE_CAPABILITIES
-        a_cycle = DATA_CENTRE_MULTIPLY_ADDS if is_large else OTHER_MULTIPLY_ADDS
+        is_small = device.target.sums_halves_faster
+        a_cycle = OTHER_MULTIPLY_ADDS if is_small else DATA_CENTRE_MULTIPLY_ADDS
         return GpuRates(
             link=upload_rate(device, target, LINK_BYTES),
             memory=2 * MEMORY_BYTES / copying,

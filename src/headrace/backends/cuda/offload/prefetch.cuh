@@ -70,7 +70,7 @@ struct StageGuesses : Kernel {
     i64 clock;
     i64 patience_nanoseconds;  // for the next round; bounds the wait where streams take turns
   };
-  static constexpr int WARPS = 16, THREADS = 32 * WARPS;
+  static constexpr int WARPS = least(16, SHARED_LIMIT / STAGED_BYTES), THREADS = 32 * WARPS;
   static constexpr int SHARED_BYTES = IS_MAPPED * WARPS * STAGED_BYTES;
 
   // One lane's view, so that the warp stays together.

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from headrace.backends.cuda.runtime import turing
 from headrace.backends.cuda.runtime.kernel import Binary, CudaKernel, Kernel, Target, TritonKernel
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.checkpoint import codebooks
@@ -117,9 +118,9 @@ def _compile_cuda(kernel: CudaKernel, target: Target) -> Binary:
         [header.encode() for header in included],
     )
     options = [
-        f"--gpu-architecture=sm_{target.capability}".encode(),
+        f"--gpu-architecture=sm_{target.capability}{'a' * target.has_warpgroups}".encode(),
         f"-DSHARED_LIMIT={target.shared_bytes - 16}".encode(),
-        b"--std=c++17",
+        b"--std=c++20",
         b"--no-cache",  # we keep our own, and NVRTC's would start the driver
         b"--device-as-default-execution-space",
     ]
@@ -154,7 +155,8 @@ def _compile_triton(kernel: TritonKernel, target: Target) -> Binary:
         constants,
         {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if kind.startswith("*")},
     )
-    for stages in range(kernel.stages, 0, -1):
+    is_turing = target.capability == turing.CAPABILITY
+    for stages in range(1 if is_turing else kernel.stages, 0, -1):
         # Our own cache keeps the result, and Triton's folder may be read-only.
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -166,14 +168,15 @@ def _compile_triton(kernel: TritonKernel, target: Target) -> Binary:
                 triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
             compiled = triton.compile(
                 source,
-                GPUTarget("cuda", target.capability, 32),
+                GPUTarget("cuda", turing.STAND_IN if is_turing else target.capability, 32),
                 {"num_warps": kernel.warps, "num_stages": stages},
             )
             if compiled.metadata.shared <= target.shared_bytes:
                 # Triton appends pointers to scratch memory, which these kernels do not use.
-                declared = re.findall(r"\.param [^\n]*_param_\d+,?\n", compiled.asm["ptx"])
+                ptx, image = compiled.asm["ptx"], compiled.asm["cubin"]
+                declared = re.findall(r"\.param [^\n]*_param_\d+,?\n", ptx)
                 return Binary(
-                    compiled.asm["cubin"],
+                    turing.assemble(ptx, triton.knobs.nvidia.ptxas.path) if is_turing else image,
                     compiled.metadata.name,
                     32 * compiled.metadata.num_warps,
                     compiled.metadata.shared,

@@ -22,7 +22,13 @@ DEVICE float to_float(half value) {
 
 DEVICE half2 to_half2(float low, float high) {
   half2 result;
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+#else
+  asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+      : "=r"(result)
+      : "f"(low), "f"(high));
+#endif
   return result;
 }
 
@@ -44,11 +50,42 @@ DEVICE half2 multiply_add2(half2 a, half2 b, half2 c) {
   return result;
 }
 
+// Hides from the compiler how a value came about. It then neither works out each address near it
+// from scratch, nor moves what follows from it out of a loop and into scarce registers.
+template <class T>
+DEVICE T opaque(T x) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(x));
+  else asm volatile("" : "+r"(x));
+  return x;
+}
+
+// `sum` plus four 16-bit integers times four bytes.
+template <bool SIGNED_BYTES>
+DEVICE int dot4(u32 first, u32 second, u32 bytes, int sum) {
+  if constexpr (SIGNED_BYTES)
+    asm("dp2a.lo.s32.s32 %0, %1, %3, %0; dp2a.hi.s32.s32 %0, %2, %3, %0;"
+        : "+r"(sum)
+        : "r"(first), "r"(second), "r"(bytes));
+  else
+    asm("dp2a.lo.s32.u32 %0, %1, %3, %0; dp2a.hi.s32.u32 %0, %2, %3, %0;"
+        : "+r"(sum)
+        : "r"(first), "r"(second), "r"(bytes));
+  return sum;
+}
+
+#if __CUDA_ARCH__ >= 800
 // The warp's 16 x 16 by 16 x 8 product on the tensor cores, added to `sums`.
 DEVICE void mma(float (&sums)[4], half2 a0, half2 a1, half2 a2, half2 a3, half2 b0, half2 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma(half2 (&sums)[2], half2 a0, half2 a1, half2 a2, half2 a3, half2 b0, half2 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 "
+      "{%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+      : "+r"(sums[0]), "+r"(sums[1])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
@@ -74,6 +111,72 @@ template <int STILL_PENDING>
 DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
 }
+#else
+// Turing multiplies eight columns at a time, copies through registers, and reduces by shuffles.
+DEVICE void mma(float (&sums)[4], half2 a0, half2 a1, half2 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(b));
+}
+
+DEVICE void mma(half2 (&sums)[2], half2 a0, half2 a1, half2 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+      : "+r"(sums[0]), "+r"(sums[1])
+      : "r"(a0), "r"(a1), "r"(b));
+}
+
+DEVICE void mma(auto& sums, half2 a0, half2 a1, half2 a2, half2 a3, half2 b0, half2 b1) {
+  mma(sums, a0, a1, b0), mma(sums, a2, a3, b1);
+}
+
+DEVICE void copy_async(void* target, const void* source) {
+  *static_cast<uint4*>(target) = __ldcg(static_cast<const uint4*>(source));
+}
+
+DEVICE void copy_word_async(void* target, const void* source) {
+  *static_cast<u32*>(target) = __ldca(static_cast<const u32*>(source));
+}
+
+DEVICE void commit_copies() {}
+
+template <int STILL_PENDING>
+DEVICE void await_copies() {}
+
+// Only for all 32 lanes.
+template <class T, class Combine>
+DEVICE T reduce_in_warp(T x, Combine combine) {
+#pragma unroll
+  for (int step = 16; step; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
+  return x;
+}
+#define __reduce_max_sync(lanes, x) reduce_in_warp(x, [](auto a, auto b) { return a > b ? a : b; })
+#define __reduce_min_sync(lanes, x) reduce_in_warp(x, [](auto a, auto b) { return a < b ? a : b; })
+#define __reduce_add_sync(lanes, x) reduce_in_warp(x, [](auto a, auto b) { return a + b; })
+#endif
+
+// On sm_90, four warps start eight `mma` each at once. For the n-th, the lanes' words b0 lie in
+// order at `b + n * STRIDE` in shared memory, and then their words b1. Whoever wrote those must
+// have published them before a barrier. The registers are busy from `begin_warpgroup` until
+// `await_warpgroup`.
+#define FOUR_SUMS(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
+template <int STRIDE>
+DEVICE void warpgroup_mma(float (*sums)[4], half2 a0, half2 a1, half2 a2, half2 a3, const u8* b) {
+  const u32 place = (u32)__cvta_generic_to_shared(b) / 16 + (128 / 16 << 16);
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
+      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, "
+      "1, 1, 0;"
+      : FOUR_SUMS(0), FOUR_SUMS(1), FOUR_SUMS(2), FOUR_SUMS(3), FOUR_SUMS(4), FOUR_SUMS(5),
+        FOUR_SUMS(6), FOUR_SUMS(7)
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"((u64)(STRIDE / 16) << 32 | place));
+}
+
+DEVICE void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void begin_warpgroup() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_warpgroup() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void await_warpgroup() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // From sm_90 on, a unit of its own copies runs of aligned bytes. Unlike `copy_async`, these copies
 // do not hold up the other blocks of a multiprocessor while they wait for memory. A barrier's phase

@@ -18,13 +18,36 @@ class Target(NamedTuple):
     shared_bytes: int  # the most one block may have
     multiprocessors: int
 
+    def room(self, blocks: int) -> int:
+        """The shared memory that each of so many blocks may take of one multiprocessor."""
+        return self.shared_bytes if blocks == 1 else self.shared_bytes // blocks - 1024
+
+    @property
+    def is_roomy(self) -> bool:
+        """Like an H100, with over twice the shared memory of a GeForce card."""
+        return self.shared_bytes >= 200 << 10
+
     @property
     def overlaps_kernels(self) -> bool:
         return self.capability >= 90
 
     @property
+    def copies_in_background(self) -> bool:
+        return self.capability >= 80
+
+    @property
     def copies_in_bulk(self) -> bool:
         return self.capability >= 90
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Hopper's own matrix instructions, which no later GPU has."""
+        return self.capability == 90
+
+    @property
+    def sums_halves_faster(self) -> bool:
+        """GeForce tensor cores sum in float32 at half their rate. The others listed do not."""
+        return self.capability not in (80, 90, 100, 103)
 
 
 class CudaKernel(NamedTuple):

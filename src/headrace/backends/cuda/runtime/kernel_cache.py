@@ -28,7 +28,7 @@ def binaries(
     sources = [
         *compiler.SOURCES,
         *sorted(compiler.BACKEND.glob("ops/*/*.py")),
-        compiler.BACKEND / "runtime" / "compiler.py",
+        *(compiler.BACKEND / "runtime" / name for name in ("compiler.py", "turing.py")),
     ]
     version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     setting = version, compiler.CONSTANTS, toolkit_major(), target[:2]

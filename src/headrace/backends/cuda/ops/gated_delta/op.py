@@ -13,6 +13,7 @@ from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.runtime.kernel import (
     Arguments,
     CudaKernel,
+    Target,
     TritonKernel,
     ceil_div,
     template,
@@ -118,9 +119,14 @@ class DeviceGatedDelta(DeviceOp[GatedDeltaNet]):
         warps, module = 4 if op.key_dim == op.value_dim == 128 else 2, "gated_delta.chunked"
         types = "*fp16", "*fp32", "*fp16", "*fp16", "*fp32", "i32"
         self._solve = TritonKernel(module, "solve_chunks", types, constants, warps, 1)
-        constants += ("HEAD_STATE", self._states.head_floats), ("SLICE", SCAN_SLICE)
+        constants += (("HEAD_STATE", self._states.head_floats),)
         scan_types = "*fp16", "*fp16", "*fp16", "*fp32", "*fp32", "*fp32", "i32", "i32"
-        self._scan = TritonKernel(module, "scan_chunks", scan_types, constants, warps, 3)
+        self._scans = {
+            width: TritonKernel(
+                module, "scan_chunks", scan_types, (*constants, ("SLICE", width)), warps, stages
+            )
+            for width, stages in ((SCAN_SLICE, 3), (2 * SCAN_SLICE, 1))
+        }
 
     @staticmethod
     def unsupported(op: GatedDeltaNet) -> str | None:
@@ -158,6 +164,14 @@ class DeviceGatedDelta(DeviceOp[GatedDeltaNet]):
 
         lowering.emit(prefill)
 
+    def _scan_slice(self, target: Target) -> int:
+        """A small card is faster with half the programs and no pipeline. Turing spills."""
+        slices = self.op.value_dim // SCAN_SLICE
+        is_crowded = slices * self.op.value_heads > target.multiprocessors and not target.is_roomy
+        return (
+            2 * SCAN_SLICE if is_crowded and slices > 1 and target.capability >= 80 else SCAN_SLICE
+        )
+
     def _advance(
         self, batch: DeviceBatch, span: Span, buffers: ChunkBuffers, delta: Arguments
     ) -> None:
@@ -180,9 +194,9 @@ class DeviceGatedDelta(DeviceOp[GatedDeltaNet]):
             "tokens": tokens,
             "resumes": span.start > 0,
         }
-        launch(
-            "delta rule: scan", self._scan, (op.value_dim // SCAN_SLICE, op.value_heads, 1), scanned
-        )
+        width = self._scan_slice(batch.launcher.target)
+        grid = op.value_dim // width, op.value_heads, 1
+        launch("delta rule: scan", self._scans[width], grid, scanned)
         grid = tokens, ceil_div(op.value_heads, OUTPUT_WARPS), 1
         launch(
             "delta rule: gated norm",

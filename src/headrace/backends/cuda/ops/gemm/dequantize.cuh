@@ -1,7 +1,8 @@
 // What an encoding is to the matrix kernels, and the pieces encodings are written with.
 //
 // A row is read in panels of 256 weights. An encoding's `dequantize` turns one group of 32
-// consecutive weights of a panel into float16, in order.
+// consecutive weights of a panel into float16, in order. If it does so through `put` alone, with
+// one scale for every 16 weights or more, it can also leave them as `Integers`.
 #pragma once
 #include "common.cuh"
 
@@ -9,6 +10,16 @@ constexpr int PANEL = 256;
 constexpr int GROUP = 32;
 
 using Dequantized = half2[GROUP / 2];
+
+// A group whose weights are (byte - bias) * scale + offset, for each half of it.
+struct Integers {
+  u32 bytes[GROUP / 4];
+  float scales[2], offsets[2];
+  int bias;
+  bool has_offsets = false;
+};
+
+constexpr int SIGNED = -1;  // in place of a bias
 
 struct At {
   const u8* codes;   // the panel's first block
@@ -22,6 +33,7 @@ struct Blocks {
   static constexpr int BLOCK_WEIGHTS = WEIGHTS;
   static constexpr int BLOCK_BYTES = BYTES;
   static constexpr bool STAGED = true;          // copied to shared memory before it is unpacked
+  static constexpr bool WIDE = false;           // its codes are read 16 bytes at a time
   static constexpr int STAGED_SCALE_BYTES = 0;  // per panel, for scales stored apart
   static constexpr float GAIN = 1.0f;           // undoes a power of two left in by `dequantize`
 
@@ -71,7 +83,8 @@ DEVICE u32 spread_bits(u32 bits) { return (bits & 15) * 0x00204081u & each_byte(
 // byte.
 template <int BIAS>
 DEVICE void bytes_to_halves(u32 bytes, half2& first, half2& second) {
-  constexpr half2 ZERO = (0x6400 + BIAS) * 0x00010001u;
+  constexpr half2 ZERO = (0x6400 + (BIAS == SIGNED ? 128 : BIAS)) * 0x00010001u;
+  if constexpr (BIAS == SIGNED) bytes ^= each_byte(128);
   first = subtract2(__byte_perm(bytes, each_byte(0x64), 0x4140), ZERO);
   second = subtract2(__byte_perm(bytes, each_byte(0x64), 0x4342), ZERO);
 }
@@ -92,6 +105,47 @@ DEVICE void put(Dequantized& out, int quad, u32 bytes, half2 scale, half2 offset
   bytes_to_halves<BIAS>(bytes, first, second);
   out[2 * quad] = multiply_add2(first, scale, offset);
   out[2 * quad + 1] = multiply_add2(second, scale, offset);
+}
+
+template <int BIAS>
+DEVICE void put(Dequantized& out, int quad, u32 bytes, float scale, float offset) {
+  put<BIAS>(out, quad, bytes, both(scale), both(offset));
+}
+
+template <int BIAS>
+DEVICE void put(Integers& out, int quad, u32 bytes, half2 scale) {
+  out.bytes[quad] = bytes, out.scales[quad / 4] = to_float((half)scale), out.bias = BIAS;
+}
+
+template <int BIAS>
+DEVICE void put(Integers& out, int quad, u32 bytes, float scale, float offset) {
+  out.bytes[quad] = bytes, out.bias = 0, out.has_offsets = true;
+  out.scales[quad / 4] = scale, out.offsets[quad / 4] = offset - BIAS * scale;
+}
+
+template <int BIAS>
+DEVICE void put(Integers& out, int quad, u32 bytes, half2 scale, half2 offset) {
+  put<BIAS>(out, quad, bytes, to_float((half)scale), to_float((half)offset));
+}
+
+// The same for the low or the high nibbles of four bytes, with no shift: under the exponent 0x54 a
+// byte counts in sixteenths, from 64.
+template <int BIAS>
+DEVICE void put_nibbles(Dequantized& out, int quad, u32 bytes, bool high, float scale,
+                        float offset) {
+  const half2 zero = (high ? 0x5400 + 16 * BIAS : 0x6400 + BIAS) * 0x00010001u;
+  bytes &= each_byte(high ? 0xf0 : 0x0f);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const half2 raised = __byte_perm(bytes, zero, i ? 0x5352 : 0x5150);
+    out[2 * quad + i] = multiply_add2(subtract2(raised, zero), both(scale), both(offset));
+  }
+}
+
+template <int BIAS>
+DEVICE void put_nibbles(Integers& out, int quad, u32 bytes, bool high, float scale, float offset) {
+  put<0>(out, quad, bytes & each_byte(high ? 0xf0 : 0x0f), high ? scale / 16 : scale,
+         offset - BIAS * scale);
 }
 
 // Quad 0 to 7 of 16 bytes that hold weights 0 to 15 in their low nibbles and 16 to 31 in the high.

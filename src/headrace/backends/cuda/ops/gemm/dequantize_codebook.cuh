@@ -4,7 +4,7 @@
 #include "codebooks.cuh"
 #include "dequantize.cuh"
 
-DEVICE void put_nonlinear(Dequantized& out, const Words<4>& codes, half2 scale) {
+DEVICE void put_nonlinear(auto& out, const Words<4>& codes, half2 scale) {
 #pragma unroll
   for (int q = 0; q < 8; ++q) {
     const u32 values = look_up(split_nibbles(codes, q), IQ4_WORDS);
@@ -13,13 +13,13 @@ DEVICE void put_nonlinear(Dequantized& out, const Words<4>& codes, half2 scale) 
 }
 
 struct IQ4_NL : Blocks<32, 18> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     put_nonlinear(out, load_words<4, 2>(block(at) + 2), load_u16(block(at)) * 0x00010001u);
   }
 };
 
 struct IQ4_XS : Blocks<256, 136> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const auto header = load_words<2, 8>(at.codes);
     const int step = (header[1] >> 4 * at.group & 15) | (header[0] >> (16 + 2 * at.group) & 3) << 4;
     const half2 scale = both(to_float((half)header[0]) * (step - 32));
@@ -28,7 +28,7 @@ struct IQ4_XS : Blocks<256, 136> {
 };
 
 // Eight weights from two words of magnitudes (1 to 127) and eight sign bits.
-DEVICE void put_signed(Dequantized& out, int octet, u32 first, u32 second, u32 signs, half2 scale) {
+DEVICE void put_signed(auto& out, int octet, u32 first, u32 second, u32 signs, half2 scale) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const u32 negative = spread_bits(signs >> 4 * i);
@@ -41,7 +41,7 @@ DEVICE void put_signed(Dequantized& out, int octet, u32 first, u32 second, u32 s
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | (__popc(bits & 127) & 1) << 7; }
 
 struct IQ2_XXS : Blocks<256, 66> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const auto words = load_words<2, 2>(at.codes + 2 + 8 * at.group);
     const half2 scale = both(load_half(at.codes) * (0.5f + (words[1] >> 28)) * 0.25f);
 #pragma unroll
@@ -53,7 +53,7 @@ struct IQ2_XXS : Blocks<256, 66> {
 };
 
 struct IQ2_XS : Blocks<256, 74> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const float factor = 0.25f * load_half(at.codes);
     const u32 steps = at.codes[66 + at.group];
 #pragma unroll
@@ -67,7 +67,7 @@ struct IQ2_XS : Blocks<256, 74> {
 };
 
 struct IQ2_S : Blocks<256, 82> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const float factor = 0.25f * load_half(at.codes);
     const u32 low = load_words<1, 2>(at.codes + 2 + 4 * at.group)[0];
     const u32 signs = load_words<1, 2>(at.codes + 34 + 4 * at.group)[0];
@@ -82,7 +82,7 @@ struct IQ2_S : Blocks<256, 82> {
 };
 
 struct IQ3_XXS : Blocks<256, 98> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const auto codes = load_words<2, 2>(at.codes + 2 + 8 * at.group);
     const u32 signs = load_words<1, 2>(at.codes + 66 + 4 * at.group)[0];
     const half2 scale = both(load_half(at.codes) * (0.5f + (signs >> 28)) * 0.5f);
@@ -94,7 +94,7 @@ struct IQ3_XXS : Blocks<256, 98> {
 };
 
 struct IQ3_S : Blocks<256, 110> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const auto low = load_words<2, 2>(at.codes + 2 + 8 * at.group);
     const u32 high = at.codes[66 + at.group];
     const u32 signs = load_words<1, 2>(at.codes + 74 + 4 * at.group)[0];
@@ -111,8 +111,7 @@ struct IQ3_S : Blocks<256, 110> {
 
 // Eight weights (g + delta) * factor * (2 * step + 1), where delta is an eighth, negative if
 // `down`.
-DEVICE void put_ternary(Dequantized& out, int octet, uint2 entry, float factor, u32 step,
-                        bool down) {
+DEVICE void put_ternary(auto& out, int octet, uint2 entry, float factor, u32 step, bool down) {
   const float scale = factor * (2 * (step & 7) + 1);
   const half2 offset = both(scale * (down ? -0.125f : 0.125f));
   put<1>(out, 2 * octet, entry.x, both(scale), offset);
@@ -120,7 +119,7 @@ DEVICE void put_ternary(Dequantized& out, int octet, uint2 entry, float factor, 
 }
 
 struct IQ1_S : Blocks<256, 50> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const u32 low = load_words<1, 2>(at.codes + 2 + 4 * at.group)[0];
     const u32 high = load_u16(at.codes + 34 + 2 * at.group);
 #pragma unroll
@@ -149,7 +148,7 @@ struct IQ1_M : Blocks<256, 56> {
 };
 
 struct IQ1_XXXS : Blocks<256, 38> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const u32 codes = load_words<1, 2>(at.codes + 2 + 4 * at.group)[0];
     const u32 step = at.codes[34 + at.group / 2] >> at.group % 2 * 4;
 #pragma unroll

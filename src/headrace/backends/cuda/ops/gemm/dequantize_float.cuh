@@ -46,6 +46,7 @@ struct E8M0 : Blocks<1, 1> {
 DEVICE half2 e4m3_pair(u32 codes) { return (codes & 0x80008000u) | (codes >> 1 & 0x3f803f80u); }
 
 struct FP8 : Blocks<1, 1> {
+  static constexpr bool WIDE = true;
   static constexpr float GAIN = 256.0f;
   static DEVICE void dequantize(At at, Dequantized& out) {
     const auto codes = load_words<8, 16>(block(at));
@@ -73,6 +74,7 @@ struct ScaledFP8 : FP8 {
 // An E2M1 code moved into a float16's lowest exponent bits is its value times 2^-14. The scale
 // makes up 2^7 of that, as much as it can without overflowing.
 struct NVFP4 : Blocks<16, 8> {
+  static constexpr bool WIDE = true;
   static constexpr int STAGED_SCALE_BYTES = 16;
   static constexpr float GAIN = 128.0f;
   static DEVICE i64 scale_offset(int row, int columns) { return (i64)row * (columns / 16); }
@@ -114,7 +116,7 @@ struct GGML_NVFP4 : Blocks<64, 36> {
 
 // A power-of-two scale byte, then 32 E2M1 codes.
 struct MXFP4 : Blocks<32, 17> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const u8* from = block(at);
     const half2 scale = both(0.5f * E8M0::value(from));
     const auto codes = load_words<4, 1>(from + 1);
@@ -126,6 +128,7 @@ struct MXFP4 : Blocks<32, 17> {
 
 // The same with the codes in order, and the scales apart.
 struct FP4 : Blocks<32, 16> {
+  static constexpr bool WIDE = true;
   static constexpr int STAGED_SCALE_BYTES = 8;
   static DEVICE i64 scale_offset(int row, int columns) { return (i64)row * (columns / 32); }
   static DEVICE void dequantize(At at, Dequantized& out) {

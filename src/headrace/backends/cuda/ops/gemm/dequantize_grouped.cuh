@@ -32,9 +32,8 @@ struct PackedRows {
   static DEVICE int field(int row) { return row % (32 / BITS); }
 
   template <int ROWS, int COLUMNS, int RUN>
-  struct Reader : Stream<PANEL * BITS / 8, COLUMNS * BITS / 8, RUN> {
-    static constexpr int STAGE_BYTES =
-        8 * Stream<PANEL * BITS / 8, COLUMNS * BITS / 8, RUN>::STRIDE;
+  struct Reader : Stream<PANEL * BITS / 8, COLUMNS * BITS / 8, RUN, true> {
+    static constexpr int STAGE_BYTES = 8 * Reader::Stream::STRIDE;
     DEVICE void open(const u8* codes, int row) {
       this->row = codes + (i64)row * (COLUMNS * BITS / 8);
     }

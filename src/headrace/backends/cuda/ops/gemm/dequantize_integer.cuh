@@ -3,19 +3,19 @@
 #include "dequantize.cuh"
 
 struct Q8_0 : Blocks<32, 34> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const u8* from = block(at);
     const half2 scale = load_u16(from) * 0x00010001u;
     const auto codes = load_words<8, 2>(from + 2);
 #pragma unroll
-    for (int q = 0; q < 8; ++q) put<128>(out, q, codes[q] ^ each_byte(128), scale);
+    for (int q = 0; q < 8; ++q) put<SIGNED>(out, q, codes[q], scale);
   }
 };
 
 // A scale, a minimum if HAS_MINIMUM, 32 fifth bits if BITS is 5, then 32 nibbles.
 template <int BITS, bool HAS_MINIMUM>
 struct SmallBlocks : Blocks<32, 2 + 2 * HAS_MINIMUM + 4 * BITS> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     constexpr int HEADER = HAS_MINIMUM ? 4 : 2;
     const u8* from = SmallBlocks::block(at);
     const half2 scale = load_u16(from) * 0x00010001u;
@@ -25,7 +25,8 @@ struct SmallBlocks : Blocks<32, 2 + 2 * HAS_MINIMUM + 4 * BITS> {
 #pragma unroll
     for (int q = 0; q < 8; ++q) {
       const u32 values = split_nibbles(codes, q) | spread_bits(fifth >> 4 * q) << 4;
-      put<HAS_MINIMUM ? 0 : 1 << (BITS - 1)>(out, q, values, scale, minimum);
+      if constexpr (HAS_MINIMUM) put<0>(out, q, values, scale, minimum);
+      else put<1 << (BITS - 1)>(out, q, values, scale);
     }
   }
 };
@@ -53,28 +54,33 @@ struct Q2_0 : Blocks<64, 18> {
 // Two float16 factors, eight 6-bit scales and minimums in 12 bytes, fifth bits if any, nibbles.
 template <int BITS>
 struct KBlocks : Blocks<256, 16 + 32 * BITS> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static constexpr bool WIDE = true;
+  static DEVICE void dequantize(At at, auto& out) {
     const auto header = load_words<4, 16>(at.codes);
+    // The group's scale and minimum side by side, raised as in `bytes_to_halves`.
     const bool late = at.group >= 4;
-    const u32 scales =
-        late ? (header[3] & each_byte(15)) | (header[1] >> 2 & each_byte(0x30)) : header[1];
-    const u32 minimums =
-        late ? (header[3] >> 4 & each_byte(15)) | (header[2] >> 2 & each_byte(0x30)) : header[2];
-    const int shift = at.group % 4 * 8;
-    const float step = to_float((half)header[0]) * (float)(scales >> shift & 63);
-    const float minimum = to_float((half)(header[0] >> 16)) * (float)(minimums >> shift & 63);
+    const u32 of_both = 0x0400 + 0x0101 * (at.group % 4);
+    const u32 own = __byte_perm(header[1], header[2], of_both);
+    const u32 rest = __byte_perm(header[3], header[3] >> 4, of_both);
+    const u32 raised = (own >> 2 * late & (late ? 0x00300030 : 0x003f003f)) |
+                       (rest & (late ? 0x000f000f : 0)) | 0x64006400;
+    const half2 counts = subtract2(raised, 0x64006400);
+    const float step = to_float((half)header[0]) * to_float((half)counts);
+    const float minimum = to_float((half)(header[0] >> 16)) * to_float((half)(counts >> 16));
     // Centred codes keep the two float16 roundings small beside the weights.
     constexpr int CENTRE = 1 << (BITS - 1);
-    const half2 scale = both(step), offset = both(CENTRE * step - minimum);
+    const float offset = CENTRE * step - minimum;
     const auto low = load_words<8, 16>(at.codes + 16 + 32 * (BITS - 4) + at.group / 2 * 32);
     Words<8> fifth{};
     if constexpr (BITS == 5) fifth = load_words<8, 16>(at.codes + 16);
 #pragma unroll
     for (int q = 0; q < 8; ++q) {
-      u32 values = low[q] >> at.group % 2 * 4 & each_byte(15);
-      if constexpr (BITS == 5)
-        values |= __funnelshift_r(fifth[q], fifth[q], at.group + 28) & each_byte(16);
-      put<CENTRE>(out, q, values, scale, offset);
+      if constexpr (BITS == 5) {
+        const u32 top = __funnelshift_r(fifth[q], fifth[q], at.group + 28) & each_byte(16);
+        put<CENTRE>(out, q, (low[q] >> at.group % 2 * 4 & each_byte(15)) | top, step, offset);
+      } else {
+        put_nibbles<CENTRE>(out, q, low[q], at.group % 2, step, offset);
+      }
     }
   }
 };
@@ -82,7 +88,7 @@ using Q4_K = KBlocks<4>;
 using Q5_K = KBlocks<5>;
 
 struct Q6_K : Blocks<256, 210> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const int side = at.group / 4, part = at.group % 4;
     const auto low = load_words<8, 2>(at.codes + side * 64 + part % 2 * 32);
     const auto high = load_words<8, 2>(at.codes + 128 + side * 32);
@@ -99,7 +105,7 @@ struct Q6_K : Blocks<256, 210> {
 };
 
 struct Q2_K : Blocks<256, 84> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const auto codes = load_words<8, 4>(at.codes + 16 + at.group / 4 * 32);
     const float step = load_half(at.codes + 80), minimum = load_half(at.codes + 82);
 #pragma unroll
@@ -112,7 +118,7 @@ struct Q2_K : Blocks<256, 84> {
 };
 
 struct Q3_K : Blocks<256, 110> {
-  static DEVICE void dequantize(At at, Dequantized& out) {
+  static DEVICE void dequantize(At at, auto& out) {
     const auto third = load_words<8, 2>(at.codes);
     const auto low = load_words<8, 2>(at.codes + 32 + at.group / 4 * 32);
     const float factor = load_half(at.codes + 108);

@@ -2,104 +2,221 @@
 #pragma once
 #include "tile.cuh"
 
-// Bound by the tensor cores. Warps take different rows and share the activations, which are
-// double-buffered in steps of 128 columns.
-template <class Tile, int WARPS, int ROW_TILES, int TOKEN_TILES>
+enum TensorCores {
+  FLOAT_SUMS,
+  HALF_SUMS,   // a step is summed in float16, and the steps in float32
+  WARPGROUPS,  // four warps together, with activations straight from shared memory
+};
+
+// Bound by the tensor cores. Warps take different rows and share the activations, which pass
+// through BUFFERS buffers, each with one step's columns of SLICE tokens. With REPEATS a block goes
+// on to further rows without letting its copies run dry.
+template <class Tile, int WARPS, int ROW_TILES, int TOKENS, int SLICE, int BUFFERS,
+          TensorCores CORES, bool REPEATS>
 struct Gemm {
-  static constexpr int TOKENS = 8 * TOKEN_TILES;
   static constexpr int STEPS = ceil_div(Tile::COLUMNS, STEP);
-  static constexpr int BUFFER_BYTES = TOKENS * STEP * 2;
+  static constexpr int TOKEN_TILES = TOKENS / 8, TOKEN_TILE_BYTES = 8 * STEP * 2;
+  static constexpr int BUFFER_BYTES = SLICE * STEP * 2;
   static constexpr int WARP_BYTES = ROW_TILES * Tile::STAGE_BYTES;
-  static constexpr int SHARED_BYTES = 2 * BUFFER_BYTES + WARPS * WARP_BYTES + 16;
-  static constexpr int COPIED_AT_ONCE = 2 * WARPS;  // tokens, sixteen threads to each
+  static constexpr int PLACES_AT = BUFFERS * BUFFER_BYTES + WARPS * WARP_BYTES;
+  static constexpr int SHARED_BYTES = PLACES_AT + (Tile::ROUTING == DENSE ? 16 : 4 * TOKENS);
+  static constexpr int COPIED_TOKENS = SLICE / WARPS;  // by each warp
+  static constexpr bool MAY_SPOIL = Tile::AFTER_GATE || CORES == HALF_SUMS;
+  static_assert(COPIED_TOKENS % (CORES == WARPGROUPS ? 8 : 2) == 0 && TOKENS % SLICE == 0);
+
+  using Sums = float[ROW_TILES][TOKEN_TILES][4];
+  using Weights = typename Tile::Weights[ROW_TILES];
+
+  // For experts: where each token's inputs or outputs lie, whichever are not in order.
+  static DEVICE int* places() { return reinterpret_cast<int*>(shared_bytes + PLACES_AT); }
+  static DEVICE u8* stage(int r) {
+    return shared_bytes + BUFFERS * BUFFER_BYTES + warp() * WARP_BYTES + r * Tile::STAGE_BYTES;
+  }
+  // Buffers are named by their offsets.
+  static DEVICE int after(int buffer) {
+    return buffer == (BUFFERS - 1) * BUFFER_BYTES ? 0 : buffer + BUFFER_BYTES;
+  }
+
+  // The next slice to send for. After the last step's come the first step's again.
+  struct Inputs {
+    u32 step, first_token;
+
+    DEVICE void request(const GemmArgs& args, const WorkItem& item, int buffer) {
+      const u32 own = warp() * COPIED_TOKENS + lane() / 16, piece = lane() % 16;
+      const u32 token = first_token + own;
+      const u32 column =
+          Tile::COLUMNS % STEP ? Tile::input_column(step, piece) : step * STEP + 8 * piece;
+      const half* in_order = opaque(args.input + ((item.first + token) * Tile::COLUMNS + column));
+      u8* to =
+          shared_bytes + buffer + own * STEP * 2 + Tile::place(lane() / 16, piece) % (STEP * 2);
+      const half* from[COPIED_TOKENS / 2];
+#pragma unroll
+      for (int i = 0; i < COPIED_TOKENS; i += 2)
+        from[i / 2] = Tile::ROUTING == TO_EXPERTS ? args.input + (places()[token + i] + column)
+                                                  : in_order + i * Tile::COLUMNS;
+#pragma unroll
+      for (int i = 0; i < COPIED_TOKENS; i += 2)
+        if (item.count - (int)token > i) copy_async(to + i * STEP * 2, from[i / 2]);
+      commit_copies();
+      first_token += SLICE;
+      if (first_token >= (u32)item.count) first_token = 0, step = (step + 1) % STEPS;
+    }
+  };
 
   static DEVICE void run(const GemmArgs& args, const Listed& finder, int block) {
-    const int index = block / (int)args.row_blocks;
-    const WorkItem item = Tile::ROUTING == DENSE ? Tile::template dense_item<TOKENS>(args, index)
-                                                 : load_item(finder.items + index);
+    const int row_blocks = (int)args.row_blocks, index = block / row_blocks;
+    const WorkItem item =
+        Tile::ROUTING == DENSE ? Tile::dense_item(args, index) : load_item(finder.items + index);
     if (item.count == 0) return;
 
-    const int first_tile = (block % (int)args.row_blocks * WARPS + warp()) * ROW_TILES;
-    u8* const own = shared_bytes + 2 * BUFFER_BYTES + warp() * WARP_BYTES;
+    const int row_groups = ceil_div((int)args.rows, WARPS * ROW_TILES * Tile::OUTPUTS);
+    const int tile_stride = row_blocks * WARPS * ROW_TILES;
+    int passes = REPEATS ? ceil_div(row_groups - block % row_blocks, row_blocks) : 1;
+    int first_tile = (block % row_blocks * WARPS + warp()) * ROW_TILES;
     Tile tiles[ROW_TILES];
+    const auto open = [&](int first) {
 #pragma unroll
-    for (int r = 0; r < ROW_TILES; ++r) tiles[r].open(args, item, first_tile + r);
+      for (int r = 0; r < ROW_TILES; ++r) tiles[r].open(args, item, Tile::row_in(first + r));
+    };
     const auto request_weights = [&](int panel) {
 #pragma unroll
-      for (int r = 0; r < ROW_TILES; ++r) tiles[r].request(own + r * Tile::STAGE_BYTES, panel);
+      for (int r = 0; r < ROW_TILES; ++r) tiles[r].request(stage(r), panel);
     };
-
-    const int copied_token = threadIdx.x / 16, piece = threadIdx.x % 16;
-    int sources[TOKENS / COPIED_AT_ONCE];
-#pragma unroll
-    for (int i = 0; i < TOKENS / COPIED_AT_ONCE; ++i)
-      sources[i] = Tile::input_offset(args, item, copied_token + i * COPIED_AT_ONCE);
-    const auto request_inputs = [&](int step) {
-      const half* from = args.input + Tile::input_column(step, piece);
-      u8* to = shared_bytes + step % 2 * BUFFER_BYTES + Tile::place(copied_token, piece);
-#pragma unroll
-      for (int i = 0; i < TOKENS / COPIED_AT_ONCE; ++i)
-        if (copied_token + i * COPIED_AT_ONCE < item.count)
-          copy_async(to + i * COPIED_AT_ONCE * STEP * 2, from + sources[i]);
-    };
+    open(first_tile);
     request_weights(0);
-    request_inputs(0);
-    commit_copies();
-
-    float sums[ROW_TILES][TOKEN_TILES][4] = {};
-#pragma unroll 1
-    for (int step = 0; step < STEPS; ++step) {
-      await_copies<0>();
-      __syncthreads();
-      if (step + 1 < STEPS) request_inputs(step + 1);
-      typename Tile::Weights weights[ROW_TILES];
-#pragma unroll
-      for (int r = 0; r < ROW_TILES; ++r)
-        tiles[r].dequantize(own + r * Tile::STAGE_BYTES, step / 2, step % 2 * 4 + lane() % 4,
-                            weights[r]);
-      __syncwarp();
-      if (step % 2 && step + 1 < STEPS) request_weights(step / 2 + 1);
-      commit_copies();
-      multiply(sums, weights, shared_bytes + step % 2 * BUFFER_BYTES, item.count);
+    if constexpr (Tile::ROUTING != DENSE) {
+      for (int token = threadIdx.x; token < item.count; token += 32 * WARPS)
+        places()[token] = Tile::ROUTING == TO_EXPERTS ? Tile::input_offset(args, item, token)
+                                                      : Tile::output_row(args, item, token);
+      if (Tile::ROUTING == TO_EXPERTS) __syncthreads();
     }
+    Inputs inputs{};
+#pragma unroll
+    for (int i = 0; i < BUFFERS - 1; ++i) inputs.request(args, item, i * BUFFER_BYTES);
+    int current = 0, previous = (BUFFERS - 1) * BUFFER_BYTES;
+    receive(current, false);
 
-    const float2 gain = Tile::gains(args, item);
-    const auto token_of = [](int i) { return i / 2 * 8 + lane() % 4 * 2 + i % 2; };
-    static_assert(2 * TOKEN_TILES * ROW_TILES <= 32, "a bit to each of a lane's results");
-    u32 spoilt = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
-      const int token = token_of(i);
-      if (token >= item.count) continue;
-      const int output = Tile::output_row(args, item, token);
-#pragma unroll
-      for (int r = 0; r < ROW_TILES; ++r)
-        if (Tile::is_spoilt(sums[r][i / 2][i % 2])) spoilt |= 1u << (i * ROW_TILES + r);
-        else
-          Tile::finish(args, item, output, first_tile + r, gain.x * sums[r][i / 2][i % 2],
-                       gain.y * sums[r][i / 2][2 + i % 2]);
-    }
 #pragma unroll 1
-    for (int bit = 0; spoilt; ++bit, spoilt >>= 1)
-      if (spoilt & 1)
-        Tile::recompute(args, item, token_of(bit / ROW_TILES), first_tile + bit % ROW_TILES);
+    for (; passes; --passes, first_tile += tile_stride) {
+      Sums sums = {};
+#pragma unroll 1
+      for (u32 step = 0; step < STEPS; ++step) {
+        Weights weights;
+#pragma unroll
+        for (int r = 0; r < ROW_TILES; ++r)
+          tiles[r].dequantize(stage(r), step / 2, step % 2 * 4 + lane() % 4, weights[r]);
+        __syncwarp();
+        const bool is_last = step + 1 == STEPS, refills = is_last ? passes > 1 : step % 2;
+        if (refills) {
+          if constexpr (REPEATS) open(first_tile + is_last * tile_stride);
+          request_weights(is_last ? 0 : step / 2 + 1);
+        }
+#pragma unroll
+        for (int first = 0; first < TOKENS; first += SLICE) {
+          if (first && first >= item.count) break;
+          __syncthreads();
+          inputs.request(args, item, previous);
+          multiply(sums, weights, shared_bytes + current, first / 8, item.count);
+          const bool ends_step = first + SLICE >= item.count;
+          previous = current, current = after(current);
+          receive(current, refills && ends_step && first / SLICE < BUFFERS - 2);
+          if constexpr (CORES == WARPGROUPS) await_warpgroup();
+        }
+      }
+      finish(args, item, sums, first_tile);
+    }
+    await_copies<0>();
+  }
+
+  // Waits for this warp's copies into the buffer, or with `all` for the latest weights too.
+  static DEVICE void receive(int buffer, bool all) {
+    all ? await_copies<0>() : await_copies<BUFFERS - 2>();
+    __syncwarp();
+    if constexpr (CORES == WARPGROUPS) {
+      // They read each word of an operand from 128 bytes, in the order of the lanes.
+#pragma unroll
+      for (int i = 0; i < COPIED_TOKENS; i += 8) {
+        u8* const tile = shared_bytes + buffer + (warp() * COPIED_TOKENS + i) * STEP * 2;
+        uint4 x[4];
+#pragma unroll
+        for (int chunk = 0; chunk < 4; ++chunk)
+          x[chunk] = Tile::read_inputs(tile, lane() / 4, chunk);
+        __syncwarp();
+        u32* to = reinterpret_cast<u32*>(tile) + lane();
+#pragma unroll
+        for (const uint4& words : x)
+          to[0] = words.x, to[32] = words.y, to[64] = words.z, to[96] = words.w, to += 128;
+      }
+      publish_to_warpgroups();
+    }
   }
 
   // Several token tiles at a time give the tensor cores independent work; empty ones are skipped.
-  static DEVICE void multiply(float (&sums)[ROW_TILES][TOKEN_TILES][4],
-                              const typename Tile::Weights (&weights)[ROW_TILES], const u8* inputs,
+  static DEVICE void multiply(Sums& sums, const Weights& weights, const u8* inputs, int first_tile,
                               int tokens) {
-    constexpr int TOGETHER = Tile::ROUTING == DENSE ? 4 : 2;
+    constexpr int TOGETHER =
+        CORES == WARPGROUPS ? 8 : least(SLICE / 8, Tile::ROUTING == DENSE ? 4 : 2);
 #pragma unroll
-    for (int first = 0; first < TOKEN_TILES; first += TOGETHER) {
-      if (8 * first >= tokens) break;
+    for (int first = 0; first < SLICE / 8; first += TOGETHER) {
+      const int at = first_tile + first;
+      const u8* tiles = inputs + first * TOKEN_TILE_BYTES;
+      if constexpr (CORES == WARPGROUPS) {
+        if (!first) begin_warpgroup();
 #pragma unroll
-      for (int i = 0; i < 4 * TOGETHER; ++i) {
-        const int chunk = i / TOGETHER, n = first + i % TOGETHER;
-        const uint4 x = Tile::read_inputs(inputs + 8 * n * STEP * 2, lane() / 4, chunk);
+        for (int i = 0; i < GROUP / 2; i += 2)
 #pragma unroll
-        for (int r = 0; r < ROW_TILES; ++r) weights[r].multiply(sums[r][n], chunk, x);
+          for (int r = 0; r < ROW_TILES; ++r)
+            warpgroup_mma<TOKEN_TILE_BYTES>(sums[r] + at, weights[r].top[i], weights[r].bottom[i],
+                                            weights[r].top[i + 1], weights[r].bottom[i + 1],
+                                            tiles + 128 * i);
+        if (first + TOGETHER == SLICE / 8) commit_warpgroup();
+      } else {
+        if (first && 8 * at >= tokens) break;
+        half2 partial[ROW_TILES][TOGETHER][2] = {};
+#pragma unroll
+        for (int i = 0; i < 4 * TOGETHER; ++i) {
+          const int chunk = i / TOGETHER, n = i % TOGETHER;
+          const uint4 x = Tile::read_inputs(tiles + n * TOKEN_TILE_BYTES, lane() / 4, chunk);
+#pragma unroll
+          for (int r = 0; r < ROW_TILES; ++r)
+            if constexpr (CORES == HALF_SUMS) weights[r].multiply(partial[r][n], chunk, x);
+            else weights[r].multiply(sums[r][at + n], chunk, x);
+        }
+#pragma unroll
+        for (int i = 0; CORES == HALF_SUMS && i < 4 * TOGETHER * ROW_TILES; ++i) {
+          const int r = i / 4 / TOGETHER, n = i / 4 % TOGETHER;
+          sums[r][at + n][i % 4] += to_float((half)(partial[r][n][i % 4 / 2] >> i % 2 * 16));
+        }
       }
     }
+  }
+
+  static DEVICE void finish(const GemmArgs& args, const WorkItem& item, Sums& sums,
+                            int first_tile) {
+    const float2 gain = Tile::gains(args, item);
+    const int first_token = opaque(lane() % 4 * 2);
+    const auto token_of = [&](int i) { return first_token + i / 2 * 8 + i % 2; };
+    static_assert(2 * TOKEN_TILES * ROW_TILES <= 64, "a bit to each of a lane's results");
+    u64 spoilt = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
+      if (i % 4 == 0 && 4 * i >= item.count) break;
+      const int token = token_of(i);
+      if (token >= item.count) continue;
+      const int output = Tile::ROUTING == FROM_EXPERTS ? places()[token] : item.first + token;
+#pragma unroll
+      for (int r = 0; r < ROW_TILES; ++r) {
+        const float top = sums[r][i / 2][i % 2], bottom = sums[r][i / 2][2 + i % 2];
+        if (MAY_SPOIL && is_spoilt(top + bottom)) spoilt |= 1ull << (i * ROW_TILES + r);
+        else
+          Tile::finish(args, item, output, Tile::row_in(first_tile + r), gain.x * top,
+                       gain.y * bottom);
+      }
+    }
+#pragma unroll 1
+    for (int bit = 0; MAY_SPOIL && spoilt; ++bit, spoilt >>= 1)
+      if (spoilt & 1)
+        Tile::recompute(args, item, token_of(bit / ROW_TILES),
+                        Tile::row_in(first_tile + bit % ROW_TILES));
   }
 };

@@ -54,14 +54,13 @@ struct Gemv {
       __syncthreads();
     }
     const int row_block = block % (u32)args.row_blocks;
-    const WorkItem item =
-        Tile::template item<TOKENS>(args, finder, block / (u32)args.row_blocks, scratch());
+    const WorkItem item = Tile::item(args, finder, block / (u32)args.row_blocks, scratch());
     if (item.count == 0) return await_inputs();
 
     const int first_tile = (row_block * TEAMS + team()) * ROW_TILES;
     Tile tiles[ROW_TILES];
 #pragma unroll
-    for (int r = 0; r < ROW_TILES; ++r) tiles[r].open(args, item, first_tile + r);
+    for (int r = 0; r < ROW_TILES; ++r) tiles[r].open(args, item, Tile::row_in(first_tile + r));
     const auto request_weights = [&](int round) {
       if constexpr (BULK) {
         if (lane() % 4 || lane() / 4 % SPLIT != share()) return;
@@ -153,10 +152,10 @@ struct Gemv {
     const auto token_of = [](int i, int odd) { return i % TOKEN_TILES * 8 + lane() % 4 * 2 + odd; };
     const auto write_token = [&](int i, int odd, float top, float bottom) {
       if (token_of(i, odd) >= item.count) return;
-      if (Tile::is_spoilt(top)) spoilt |= 1u << (2 * i + odd);
+      if (Tile::AFTER_GATE && is_spoilt(top)) spoilt |= 1u << (2 * i + odd);
       else
-        Tile::finish(args, item, outputs[odd] + i % TOKEN_TILES * 8, first_tile + i / TOKEN_TILES,
-                     gain.x * top, gain.y * bottom);
+        Tile::finish(args, item, outputs[odd] + i % TOKEN_TILES * 8,
+                     Tile::row_in(first_tile + i / TOKEN_TILES), gain.x * top, gain.y * bottom);
     };
     const auto write = [&](int i, float4 total) {
       write_token(i, 0, total.x, total.z);
@@ -182,8 +181,9 @@ struct Gemv {
       }
     }
 #pragma unroll 1
-    for (int bit = 0; spoilt; ++bit, spoilt >>= 1)
+    for (int bit = 0; Tile::AFTER_GATE && spoilt; ++bit, spoilt >>= 1)
       if (spoilt & 1)
-        Tile::recompute(args, item, token_of(bit / 2, bit % 2), first_tile + bit / 2 / TOKEN_TILES);
+        Tile::recompute(args, item, token_of(bit / 2, bit % 2),
+                        Tile::row_in(first_tile + bit / 2 / TOKEN_TILES));
   }
 };

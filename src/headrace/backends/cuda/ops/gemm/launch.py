@@ -1,10 +1,13 @@
 """Launching matrix products (matmul.cuh)."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
-from headrace.backends.cuda.ops.gemm.tiling import Epilogue, Form, Routing, Shape, tile
-from headrace.backends.cuda.runtime.kernel import Arguments, template
+from headrace.backends.cuda.ops.gemm import dot, gemm, gemv
+from headrace.backends.cuda.ops.gemm.tiling import Epilogue, Form, Routing, Shape, Tiling
+from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, Target, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.checkpoint.quant_types import GROUPED_TYPES, QuantType
 from headrace.checkpoint.tensor import Tensor
@@ -109,6 +112,45 @@ def form_of(tensor: Tensor) -> Form:
     return Form(decoder, rows, columns, tensor.nbytes)
 
 
+class Tiled(NamedTuple):
+    kernel: CudaKernel
+    products: list[tuple[Tiling, int, int]]  # with each one's first block and kind
+    blocks: int
+    nbytes: int
+
+
+@lru_cache(maxsize=1024)
+def tile(
+    shapes: tuple[Shape, ...], tokens: int, is_step: bool, target: Target, finder: str = "Listed"
+) -> Tiled:
+    """One launch for all the shapes."""
+    by_dots = dot.cut(shapes, target) if is_step and tokens == 1 else None
+    warps, tilings = by_dots or (gemv if is_step else gemm).cut(shapes, tokens, target)
+    kinds = list(dict.fromkeys(tiling.struct for tiling in tilings))
+    *firsts, blocks = accumulate((tiling.blocks for tiling in tilings), initial=0)
+    products = [
+        (tiling, first, kinds.index(tiling.struct))
+        for tiling, first in zip(tilings, firsts, strict=True)
+    ]
+    resident = max(1, min(tiling.warps_at_once for tiling in tilings) // warps)
+    if (
+        finder == "Announced"
+        and target.overlaps_kernels
+        and not by_dots
+        and _can_crowd(shapes[0], warps)
+    ):
+        resident += 1
+    struct = template("Matmul", warps, resident, len(shapes), finder, *kinds)
+    kernel = CudaKernel("matmul.cuh", struct)
+    return Tiled(kernel, products, blocks, sum(shape.least_bytes_read for shape in shapes))
+
+
+def _can_crowd(shape: Shape, warps: int) -> bool:
+    """With fewer registers, a small gate product fits beside the kernels that route and fetch."""
+    spills = not {shape.top.decoder, shape.bottom.decoder}.isdisjoint(("Q3_K", "Q5_K"))
+    return shape.routing == "TO_EXPERTS" and warps == 8 and not spills
+
+
 def multiply(
     launcher: Launcher, label: str, products: Sequence[Gemm], tokens: int, *, is_step: bool
 ) -> None:
@@ -125,12 +167,13 @@ def multiply(
             "output_stride": product.output_stride,
             "scale": product.scale,
             "tokens": tokens,
+            "item_tokens": tiling.item_tokens,
             "assignments": product.routed.assignments,
-            "row_blocks": row_blocks,
+            "row_blocks": tiling.row_blocks,
             "first_block": first_block,
             "kind": kind,
         }
-        for product, (row_blocks, first_block, kind) in zip(products, tiled.products, strict=True)
+        for product, (tiling, first_block, kind) in zip(products, tiled.products, strict=True)
     ]
     arguments = {"products": each, "finder": finder.fields}
     launcher.launch(label, tiled.kernel, (tiled.blocks, 1, 1), arguments, nbytes=tiled.nbytes)

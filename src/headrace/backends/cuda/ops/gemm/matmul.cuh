@@ -2,6 +2,7 @@
 // own encodings and shape.
 #pragma once
 #include "dequantize_grouped.cuh"
+#include "dot.cuh"
 #include "gemm.cuh"
 #include "gemv.cuh"
 #include "gemv_float.cuh"

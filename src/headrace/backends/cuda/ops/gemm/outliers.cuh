@@ -5,7 +5,7 @@
 // tells the second product to compute those sums again in float32. Rows in range cost one
 // comparison. Anything larger becomes a true NaN, which fails the request.
 #pragma once
-#include "dequantize.cuh"
+#include "common.cuh"
 
 constexpr u32 NOT_FINITE = 0x7c00, TRUE_NAN = 0x7fff;
 constexpr u32 LEAST_OUTLIER = 0x4780;  // 2^16 in bfloat16
@@ -22,13 +22,5 @@ DEVICE float from_wide_half(half x) {
   return __uint_as_float(((x & 0x8000) | (size - NOT_FINITE + LEAST_OUTLIER)) << 16);
 }
 
-DEVICE float wide_dot(const Dequantized& weights, const half* inputs) {
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < GROUP / 2; ++i) {
-    const half2 x = __ldcg(reinterpret_cast<const half2*>(inputs) + i);
-    sum += to_float((half)weights[i]) * from_wide_half((half)x) +
-           to_float((half)(weights[i] >> 16)) * from_wide_half((half)(x >> 16));
-  }
-  return sum;
-}
+// By an outlier among its inputs, or by passing 65,504 while it was summed in float16.
+DEVICE bool is_spoilt(float sum) { return !(fabsf(sum) < infinity()); }

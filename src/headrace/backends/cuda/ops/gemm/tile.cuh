@@ -42,6 +42,7 @@ struct GemmArgs {
   i64 output_stride;
   double scale;
   i64 tokens;
+  i64 item_tokens;         // that a block takes of a dense product
   const int* assignments;  // token * top_k + choice, sorted by expert; null for a lone token's
   i64 row_blocks;
   i64 first_block;
@@ -53,29 +54,43 @@ struct GemmArgs {
 // One row's panels of BYTES bytes, copied to shared memory RUN at a time: singly by the four lanes
 // that share the row, or in bulk by one lane. Copies are aligned, so a run may start some way into
 // its copy.
-template <int BYTES, int ROW_BYTES, int RUN>
+//
+// A sector of 32 bytes that does not land on one is fetched twice, which halves the rate of
+// copying. Rows that are read 16 bytes at a time (WIDE) can afford whole sectors. The others are an
+// odd number of chunks apart, or their words would share banks.
+template <int BYTES, int ROW_BYTES, int RUN, bool WIDE = false>
 struct Stream {
-  static constexpr bool ALIGNED = RUN * BYTES % 16 == 0 && ROW_BYTES % 16 == 0;
+  static constexpr bool WHOLE_CHUNKS = RUN * BYTES % 16 == 0 && ROW_BYTES % 16 == 0;
+  static constexpr int UNIT = WIDE && WHOLE_CHUNKS && RUN == 1 ? 32 : 16;
+  static constexpr bool ALIGNED = RUN * BYTES % UNIT == 0 && ROW_BYTES % UNIT == 0;
   static DEVICE constexpr int chunks(int panels) {
     return ceil_div(panels * BYTES + (ALIGNED ? 0 : 15), 16);
   }
   static constexpr int CHUNKS = BYTES == 0 ? 0 : chunks(RUN);
-  // An odd number of chunks keeps neighbouring rows in different banks.
-  static constexpr int STRIDE = CHUNKS == 0 ? 0 : 16 * (CHUNKS | 1);
+  static constexpr int STRIDE = CHUNKS == 0  ? 0
+                                : UNIT == 16 ? 16 * (CHUNKS | 1)
+                                             : 32 * (ceil_div(CHUNKS, 2) + (CHUNKS % 8 == 0));
   const u8* row;
 
-  DEVICE int skew(int panel) const { return ALIGNED ? 0 : (int)(((u64)row + panel * BYTES) & 15); }
+  // Two rows that are read together lie half the banks apart.
+  static DEVICE int place() {
+    const int own = lane() / 4;
+    return (STRIDE % 64 == 32 ? (own & 4) + own % 2 * 2 + own / 2 % 2 : own) * STRIDE;
+  }
+  DEVICE int skew(int panel) const {
+    const u32 first = UNIT == 32 && ROW_BYTES % 32 == 0 ? 0 : (u32)(u64)row;
+    return ALIGNED ? 0 : (first + panel * BYTES) % UNIT;
+  }
   DEVICE const u8* staged(const u8* stage, int panel) const {
-    return stage + lane() / 4 * STRIDE + skew(panel - panel % RUN) + panel % RUN * BYTES;
+    return stage + place() + skew(panel - panel % RUN) + panel % RUN * BYTES;
   }
   DEVICE void request_run(u8* stage, int first, int panels, Barrier* barrier) const {
-    copy_bulk(stage + lane() / 4 * STRIDE, row + first * BYTES - skew(first), 16 * chunks(panels),
-              barrier);
+    copy_bulk(stage + place(), row + first * BYTES - skew(first), 16 * chunks(panels), barrier);
   }
   DEVICE void request(u8* stage, int panel) const {
     const int first = lane() % 4;
     const u8* from = row + panel * BYTES - skew(panel) + 16 * first;
-    u8* to = stage + lane() / 4 * STRIDE + 16 * first;
+    u8* to = stage + place() + 16 * first;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += 4)
       if (chunk + 4 <= CHUNKS || chunk + first < CHUNKS)
@@ -93,7 +108,7 @@ template <class QuantType, int COLUMNS, int RUN>
 struct RowReader {
   static constexpr int PANEL_BYTES = PANEL / QuantType::BLOCK_WEIGHTS * QuantType::BLOCK_BYTES;
   static constexpr int ROW_BYTES = COLUMNS / QuantType::BLOCK_WEIGHTS * QuantType::BLOCK_BYTES;
-  using Codes = Stream<QuantType::STAGED ? PANEL_BYTES : 0, ROW_BYTES, RUN>;
+  using Codes = Stream<QuantType::STAGED ? PANEL_BYTES : 0, ROW_BYTES, RUN, QuantType::WIDE>;
   using Scales =
       Stream<QuantType::STAGED_SCALE_BYTES, COLUMNS * QuantType::STAGED_SCALE_BYTES / PANEL, RUN>;
   static constexpr int STAGE_BYTES = 8 * (Codes::STRIDE + Scales::STRIDE);
@@ -163,12 +178,15 @@ struct RowReader {
 
 // What is multiplied, and where the results go. TOP_K matters only when routed to experts.
 // AFTER_GATE says that the inputs may hold outliers, as a GATE product's outputs do.
-template <class Top, class Bottom, int COLUMNS_, Epilogue EPILOGUE, class Activation, bool BIASED,
-          bool AFTER_GATE, Routing ROUTING_, int TOP_K, int RUN = 1>
+template <class Top_, class Bottom_, int COLUMNS_, Epilogue EPILOGUE, class Activation, bool BIASED,
+          bool AFTER_GATE_, Routing ROUTING_, int TOP_K, int RUN = 1>
 struct Tile {
+  using Top = Top_;
+  using Bottom = Bottom_;
   template <int LONGER>
-  using InRuns = Tile<Top, Bottom, COLUMNS_, EPILOGUE, Activation, BIASED, AFTER_GATE, ROUTING_,
+  using InRuns = Tile<Top, Bottom, COLUMNS_, EPILOGUE, Activation, BIASED, AFTER_GATE_, ROUTING_,
                       TOP_K, LONGER>;
+  static constexpr bool AFTER_GATE = AFTER_GATE_;
   static constexpr int COLUMNS = COLUMNS_;
   static constexpr Routing ROUTING = ROUTING_;
   static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
@@ -183,25 +201,27 @@ struct Tile {
   struct Weights {
     Dequantized top, bottom;
     // Columns 8 * chunk to 8 * chunk + 7 of the lane's group, against the same of its token.
-    DEVICE void multiply(float (&sums)[4], int chunk, uint4 x) const {
+    DEVICE void multiply(auto& sums, int chunk, uint4 x) const {
       const int i = 4 * chunk;
       mma(sums, top[i], bottom[i], top[i + 1], bottom[i + 1], x.x, x.y);
       mma(sums, top[i + 2], bottom[i + 2], top[i + 3], bottom[i + 3], x.z, x.w);
     }
   };
 
-  // Dense products take their tokens TOKENS at a time, with no slot.
-  template <int TOKENS>
+  static DEVICE int row_in(int tile) { return tile * OUTPUTS + lane() / 4; }
+
+  // A dense product's have no slot.
   static DEVICE WorkItem dense_item(const GemmArgs& args, int index) {
-    return {0, index * TOKENS, 0, (short)least(TOKENS, (int)args.tokens - index * TOKENS)};
+    const int each = (int)args.item_tokens;
+    return {0, index * each, 0, (short)least(each, (int)args.tokens - index * each)};
   }
 
   // The tokens that a block of a step works on.
-  template <int TOKENS, class Finder>
+  template <class Finder>
   static DEVICE WorkItem item(const GemmArgs& args, const Finder& finder, int index, u64& scratch) {
     if constexpr (ROUTING == DENSE) {
       let_next_kernel_start();
-      return dense_item<TOKENS>(args, index);
+      return dense_item(args, index);
     } else {
       return finder.template find<ROUTING == TO_EXPERTS>(index, scratch);
     }
@@ -211,6 +231,8 @@ struct Tile {
     const int at = item.first + least(token, item.count - 1);
     return (ROUTING == TO_EXPERTS ? args.assignment(at) / TOP_K : at) * COLUMNS;
   }
+
+  static DEVICE float input_value(half x) { return AFTER_GATE ? from_wide_half(x) : to_float(x); }
 
   // Past the last column the weights are zero; any finite activations will do.
   static DEVICE int input_column(int step, int piece) {
@@ -225,8 +247,8 @@ struct Tile {
   }
 
   static DEVICE uint4 read_inputs(const u8* staged, int token, int chunk) {
-    return *reinterpret_cast<const uint4*>(staged +
-                                           place(token, piece_of<INTERLEAVED>(lane() % 4, chunk)));
+    const int first = place(token, piece_of<INTERLEAVED>(lane() % 4, 0));
+    return *reinterpret_cast<const uint4*>(staged + (first ^ 16 * piece_of<INTERLEAVED>(0, chunk)));
   }
 
   static DEVICE int output_row(const GemmArgs& args, const WorkItem& item, int token) {
@@ -234,25 +256,29 @@ struct Tile {
                                    : item.first + token;
   }
 
-  // With alternating rows: the matrix in which an output's gate and up lie, and the gate's row.
-  static DEVICE const Matrix& find_pair(const GemmArgs& args, int& row) {
-    const bool is_later = 2 * row >= (int)args.rows;
-    row = 2 * row - (is_later ? (int)args.rows : 0);
-    return is_later ? args.bottom : args.top;
+  struct Source {
+    const Matrix& matrix;
+    int row;
+  };
+
+  // Within one matrix, the bottom row lies `below` the top one. Rows past the end repeat the last
+  // one, and their results are dropped.
+  template <bool IS_BOTTOM>
+  static DEVICE Source source(const GemmArgs& args, int row, int below) {
+    row = least(IS_BOTTOM && EPILOGUE != GATE ? row + below : row, (int)args.rows - 1);
+    if constexpr (Activation::ALTERNATING) {
+      const bool is_later = 2 * row >= (int)args.rows;
+      return {is_later ? args.bottom : args.top,
+              2 * row - (is_later ? (int)args.rows : 0) + IS_BOTTOM};
+    } else {
+      return {IS_BOTTOM ? args.bottom : args.top, row};
+    }
   }
 
-  // Rows past the end repeat the last one, and their results are dropped.
-  DEVICE void open(const GemmArgs& args, const WorkItem& item, int tile) {
-    const int row = tile * OUTPUTS + lane() / 4, last = (int)args.rows - 1;
-    if constexpr (Activation::ALTERNATING) {
-      int gate = least(row, last);
-      const Matrix& matrix = find_pair(args, gate);
-      top.open(matrix, item.slot, gate);
-      bottom.open(matrix, item.slot, gate + 1);
-    } else {
-      top.open(args.top, item.slot, least(row, last));
-      bottom.open(args.bottom, item.slot, least(row + OUTPUTS - 8, last));
-    }
+  DEVICE void open(const GemmArgs& args, const WorkItem& item, int row, int below = 8) {
+    const Source upper = source<false>(args, row, below), lower = source<true>(args, row, below);
+    top.open(upper.matrix, item.slot, upper.row);
+    bottom.open(lower.matrix, item.slot, lower.row);
   }
 
   DEVICE void request(u8* stage, int panel) const {
@@ -280,60 +306,62 @@ struct Tile {
             (float)args.scale * Bottom::GAIN * factor(args.bottom)};
   }
 
-  static DEVICE float bias(const GemmArgs& args, const Matrix& matrix, const WorkItem& item,
-                           int row) {
-    if (!matrix.bias || row >= args.rows) return 0;
-    return (float)args.scale * matrix.bias[item.expert * args.rows + row];
+  static DEVICE float bias(const GemmArgs& args, const WorkItem& item, const Source& of) {
+    if (!of.matrix.bias) return 0;
+    return (float)args.scale * of.matrix.bias[item.expert * args.rows + of.row];
   }
 
-  // Writes one token's results for the lane's two rows.
-  static DEVICE void finish(const GemmArgs& args, const WorkItem& item, int output_row, int tile,
-                            float top, float bottom) {
-    const int row = tile * OUTPUTS + lane() / 4;
-    if (row >= args.rows) return;
-    if constexpr (BIASED && Activation::ALTERNATING) {
-      int gate = row;
-      const Matrix& matrix = find_pair(args, gate);
-      top += bias(args, matrix, item, gate);
-      bottom += bias(args, matrix, item, gate + 1);
-    } else if constexpr (BIASED) {
-      top += bias(args, args.top, item, row);
-      bottom += bias(args, args.bottom, item, row + OUTPUTS - 8);
+  // Writes one token's results for a top and a bottom row.
+  static DEVICE void finish(const GemmArgs& args, const WorkItem& item, int output_row, int row,
+                            float top, float bottom, int below = 8) {
+    if (row >= (int)args.rows) return;
+    if constexpr (BIASED) {
+      top += bias(args, item, source<false>(args, row, below));
+      bottom += bias(args, item, source<true>(args, row, below));
     }
     u8* output = args.output + output_row * args.output_stride;
     if constexpr (EPILOGUE == GATE) {
       reinterpret_cast<half*>(output)[row] = to_wide_half(Activation::apply(top, bottom));
     } else {
       write(reinterpret_cast<float*>(output) + row, top);
-      if (row + 8 < args.rows) write(reinterpret_cast<float*>(output) + row + 8, bottom);
+      if (row + below < (int)args.rows)
+        write(reinterpret_cast<float*>(output) + row + below, bottom);
     }
   }
 
-  // Whether an outlier among the token's inputs has spoilt this sum.
-  static DEVICE bool is_spoilt(float sum) { return AFTER_GATE && !(fabsf(sum) < infinity()); }
-
-  // Takes the place of `finish` for such sums.
-  static DEVICE void recompute(const GemmArgs& args, const WorkItem& item, int token, int tile) {
-    if constexpr (AFTER_GATE) {
-      const half* input = args.input + input_offset(args, item, token);
-      // A row that only pads a step may be all NaN, and must not take long.
-      float top = from_wide_half(__ldcg(input)), bottom = top;
+  template <class QuantType>
+  static DEVICE float float_dot(const Source& of, i64 slot, const half* input) {
+    // A row that only pads a step may be all NaN, and must not take long.
+    float sum = 0 * input_value(__ldcg(input));
 #pragma unroll 1
-      for (int below = 0; below <= 8 && top == top; below += 8) {
-        const int row = least(tile * OUTPUTS + lane() / 4 + below, (int)args.rows - 1);
-        float sum = 0;
-#pragma unroll 1
-        for (int group = 0; group < COLUMNS / GROUP; ++group) {
-          Dequantized weights;
-          RowReader<Top, COLUMNS, RUN>::dequantize_in_place(args.top, item.slot, row, group,
-                                                            weights);
-          sum += wide_dot(weights, input + group * GROUP);
-        }
-        bottom = gains(args, item).x * sum;
-        if (!below) top = bottom;
+    for (int group = 0; group < COLUMNS / GROUP && sum == sum; ++group) {
+      Dequantized weights;
+      RowReader<QuantType, COLUMNS, RUN>::dequantize_in_place(of.matrix, slot, of.row, group,
+                                                              weights);
+#pragma unroll
+      for (int i = 0; i < GROUP / 2; ++i) {
+        const half2 x = __ldcg(reinterpret_cast<const half2*>(input + group * GROUP) + i);
+        sum += to_float((half)weights[i]) * input_value((half)x) +
+               to_float((half)(weights[i] >> 16)) * input_value((half)(x >> 16));
       }
-      finish(args, item, output_row(args, item, token), tile, top, bottom);
     }
+    return sum;
+  }
+
+  // Takes the place of `finish` for spoilt sums (outliers.cuh).
+  static DEVICE void recompute(const GemmArgs& args, const WorkItem& item, int token, int row) {
+    const half* input = args.input + input_offset(args, item, token);
+    const float2 gain = gains(args, item);
+    float top = 0, bottom = 0;
+    if constexpr (EPILOGUE == GATE) {
+      top = float_dot<Top>(source<false>(args, row, 8), item.slot, input);
+      bottom = float_dot<Bottom>(source<true>(args, row, 8), item.slot, input);
+    } else {
+#pragma unroll 1
+      for (int below = 0; below <= 8; below += 8)
+        top = bottom, bottom = float_dot<Top>(source<true>(args, row, below), item.slot, input);
+    }
+    finish(args, item, output_row(args, item, token), row, gain.x * top, gain.y * bottom);
   }
 
   // Each output is added to once, so the atomic decides no order; it spares waiting for a load.

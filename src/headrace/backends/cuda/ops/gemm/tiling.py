@@ -1,26 +1,16 @@
-"""How matrix products are cut into blocks for a device. Nothing here touches one."""
+"""What a matrix product's kernel depends on, and how it is cut into blocks for a device.
 
-import math
-from functools import lru_cache
-from itertools import accumulate
+gemm.py, gemv.py and dot.py each do the cutting for one kernel. None of them touches a device.
+"""
+
 from typing import Literal, NamedTuple
 
-from headrace.backends.cuda.runtime.kernel import (
-    CudaKernel,
-    Target,
-    ceil_div,
-    power_of_two_above,
-    template,
-)
+from headrace.backends.cuda.runtime.kernel import ceil_div, round_up, template
 
 PANEL = 256
 PLAIN_FLOATS = "F32", "F16", "BF16"
-GEMM_WARPS = 4
-# Tiles for each multiprocessor. The rules that use these were measured on an H100.
-FEW_TILES, MANY_TILES = 3, 12
-# Tokens in one work item of an expert.
-STEP_ITEM_TOKENS = 4
-PROMPT_ITEM_TOKENS = 64
+WIDE = "Q4_K", "Q5_K", "FP8", "ScaledFP8", "NVFP4", "FP4", "Grouped"  # as in dequantize.cuh
+STEP_ITEM_TOKENS = 4  # in one work item of an expert
 
 Epilogue = Literal["STORE", "ADD", "GATE"]
 Routing = Literal["DENSE", "TO_EXPERTS", "FROM_EXPERTS"]
@@ -35,10 +25,24 @@ class Form(NamedTuple):
     nbytes: int
 
     @property
+    def row_bytes(self) -> int:
+        return self.nbytes // self.rows
+
+    @property
     def staged_panel_bytes(self) -> int:
         """Of one row. Plain floats are read where they lie."""
         is_plain = self.decoder in PLAIN_FLOATS
         return 0 if is_plain else self.nbytes * PANEL // (self.rows * self.columns)
+
+    @property
+    def staged_row_bytes(self) -> int:
+        """The most that one panel of one row takes in shared memory; `Stream` in tile.cuh."""
+        if not (nbytes := self.staged_panel_bytes):
+            return 0
+        if self.decoder.startswith(WIDE):
+            return round_up(nbytes + 16, 32) + 48 * (self.decoder in ("NVFP4", "FP4"))
+        is_aligned = (nbytes | self.row_bytes) % 16 == 0
+        return 16 * (ceil_div(nbytes + 15 * (not is_aligned), 16) | 1)
 
 
 class Shape(NamedTuple):
@@ -67,9 +71,8 @@ class Shape(NamedTuple):
 
     @property
     def tile_bytes(self) -> int:
-        """About what one panel of one tile takes in shared memory."""
-        sizes = self.top.staged_panel_bytes, self.bottom.staged_panel_bytes
-        return sum(8 * (nbytes + 32) for nbytes in sizes if nbytes)
+        """The most that one panel of one tile takes in shared memory."""
+        return 8 * (self.top.staged_row_bytes + self.bottom.staged_row_bytes)
 
     @property
     def struct(self) -> str:
@@ -87,162 +90,5 @@ class Tiling(NamedTuple):
     struct: str
     row_blocks: int
     blocks: int
+    item_tokens: int
     warps_at_once: int  # on one multiprocessor; fewer leaves each more registers
-
-
-class Tiled(NamedTuple):
-    kernel: CudaKernel
-    products: list[tuple[int, int, int]]  # each one's row blocks, first block and kind
-    blocks: int
-    nbytes: int
-
-
-@lru_cache(maxsize=1024)
-def tile(
-    shapes: tuple[Shape, ...], tokens: int, is_step: bool, target: Target, finder: str = "Listed"
-) -> Tiled:
-    """One launch for all the shapes."""
-    if is_step:
-        warps, tilings = _for_step(shapes, tokens, target)
-    else:
-        warps, tilings = GEMM_WARPS, [_gemm(shape, tokens) for shape in shapes]
-    kinds = list(dict.fromkeys(tiling.struct for tiling in tilings))
-    *firsts, blocks = accumulate((tiling.blocks for tiling in tilings), initial=0)
-    products = [
-        (tiling.row_blocks, first, kinds.index(tiling.struct))
-        for tiling, first in zip(tilings, firsts, strict=True)
-    ]
-    resident = max(1, min(tiling.warps_at_once for tiling in tilings) // warps)
-    if finder == "Announced" and target.overlaps_kernels and _can_crowd(shapes[0], warps):
-        resident += 1
-    struct = template("Matmul", warps, resident, len(shapes), finder, *kinds)
-    kernel = CudaKernel("matmul.cuh", struct)
-    return Tiled(kernel, products, blocks, sum(shape.least_bytes_read for shape in shapes))
-
-
-def _for_step(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, list[Tiling]]:
-    needed = [shape for shape in shapes if not shape.is_extra]
-
-    def tiles_each(like: Shape) -> float:
-        """The launch's dense tiles, or its experts' tiles, for each multiprocessor."""
-        alike = (shape for shape in needed if shape.is_dense == like.is_dense)
-        return sum(shape.tiles * _items(shape, tokens) for shape in alike) / target.multiprocessors
-
-    def cut(shape: Shape, room: int) -> Tiling:
-        split = min(most_split, _split(shape, tokens, warps, tiles_each(shape)))
-        row_tiles = _row_tiles(shape, tokens, tiles_each(shape))
-        thin = _gemv_float(shape, tokens, warps)
-        return thin or _gemv(shape, tokens, warps, split, row_tiles, room, target)
-
-    largest = max(needed, key=lambda shape: shape.least_bytes_read)
-    crowding = tiles_each(largest)
-    warps = most_split = _warps(largest, tokens, crowding, target)
-    # Such a launch fits the shared memory whole, if its blocks are few enough.
-    is_one_wave = (
-        largest.is_dense and FEW_TILES <= crowding < MANY_TILES and _is_bulk(largest, 2, target)
-    )
-    if is_one_wave:
-        most_split = 2
-    elif largest.panels <= 2 and crowding >= 2 * FEW_TILES:
-        most_split = 1
-    room = 0
-    if is_one_wave or (largest.is_dense and len(needed) == 1):
-        # A kernel that starts early piles its blocks onto the first multiprocessors to come free.
-        # Each block therefore takes its even share of the memory, and uses it as a deep pipeline.
-        blocks = sum(cut(shape, 0).blocks for shape in needed)
-        room = max(0, target.shared_bytes // ceil_div(blocks, target.multiprocessors) - 1024)
-    return warps, [cut(shape, room) for shape in shapes]
-
-
-def _can_crowd(shape: Shape, warps: int) -> bool:
-    """With fewer registers, a small gate product fits beside the kernels that route and fetch."""
-    spills = not {shape.top.decoder, shape.bottom.decoder}.isdisjoint(("Q3_K", "Q5_K"))
-    return shape.routing == "TO_EXPERTS" and warps == 8 and not spills
-
-
-def _is_bulk(shape: Shape, split: int, target: Target) -> bool:
-    """Short copies are bound by the rate at which they start, long rows by their barriers, and
-    weights of under four bits by their unpacking."""
-    forms = shape.top, shape.bottom
-    return (
-        target.copies_in_bulk
-        and 2 < shape.panels <= 16
-        and all(form.staged_panel_bytes >= max(128, 256 / split) for form in forms)
-        # Their scales are short copies, or their codes are.
-        and not any(form.decoder.startswith(("NVFP4", "FP4", "Grouped")) for form in forms)
-    )
-
-
-def _held(shape: Shape, tokens: int) -> int:
-    """How many tokens a block takes."""
-    return min(power_of_two_above(tokens), 32 if shape.is_dense else STEP_ITEM_TOKENS)
-
-
-def _items(shape: Shape, tokens: int) -> int:
-    return ceil_div(tokens, _held(shape, tokens)) if shape.is_dense else shape.item_count
-
-
-def _warps(shape: Shape, tokens: int, tiles_each: float, target: Target) -> int:
-    """Small blocks are faster, unless there are too few of them to keep the GPU busy."""
-    if not shape.is_dense:
-        return 8 if tiles_each < MANY_TILES else 4
-    if shape.panels < 8:
-        return 4
-    row_tiles = _row_tiles(shape, tokens, tiles_each)
-    stage_bytes = 8 * (row_tiles * shape.tile_bytes + 2 * PANEL * _held(shape, tokens))
-    if tokens > 8:
-        is_one_round = shape.panels == 8 and stage_bytes < target.shared_bytes
-        return 8 if is_one_round and tiles_each < 1 else 4
-    return 8 if tiles_each / row_tiles <= 1.5 and 2 * stage_bytes < target.shared_bytes else 4
-
-
-def _row_tiles(shape: Shape, tokens: int, tiles_each: float) -> int:
-    """More tiles to a warp spread the cost of its activations and of its start and end."""
-    if not shape.is_dense:
-        return 2 if tiles_each >= MANY_TILES and shape.panels <= 2 else 1
-    if tokens > 8:
-        return 2 if tiles_each >= MANY_TILES else 1
-    if tokens > 4:
-        return math.ceil(tiles_each) if tiles_each <= FEW_TILES else 2
-    return 1
-
-
-def _split(shape: Shape, tokens: int, warps: int, tiles_each: float) -> int:
-    """How many warps share a row."""
-    split = min(warps, 1 << (shape.panels.bit_length() - 1))
-    if not shape.is_dense and tiles_each >= MANY_TILES:
-        return max(1, split // 2)
-    # Many tokens outweigh the weights, so warps share them as far as the rows allow.
-    while _held(shape, tokens) > 8 and split > 1 and split * tiles_each >= 8:
-        split //= 2
-    return split
-
-
-def _gemv(
-    shape: Shape, tokens: int, warps: int, split: int, row_tiles: int, room: int, target: Target
-) -> Tiling:
-    held, row_blocks = _held(shape, tokens), ceil_div(shape.tiles, warps // split * row_tiles)
-    is_bulk = _is_bulk(shape, split, target)
-    struct = template("Gemv", shape.struct, warps, split, row_tiles, held, room, is_bulk)
-    warps_at_once = {1: 32, 2: 20, 3: 8}[row_tiles] if held <= 8 else 20 - 4 * row_tiles
-    return Tiling(struct, row_blocks, row_blocks * _items(shape, tokens), warps_at_once)
-
-
-def _gemv_float(shape: Shape, tokens: int, warps: int) -> Tiling | None:
-    decoder, rows, columns, _ = shape.top
-    each = ceil_div(shape.panels, warps)
-    is_plain = decoder in PLAIN_FLOATS and shape.is_dense and shape.epilogue == "STORE"
-    if not is_plain or shape.after_gate or rows > 512 or each > 8:
-        return None
-    block_rows, held = max(1, 4 // each), min(8, power_of_two_above(tokens))
-    row_blocks = ceil_div(rows, block_rows)
-    struct = template("GemvFloat", decoder, columns, warps, block_rows, held)
-    return Tiling(struct, row_blocks, row_blocks * ceil_div(tokens, held), 32)
-
-
-def _gemm(shape: Shape, tokens: int) -> Tiling:
-    row_tiles, token_tiles = 2, PROMPT_ITEM_TOKENS // 8
-    items = ceil_div(tokens, 8 * token_tiles) if shape.is_dense else shape.item_count
-    struct = template("Gemm", shape.struct, GEMM_WARPS, row_tiles, token_tiles)
-    row_blocks = ceil_div(shape.tiles, GEMM_WARPS * row_tiles)
-    return Tiling(struct, row_blocks, row_blocks * items, 3 * GEMM_WARPS)

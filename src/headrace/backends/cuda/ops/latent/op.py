@@ -25,9 +25,9 @@ from headrace.layers.values import Value
 
 PREPARE_WARPS, PRODUCT_WARPS = 4, 8
 MOST_INPUTS = 512
-# With latents of 512, more queries would spill. These and 32 keys fit 99 KB of shared memory, and
-# ROOMY_BYTES also hold two whole pages, which spill if they have to be scaled.
-QUERIES, ROOMY_BYTES = 32, 200 << 10
+# With latents of 512, more queries would spill. These and as many keys fit USUAL_BYTES of shared
+# memory. A roomy GPU also holds two whole pages, which spill if they have to be scaled.
+QUERIES, USUAL_BYTES = 32, 99 << 10
 
 
 class Heads(NamedTuple):
@@ -141,7 +141,8 @@ class DeviceLatentAttention(DeviceOp[LatentAttention]):
     def _attend(self, batch: DeviceBatch, buffers: Buffers, cache: dict[str, int]) -> None:
         op, launch, absorbed = self.op, batch.launcher.launch, batch[buffers.absorbed]
         splits, target = self._splits(batch.tokens) * batch.is_step, batch.launcher.target
-        roomy = target.shared_bytes >= ROOMY_BYTES and not self._eight_bit
+        roomy = target.is_roomy and not self._eight_bit
+        queries = QUERIES if target.shared_bytes >= USUAL_BYTES else QUERIES // 2
         constants = {
             "HEADS": op.heads,
             "RANK": op.cache.rank,
@@ -150,8 +151,8 @@ class DeviceLatentAttention(DeviceOp[LatentAttention]):
             "EIGHT_BIT": self._eight_bit,
             "PAGE": PAGE_TOKENS,
             "ROW_FIELDS": ROW.size // 4,
-            "QUERIES": QUERIES,
-            "KEYS": PAGE_TOKENS if roomy else PAGE_TOKENS // 2,
+            "QUERIES": queries,
+            "KEYS": PAGE_TOKENS if roomy else queries,
             "SPLITS": splits,
             "OVERLAPPED": bool(splits) and target.overlaps_kernels,
         }
@@ -167,9 +168,9 @@ class DeviceLatentAttention(DeviceOp[LatentAttention]):
         }
         arguments = {"queries": absorbed, **cache, **parts, "tokens": batch.tokens}
         if not splits:
-            grid = ceil_div(batch.tokens * op.heads, QUERIES), 1, 1
+            grid = ceil_div(batch.tokens * op.heads, queries), 1, 1
             return launch("attention", flash, grid, arguments)
-        launch("attention", flash, (ceil_div(op.heads, QUERIES), batch.tokens, splits), arguments)
+        launch("attention", flash, (ceil_div(op.heads, queries), batch.tokens, splits), arguments)
         launch(
             "attention: merge",
             CudaKernel("latent.cuh", template("MergeLatent", op.cache.rank, splits)),

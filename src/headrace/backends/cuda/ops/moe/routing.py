@@ -9,8 +9,9 @@ from headrace.backends.cuda.offload.expert_slots import ExpertSlots
 from headrace.backends.cuda.offload.host_tier import STEP_ASSISTS
 from headrace.backends.cuda.offload.slot_layout import first_segments
 from headrace.backends.cuda.offload.streaming import LayerStream
+from headrace.backends.cuda.ops.gemm.gemm import item_tokens
 from headrace.backends.cuda.ops.gemm.launch import Finder, Routed
-from headrace.backends.cuda.ops.gemm.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
+from headrace.backends.cuda.ops.gemm.tiling import STEP_ITEM_TOKENS
 from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, ceil_div, template
 from headrace.backends.cuda.weights import Weights
 from headrace.backends.lowering import Buffer
@@ -212,4 +213,4 @@ def _slots(batch: DeviceBatch) -> ExpertSlots:
 
 
 def _item_tokens(batch: DeviceBatch) -> int:
-    return STEP_ITEM_TOKENS if batch.is_step else PROMPT_ITEM_TOKENS
+    return STEP_ITEM_TOKENS if batch.is_step else item_tokens(batch.launcher.target)
