@@ -10,6 +10,7 @@ from support.tiny_models import TinyModel
 
 from headrace.checkpoint import open_checkpoint, other_tools
 from headrace.checkpoint.hub import remote
+from headrace.text.loading import load_text
 
 
 @pytest.fixture(scope="module")
@@ -129,11 +130,14 @@ def write(path, content):
     return path
 
 
-def store_as_ollama(folder, place, weights, kinds=("model", "template")):
-    digest = hashlib.sha256(weights).hexdigest()
+def store_as_ollama(folder, place, weights, kinds=("model", "template"), **others):
+    digests = dict.fromkeys(kinds, digest := hashlib.sha256(weights).hexdigest())
+    for kind, content in others.items():
+        digests[kind] = hashlib.sha256(kind.encode()).hexdigest()
+        write(folder / f"blobs/sha256-{digests[kind]}", content)
     layers = [
-        {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
-        for kind in kinds
+        {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{each}"}
+        for kind, each in digests.items()
     ]
     write(folder / "manifests" / place, {"schemaVersion": 2, "layers": layers})
     return write(folder / f"blobs/sha256-{digest}", weights)
@@ -152,6 +156,25 @@ def test_ollamas_models_are_listed_and_run_in_place(headrace, home, tiny, listed
     assert headrace("run", "ollama:ana/tiny:1b", "hi", "--max-tokens", 2, "--threads", 1)[0] == 0
     assert "headrace list" in headrace("plan", "ollama:tiny:70b")[2]
     assert headrace("rm", "ollama:tiny:latest")[0] == 1 and blob.exists()
+
+
+def test_an_ollama_model_keeps_what_its_modelfile_says(home, tiny):
+    store_as_ollama(
+        home / ".ollama/models",
+        "registry.ollama.ai/library/pirate/latest",
+        tiny.gguf.read_bytes(),
+        system=b"Talk like a {{ pirate }}.<|im_end|>",
+        messages=[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Arr"}],
+        params={"temperature": 0.2, "repeat_penalty": 1.3, "stop": ["Avast"], "num_predict": 9},
+    )
+    plain, pirate = (load_text(open_checkpoint(name)) for name in (tiny.gguf, "ollama:pirate"))
+    saved = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Arr"}]
+    usual = {"role": "system", "content": "Talk like a {{ pirate }}.<|im_end|>"}
+    own, question = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}
+    for sent, meant in ([question], usual), ([own, question], own):
+        assert pirate.chat.prompt(sent) == plain.chat.prompt([meant, *saved, question])
+    assert pirate.generation.sampling == {"temperature": 0.2, "repetition_penalty": 1.3}
+    assert (pirate.generation.stop, pirate.generation.max_tokens) == (("Avast",), 9)
 
 
 def test_an_ollama_model_does_not_run_without_its_adapter(headrace, home, tiny, monkeypatch):

@@ -106,6 +106,15 @@ def test_v3_has_its_groups_where_its_gguf_file_leaves_them_out(tmp_path):
     assert (router.groups, router.chosen_groups) == (8, 4)
 
 
+def test_v2_is_refused_where_its_gguf_file_leaves_its_groups_out(tmp_path):
+    sizes = {"hidden_size": 8, "vocab_size": 102400, "n_routed_experts": 160}
+    tiny = TinyModel(
+        tmp_path, "deepseek2", **V2_LITE | sizes | {"n_group": None, "topk_group": None}
+    )
+    with pytest.raises(ModelError, match="expert_group_count"):
+        load_model(tiny.gguf)
+
+
 def test_kimi_k2_is_v3(v3):
     folder = v3.write_safetensors("kimi")
     (folder / "config.json").write_text(json.dumps(v3.config | {"model_type": "kimi_k2"}))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.checkpoint.adapter import Adapter
+from headrace.checkpoint.modelfile import Modelfile
 from headrace.checkpoint.tensor import Extent, Tensor
 from headrace.errors import InferenceError, ModelError
 
@@ -45,6 +46,7 @@ class Checkpoint:
     stamps: Mapping[Path, Stamp] = field(repr=False)  # from before the headers were read
     adapter: Adapter | None = None  # its files come last in `files`
     integers: Mapping[str, Extent] = field(default_factory=dict, repr=False)  # the I64 tensors
+    modelfile: Modelfile = field(default_factory=Modelfile, repr=False)
 
     @property
     def is_gguf(self) -> bool:

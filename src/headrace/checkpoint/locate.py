@@ -10,6 +10,7 @@ from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
 from headrace.checkpoint.gguf_files import gguf_models, open_gguf
 from headrace.checkpoint.hub.names import HubName, parse_name
+from headrace.checkpoint.modelfile import Modelfile
 from headrace.checkpoint.mtp_file import with_mtp_file
 from headrace.checkpoint.other_tools import LM_STUDIO, OLLAMA, find_stored
 from headrace.checkpoint.safetensors_files import CONFIG, INDEX
@@ -84,7 +85,8 @@ def _open_base(
         if str(model) and os.path.exists(path):
             return _open_path(path)
         if isinstance(model, str) and (stored := find_stored(model.strip())):
-            return replace(with_adapter(_open_path(stored.path), stored.adapter), name=stored.name)
+            adapted = with_adapter(_open_path(stored.path), stored.layers.get("adapter"))
+            return replace(adapted, name=stored.name, modelfile=Modelfile.read(stored.layers))
     except OSError as error:
         raise ModelError(
             f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions."

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.checkpoint.gguf_files import gguf_models, model_stem, shard_names
@@ -15,6 +15,7 @@ from headrace.errors import ModelError
 OLLAMA, LM_STUDIO = "ollama:", "lmstudio:"
 OLLAMA_SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")
 _LAYER = "application/vnd.ollama.image."
+_KINDS = "adapter", "system", "messages", "params"
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class StoredModel:
     name: str
     path: Path
     nbytes: int
-    adapter: Path | None = None
+    layers: dict[str, Path] = field(default_factory=dict)  # Ollama's blobs, by their kinds
 
 
 def stored_models() -> list[StoredModel]:
@@ -60,8 +61,8 @@ def _ollama_model(folder: Path, manifest: Path) -> StoredModel:
             raise LookupError(digest)
         return folder / "blobs" / str(digest).replace(":", "-")
 
-    adapter = blob("adapter") if _LAYER + "adapter" in layers else None
-    return StoredModel(name, blob("model"), blob("model").stat().st_size, adapter)
+    blobs = {kind: blob(kind) for kind in _KINDS if _LAYER + kind in layers}
+    return StoredModel(name, blob("model"), blob("model").stat().st_size, blobs)
 
 
 def _lm_studio_models() -> Iterator[StoredModel]:

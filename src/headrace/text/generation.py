@@ -1,13 +1,13 @@
 """How a model's own files say that it should be sampled."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from headrace.errors import ModelError
 
-GGUF = "the GGUF file"
+GGUF, MODELFILE = "the GGUF file", "the Modelfile"
 
 # Our name (and generation_config.json's): GGUF's name, and the values that make sense.
 _SAMPLING = {
@@ -29,7 +29,7 @@ _UNSUPPORTED = {
     "num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0,
     "guidance_scale": 1, "begin_suppress_tokens": 0, "sequence_bias": 0,
     "exponential_decay_length_penalty": 0, "forced_bos_token_id": 0, "forced_eos_token_id": 0,
-    "general.sampling.mirostat": 0,
+    "general.sampling.mirostat": 0, "mirostat": 0,
 }  # fmt: skip
 
 
@@ -58,10 +58,6 @@ class GenerationConfig:
             raise _misstated(path, "do_sample", samples, "true or false")
         if samples is not None:
             sampling["temperature"] = sampling.get("temperature", 1.0) if samples else 0
-        stop = stated.get("stop_strings") or []
-        stop = [stop] if isinstance(stop, str) else stop
-        if not (isinstance(stop, list) and all(isinstance(string, str) for string in stop)):
-            raise _misstated(path, "stop_strings", stop, "a string, or a list of them")
         most = _number(stated, "max_new_tokens", 1, 2**31, path)
         words = stated.get("bad_words_ids") or []
         if not isinstance(words, list):
@@ -73,8 +69,31 @@ class GenerationConfig:
             bad_words=tuple(tuple(word) for word in bad_words if word),
             max_tokens=None if most is None else int(most),
             suppress_tokens=frozenset(token_ids(stated, "suppress_tokens", path)),
-            stop=tuple(stop),
+            stop=_strings(stated, "stop_strings", path),
             unsupported=_unsupported(stated),
+        )
+
+    def with_modelfile(self, stated: Mapping[str, Any]) -> "GenerationConfig":
+        """Its parameters come first, as in Ollama."""
+        names = {"repetition_penalty": "repeat_penalty"}
+        most = (
+            None
+            if stated.get("num_predict") == -2
+            else _number(stated, "num_predict", 0, 2**31, MODELFILE)
+        )
+        return replace(
+            self,
+            sampling={
+                **self.sampling,
+                **_sampling(stated, lambda name: names.get(name, name), MODELFILE),
+            },
+            max_tokens=int(most) if most else self.max_tokens,
+            stop=(*self.stop, *_strings(stated, "stop", MODELFILE)),
+            unsupported=(
+                *self.unsupported,
+                *_unsupported(stated),
+                *["seed"] * bool(stated.get("seed")),
+            ),
         )
 
 
@@ -97,6 +116,14 @@ def _sampling(
             # GGUF stores 0.95 as the nearest float32.
             defaults[name] = int(value) if most == 2**31 else round(value, 6)
     return defaults
+
+
+def _strings(stated: Mapping[str, Any], key: str, source: Path | str) -> tuple[str, ...]:
+    strings = stated.get(key) or []
+    strings = [strings] if isinstance(strings, str) else strings
+    if not (isinstance(strings, list) and all(isinstance(string, str) for string in strings)):
+        raise _misstated(source, key, strings, "a string, or a list of them")
+    return tuple(strings)
 
 
 def _number(

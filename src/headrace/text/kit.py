@@ -7,6 +7,7 @@ from functools import cached_property
 from threading import Lock
 from typing import TYPE_CHECKING
 
+from headrace.checkpoint.modelfile import Modelfile
 from headrace.errors import BudgetError, HeadraceError, ModelError, RequestError
 from headrace.text.generation import GenerationConfig
 from headrace.text.reply.options import ReplyOptions
@@ -35,13 +36,14 @@ class TextKit:
         named: Mapping[str, str | int] | None = None,
         declared_stops: frozenset[int] = frozenset(),
         generation: GenerationConfig | None = None,
+        modelfile: Modelfile | None = None,
     ) -> None:
         """`named` gives the spelling or the id of `bos_token` and the like."""
         self.generation = generation or GenerationConfig()
         if unsupported := ", ".join(self.generation.unsupported):
             logger.warning("The model's files set %s, which is not supported here.", unsupported)
         self.grammar_bytes = 256 * 2**20  # for compiling and following them; a plan may lower it
-        self._build = build
+        self._build, self._modelfile = build, modelfile
         self.template, self._tool_template = template or tool_template, tool_template
         self._named = named or {}
         self._declared_stops = declared_stops
@@ -82,8 +84,12 @@ class TextKit:
             )
         for_tools = None
         if self._tool_template:
-            for_tools = ChatTemplate(self._tool_template, self.tokenizer, self._spellings)
-        return ChatTemplate(self.template, self.tokenizer, self._spellings, for_tools)
+            for_tools = ChatTemplate(
+                self._tool_template, self.tokenizer, self._spellings, None, self._modelfile
+            )
+        return ChatTemplate(
+            self.template, self.tokenizer, self._spellings, for_tools, self._modelfile
+        )
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

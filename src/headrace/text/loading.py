@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from headrace.checkpoint import Checkpoint
+from headrace.checkpoint.modelfile import Modelfile
 from headrace.checkpoint.textfiles import read_json_object, read_text
 from headrace.errors import RequestError
 from headrace.text.generation import GGUF, GenerationConfig, token_ids
@@ -34,11 +35,13 @@ def load_text(checkpoint: Checkpoint, chat_template: str | Path | None = None) -
     elif (adapter := checkpoint.adapter) and not adapter.is_gguf:  # it was trained with its own
         given = _folder_templates(adapter.path, _object(adapter.path / "tokenizer_config.json"))
     if checkpoint.folder is None:
-        return _from_gguf(checkpoint.metadata, given)
+        return _from_gguf(checkpoint.metadata, given, checkpoint.modelfile)
     return _from_folder(checkpoint.folder, given)
 
 
-def _from_gguf(metadata: Mapping[str, Any], given: Mapping[str, str]) -> TextKit:
+def _from_gguf(
+    metadata: Mapping[str, Any], given: Mapping[str, str], modelfile: Modelfile
+) -> TextKit:
     def ids(key: str) -> list[int]:
         return token_ids(metadata, f"tokenizer.ggml.{key}", GGUF)
 
@@ -60,7 +63,8 @@ def _from_gguf(metadata: Mapping[str, Any], given: Mapping[str, str]) -> TextKit
             name: token for name, key in _GGUF_NAMES.items() for token in ids(f"{key}_token_id")
         },
         declared_stops=frozenset(token for key in _GGUF_STOPS for token in ids(key)),
-        generation=GenerationConfig.from_gguf(metadata),
+        generation=GenerationConfig.from_gguf(metadata).with_modelfile(modelfile.parameters),
+        modelfile=modelfile,
     )
 
 

@@ -24,7 +24,8 @@ GATING = Key(gguf="expert_gating_func")
 CHOICE_BIAS = Name("exp_probs_b.bias", "mlp.gate.e_score_correction_bias")
 JOINED = Name("attn_kv_b", "kv_b_proj").dot("weight")
 LATENT_EPSILON = 1e-6  # in transformers, whatever the other norms have
-V3_SIZES = 129280, 256  # its vocabulary and its experts
+# Older GGUF files leave out the groups and the chosen groups. By vocabulary and experts: V3, V2.
+KNOWN_GROUPS = {(129280, 256): (8, 4), (102400, 160): (8, 3)}
 
 
 class DeepSeekV3(Decoder):
@@ -105,8 +106,7 @@ class DeepSeekV3(Decoder):
         scale = config.number(Key("routed_scaling_factor", "expert_weights_scale"), 1.0)
         plain = replace(router(self, w, ROUTER, renormalise=renormalise), scale=scale)
         count, is_sigmoid = plain.gate.width(), self.is_sigmoid(w)
-        # Older GGUF files do not give V3's groups.
-        usual = (8, 4) if (self.table.shape[0], count) == V3_SIZES else (1, 1)
+        usual = KNOWN_GROUPS.get((self.table.shape[0], count), (1, 1))
         groups, chosen = config.count(GROUPS, usual[0]), config.count(CHOSEN_GROUPS, usual[1])
         if not is_sigmoid:
             if chosen < groups and self.is_gguf:  # V2 ranks a group by its best expert alone

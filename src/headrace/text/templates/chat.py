@@ -4,8 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
+from headrace.checkpoint.modelfile import Modelfile
 from headrace.errors import RequestError
 from headrace.text.formats.hermes import HERMES, written_result
 from headrace.text.parsers.chat_format import ChatFormat
@@ -37,6 +39,17 @@ class ChatPrompt:
     images: tuple[PlacedImage, ...] = ()
 
 
+def _opened(messages: Sequence[Mapping[str, Any]], modelfile: Modelfile) -> list[Mapping[str, Any]]:
+    """The chat's own system message replaces the Modelfile's."""
+    own = [*takewhile(_is_system, messages)]
+    usual = [{"role": "system", "content": modelfile.system}] if modelfile.system else []
+    return [*(own or usual), *modelfile.messages, *messages[len(own) :]]
+
+
+def _is_system(message: object) -> bool:
+    return isinstance(message, Mapping) and message.get("role") in ("system", "developer")
+
+
 class ChatTemplate:
     """A model's chat template, with what the template leaves out or refuses made up for."""
 
@@ -46,10 +59,12 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         variables: Mapping[str, Any],
         for_tools: "ChatTemplate | None" = None,
+        modelfile: Modelfile | None = None,
     ) -> None:
         """Some models have a second template, `for_tools`."""
         self._template = ProbedTemplate(source, variables)
         self._tokenizer = tokenizer
+        self._modelfile = modelfile or Modelfile()
         self.for_tools = for_tools or self
         self.format = self._template.format or HERMES
         reasoning = self.format.reasoning
@@ -104,6 +119,7 @@ class ChatTemplate:
         reasoning, guard = self.format.reasoning, self._tokenizer.guard
         marks = ImageMarks()
         messages = [*map(marks.marked, messages)]
+        messages = messages and _opened(messages, self._modelfile)
         conversation = normalize(messages, tools, (reasoning.opener, reasoning.closer))
         declared = [tool.declaration for tool in tools if not tool.deferred]
         conversation, declared, variables = map_strings(
