@@ -106,7 +106,7 @@ void MailboxServer::start_fetch() {
   assist_indices_.clear();
   pinned_.start_request();
   const unsigned fetches = mailbox_.fetch_count, assists = mailbox_.assist_count;
-  if (fetches > MAX_EXPERTS || assists > (assistant_.computer ? MAX_POSTED_ASSISTS : 0)) {
+  if (fetches > MAX_EXPERTS || assists > (assistant_.computer ? MAX_ASSISTS : 0)) {
     throw std::invalid_argument("the GPU posted a malformed request for experts");
   }
   layer_ = mailbox_.layer, fetch_count_ = int(fetches);
@@ -189,11 +189,9 @@ void MailboxServer::apply_assists(const Group& group) {
       ready.push_back(assists_[assist]);
     }
   }
-  for (size_t first = 0; first < ready.size(); first += MAX_ASSISTS) {
-    const int count = int(std::min<size_t>(ready.size() - first, MAX_ASSISTS));
-    assistant_.computer->apply(assistant_.computer->context, layer_, &ready[first], count,
-                               &rows[first], assistant_.inputs, assistant_.outputs);
-  }
+  if (ready.empty()) return;
+  assistant_.computer->apply(assistant_.computer->context, layer_, ready.data(), int(ready.size()),
+                             rows.get(), assistant_.inputs, assistant_.outputs);
 }
 
 bool MailboxServer::is_abandoned(unsigned ticket) const {

@@ -6,8 +6,7 @@ namespace headrace {
 
 constexpr int MAX_EXPERTS = 1024;  // in one layer
 constexpr int MAX_PARTS = 9;       // gate, up and down, each with codes, scales and zero points
-constexpr int MAX_ASSISTS = 64;    // in one call of an ExpertComputer
-constexpr int MAX_POSTED_ASSISTS = 2048;
+constexpr int MAX_ASSISTS = 2048;
 constexpr int MAX_GUESSES = 4;
 constexpr int PART_ALIGNMENT = 256;  // in a GPU's slot; ALIGNMENT in backends/lowering.py
 
@@ -48,7 +47,7 @@ struct Mailbox {
   int experts[MAX_EXPERTS];
   float heat[MAX_EXPERTS];  // what this request adds to each fetched expert's use count
   Eviction evictions[MAX_EXPERTS];
-  Assist assists[MAX_POSTED_ASSISTS];
+  Assist assists[MAX_ASSISTS];
 
   alignas(64) unsigned fetched;
   alignas(64) unsigned assisted;

@@ -18,7 +18,7 @@ from headrace.sizes import MIB, format_size
 if TYPE_CHECKING:
     from headrace.backends.cuda.runtime.driver import Device
 
-MOST_ASSISTS = 2048  # MAX_POSTED_ASSISTS in experts/mailbox.h
+MOST_ASSISTS = 2048  # MAX_ASSISTS in experts/mailbox.h
 STEP_ASSISTS = 64
 ASSIST_BYTES = 16 * MIB  # for a prompt's rows on their way to the CPU and back
 BOUNCE_BYTES = 256 * MIB
