@@ -1,6 +1,6 @@
 """Layers split over two devices. On a GPU, both are the same card."""
 
-from typing import ClassVar
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -15,25 +15,21 @@ from support.forward import (
     span_of,
     step,
 )
+from support.late_device import LateDevice
 from support.pooled import embedding_gguf
 from support.tiny_models import TinyModel, load_model, random_tokens
+from support.vision import SeeingModel, picture, reply_to
 
+from headrace.engine import Engine
 from headrace.experts.counters import Tier
+from headrace.vision.encoder import ImageEncoder
 
 TOKENS = random_tokens(22)
-
-
-class OneOfSeveral(EmulatedDevice):
-    """As the driver does, it takes work only while it is the thread's current device."""
-
-    current: ClassVar = None
-
-    def bind(self):
-        OneOfSeveral.current = self
-
-    def _do(self, action):
-        assert OneOfSeveral.current is self
-        super()._do(action)
+EMULATED_SLOWLY = pytest.mark.parametrize(
+    "new_device",
+    [pytest.param("emulated", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)],
+    indirect=True,
+)
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +39,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def two_devices(new_device):
-    make = OneOfSeveral if new_device is EmulatedDevice else new_device
+    make = LateDevice if new_device is EmulatedDevice else new_device
     return lambda: [make(), make()]
 
 
@@ -74,11 +70,7 @@ def test_the_cpu_runs_layers_and_misses_for_both(model, new_device, two_devices)
     assert np.array_equal(run(two_devices(), 3), run(new_device()))
 
 
-@pytest.mark.parametrize(
-    "new_device",
-    [pytest.param("emulated", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)],
-    indirect=True,
-)
+@EMULATED_SLOWLY
 @pytest.mark.parametrize("kind", ["adapted", "embedding"])
 def test_a_dense_model_streams_through_the_first(new_device, two_devices, tmp_path, kind):
     tiny, tokens = TinyModel(tmp_path, "qwen3", num_hidden_layers=3), random_tokens(35)
@@ -91,3 +83,17 @@ def test_a_dense_model_streams_through_the_first(new_device, two_devices, tmp_pa
         assert [len(stage.layers) for _, stage in runner.prefill_stages(33)] == [2, 1]
         logits = prefill_then_decode(runner, tokens, 2)
     assert logit_error(logits, reference_logits(model, tokens)) < 0.03
+
+
+@EMULATED_SLOWLY
+def test_an_image_turns_the_positions_on_both(new_device, two_devices, tmp_path):
+    seeing = SeeingModel(tmp_path, full_attention_interval=1, layer_types=["full_attention"] * 2)
+    model = load_model(seeing.gguf)
+    options = {"cuts": (1,), "context": 64, "chunk": 21, "sequences": 1}
+    with (
+        closing(ImageEncoder(model.tower, 1)) as encoder,
+        gpu_runner(model, two_devices(), encoder=encoder, **options) as runner,
+        Engine(runner) as engine,
+    ):
+        reply = reply_to(engine, picture())
+    assert seeing.error(reply, picture()) < 0.01

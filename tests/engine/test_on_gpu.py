@@ -10,13 +10,16 @@ from support.forward import logit_error
 from support.predictor import reference_predictor_logits
 from support.tiny_models import quick_model, random_tokens
 
+from headrace.backends.cuda.offload.slot_layout import full_bytes
 from headrace.backends.sampling import adjusted_logits, draw_token, logprobs_of
 from headrace.checkpoint import open_checkpoint
 from headrace.engine import load
 from headrace.engine.requests import Request, SamplingParams
 from headrace.engine.sampling.sampler import Sampler
+from headrace.experts.layout import full_slot_bytes
 from headrace.models import build_model
 from headrace.planner import EngineArgs, make_plan, probe_machine
+from headrace.planner.needs import experts_of
 from headrace.platform.gpus import Gpu, find_gpu
 from headrace.sizes import GIB
 
@@ -35,11 +38,11 @@ ON_GPU = replace(ON_CPU, device="cuda", cpu_share=0.0)
 )
 def device(request, monkeypatch):
     if request.param == "emulated":
-        from support.emulation import EmulatedDevice
+        from support.late_device import LateDevice
 
         gpu = Gpu("an emulated GPU", 8 * GIB, 8 * GIB, (9, 0), None)
         monkeypatch.setattr("headrace.planner.machine.find_gpu", lambda ordinal: gpu)
-        monkeypatch.setattr("headrace.backends.cuda.runtime.driver.Device", EmulatedDevice)
+        monkeypatch.setattr("headrace.backends.cuda.runtime.driver.Device", LateDevice)
     elif (gpu := find_gpu()) is None or gpu.problem:
         pytest.skip(f"no usable GPU: {gpu.problem}" if gpu else "no GPU")
 
@@ -193,3 +196,33 @@ def test_rejected_drafts_leave_no_trace(checkpoint, expected, monkeypatch):
     assert error(reply, expected) < BOUND
     guesses = reference_predictor_logits(engine.model, TOKENS[:75]).argmax(axis=1)
     assert np.mean([guesses[at - 2] == token for at, token in drafted.items()]) > 0.7
+
+
+@pytest.mark.parametrize("device_names", ["cuda", "cuda:0,cuda:0"])
+def test_drafts_go_on_beside_a_prompt_with_every_tier_short(tmp_path, monkeypatch, device_names):
+    """Layers stream from RAM slots, pages hold experts, and the block catches up in between."""
+    choose_lengths(monkeypatch, 0, 0, 2, 0, 1)
+    monkeypatch.setattr("headrace.backends.cuda.ops.moe.routing.STREAMING_LENGTH", 1)
+    sizes = {"num_hidden_layers": 6, "mtp_num_hidden_layers": 1, "num_experts": 32}
+    checkpoint = open_checkpoint(quick_model(tmp_path, full_attention_interval=2, **sizes))
+    engine_args = replace(ON_GPU, device=device_names, speculate="auto", context=512)
+
+    def short_of_experts(*arguments):
+        plan = make_plan(*arguments)
+        gpus = []
+        for gpu in plan.gpus:
+            every = full_bytes(gpu.placement.moes)
+            placement = replace(gpu.placement, slot_bytes=gpu.placement.slot_bytes - every // 5)
+            in_ram = full_slot_bytes(experts_of(placement)) // 2
+            gpus.append(replace(gpu, placement=placement, host_slot_bytes=in_ram))
+        return replace(plan, stages=(plan.stages[0], *gpus))
+
+    with load(checkpoint, ON_CPU) as engine:
+        expected = engine.logits(TOKENS)
+    monkeypatch.setattr("headrace.engine.loading.make_plan", short_of_experts)
+    with load(checkpoint, engine_args) as engine:
+        replies = ask_all(engine, [forced(3, 13), forced(63, 66, reuse=False)])
+        for gpu in engine.runner.gpus:
+            assert gpu.borrows_pages and gpu.slots.stream and gpu.counters().disk_reads
+    assert replies[0].stats.drafted_tokens
+    assert max(error(reply, expected) for reply in replies) < BOUND
