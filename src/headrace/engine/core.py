@@ -1,7 +1,7 @@
 """The step loop: schedule, run, sample, deliver. It lives on one thread."""
 
 from functools import partial
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from headrace.backends.protocol import Span, Step
 from headrace.backends.sampling import Adjustment, LogprobsQuery
@@ -160,10 +160,12 @@ class EngineCore:
                 continue
             drafts = plan.drafts.get(generation, ())
             if generation.sampler.adjusts:
+                began = thread_time()  # a wait for the GIL is not its fault
                 try:
                     adjustments += generation.sampler.adjustments(row, drafts)
                 except Exception as error:
                     generation.outcome = as_user_error(error)
+                generation.pacing.charge(thread_time() - began, 1 + len(drafts), perf_counter())
             if (alternatives := generation.request.logprobs) is not None:
                 forced = generation.request.forced
                 for at in range(1 + len(drafts)):
@@ -179,6 +181,8 @@ class EngineCore:
         """Drafts and kept logits need the running step's results, and a CPU has no wait to fill."""
         drafts_next = self._speculator and self._speculator.length
         if self._runner.gpu is None or drafts_next or not self.scheduler.steady:
+            return None
+        if self.scheduler.ready() != generations:
             return None
         for generation in generations:
             goes_on = (

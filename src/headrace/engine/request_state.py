@@ -10,6 +10,7 @@ from headrace.engine.cache.radix import Node, Tokens
 from headrace.engine.cache.scores import Table
 from headrace.engine.cache.snapshots import Snapshot
 from headrace.engine.requests import FinishReason, Listener, Request, Stats
+from headrace.engine.sampling.pacing import Pacing
 from headrace.engine.sampling.sampler import Sampler
 from headrace.engine.speculative.lookup import Lookup
 from headrace.errors import HeadraceError
@@ -48,6 +49,7 @@ class RequestState:
     turn: list[Snapshot] = field(default_factory=list)  # those taken, while they last
     outgrown: Snapshot | None = None  # to be retired once it has a successor
     lookup: Lookup = field(default_factory=Lookup)
+    pacing: Pacing = field(default_factory=Pacing)
     trail: tuple[int, ...] = ()  # slots lent for one speculative step
     undrafted: list[Floats] = field(default_factory=list)  # latest rows the MTP block has not read
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from itertools import islice
+from time import perf_counter
 
 from headrace.backends.placement import PAGE_TOKENS, Capacity
 from headrace.backends.protocol import Span
@@ -53,7 +54,7 @@ class Scheduler:
 
     @property
     def steady(self) -> bool:
-        """Whether the same sequences will make up each step, until one ends or another arrives."""
+        """Whether no sequence will start, until one ends or another arrives."""
         return self.job is None and self._candidate() is None
 
     def admit_next(self, job_left: int) -> tuple[RequestState, Restore] | None:
@@ -125,9 +126,15 @@ class Scheduler:
             self.remove(generation)
             self.paused.append(generation)
 
+    def ready(self) -> list[RequestState]:
+        """The sequences of a step that starts now."""
+        able, now = self._ready_beside_jobs() if self.jobs else self.running, perf_counter()
+        rested = [each for each in able if each.pacing.rests_until <= now]
+        return rested if rested or self.jobs else able.copy()
+
     def plan_step(self) -> tuple[list[RequestState], list[Span]]:
         self._make_room()
-        ready = self._ready_beside_jobs() if self.jobs else self.running.copy()
+        ready = self.ready()
         spare_rows = self._capacity.step_rows - len(ready)
         spans = []
         for generation in ready:
