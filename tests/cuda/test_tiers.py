@@ -188,6 +188,15 @@ def test_a_failed_read_fails_one_step_and_leaves_no_bad_slot(tiny, new_device):
         assert np.array_equal(after, step(runner, [span_of(runner, 0, 0, 1)], [7]))
 
 
+def test_layers_stream_only_with_slots_for_two(tmp_path):
+    """Also where a prompt borrows less than one expert's bytes."""
+    moes = [layer.moes[0] for layer in load_model(small_mixture(tmp_path).gguf).layers]
+    size, experts = expert_sizes(moes)[0], len(moes[0].experts)
+    for slots in range(experts, 3 * experts):
+        layout = cut_slots(moes, slots * size + 256, lendable=256)
+        assert layout.fits_two_layers(moes) == (slots >= 2 * experts)
+
+
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9, 0.999])
 def test_slots_fit_their_memory_and_waste_little(tmp_path, share):
     moes = [

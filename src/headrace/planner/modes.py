@@ -42,7 +42,7 @@ def _notes_on(gpu: PlannedStage, needs: Needs, plan: Plan, *, unified: bool) -> 
         notes.insert(0, "KV pages hold experts too, for as long as no conversation needs them.")
     nbytes = gpu.placement.slot_bytes - prefetch.staging_bytes(moes)
     layout = slot_layout.cut_slots(moes, nbytes, lendable)
-    if not layout.fits_two_layers(max(len(moe.experts) for moe in moes)):
+    if not layout.fits_two_layers(moes):
         notes.append("Layer streaming needs more --vram, for two layers' experts beside a prompt.")
     return notes
 

@@ -114,7 +114,7 @@ class ExpertSlots:
         if host and staging:
             mapped = host.store.mapped
             self.prefetcher = prefetch.Prefetcher(launcher, staging, moes, self.cuts, mapped=mapped)
-        if host and layout.fits_two_layers(self.experts):
+        if host and layout.fits_two_layers(moes):
             self.stream = LayerStream(launcher, self, host, self._link)
 
     def age(self, tokens: int) -> int:

@@ -58,9 +58,14 @@ class SlotLayout:
     holds_all: bool  # slot i then holds expert i for good
     universal: int  # slots that fit every expert and are never lent
 
-    def fits_two_layers(self, experts: int) -> bool:
-        """Whether one layer of so many experts can arrive while another runs."""
-        return self.universal >= max(experts, min(2 * experts, len(self.sizes)))
+    def fits_two_layers(self, moes: Sequence[MoE]) -> bool:
+        """Whether one layer can arrive while another runs."""
+        return self.universal >= _two_layers(moes)
+
+
+def _two_layers(moes: Sequence[MoE]) -> int:
+    experts = [len(moe.experts) for moe in moes]
+    return min(sum(experts), 2 * max(experts))
 
 
 def cut_slots(moes: Sequence[MoE], nbytes: int, lendable: int) -> SlotLayout:
@@ -70,8 +75,7 @@ def cut_slots(moes: Sequence[MoE], nbytes: int, lendable: int) -> SlotLayout:
         return SlotLayout(experts, True, len(experts))
     experts.sort(reverse=True)
     # Two layers' worth lets one layer arrive while another runs, whatever their sizes.
-    two_layers = min(len(experts), 2 * max(len(moe.experts) for moe in moes))
-    universal = min(two_layers, (nbytes - lendable) // experts[0])
+    universal = min(_two_layers(moes), (nbytes - lendable) // experts[0])
     sizes = [experts[0]] * universal
     # The others follow the model's own mix of sizes.
     share, room = min(1, nbytes / sum(experts)), nbytes - sum(sizes)
