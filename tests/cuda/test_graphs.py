@@ -26,7 +26,7 @@ def test_shared_executables_give_the_same_logits(new_device, tmp_path):
         options = {"context": 64, "graph_dedup": dedup, "report": said.append}
         with gpu_runner(model, new_device(), **options) as runner:
             steps = [step(runner, [span_of(runner, 0, 0, n)], [3] * n) for n in (2, 1, 3, 1)]
-            return np.concatenate(steps), runner.gpu.graphs
+            return np.concatenate(steps), runner.gpu.steps.graphs
 
     (expected, apart), (found, shared) = run("off"), run("coarse")
     assert np.array_equal(found, expected)

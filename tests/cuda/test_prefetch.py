@@ -50,7 +50,11 @@ def decode(model, device, count, rows=2, **options):
                 np.reshape(random_tokens(rows * count), (count, -1)).tolist()
             )
         ]
-        return np.concatenate(logits), runner.counters(), runner.gpu.slots.foreseen_bytes()
+        return (
+            np.concatenate(logits),
+            runner.counters(),
+            runner.gpu.slots.own_counters().foreseen_bytes,
+        )
 
 
 @pytest.fixture

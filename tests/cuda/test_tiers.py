@@ -10,9 +10,9 @@ from support.forward import logit_error, prefill, prefill_then_decode, span_of, 
 from support.tiny_models import TinyModel, load_model, random_tokens
 
 from headrace.backends.cuda.offload import host_tier
-from headrace.backends.cuda.offload.expert_slots import NOTICE_BYTES
 from headrace.backends.cuda.offload.residency import POPULARITY_TOKENS, Popularity
 from headrace.backends.cuda.offload.slot_layout import cut_slots, expert_sizes, least_bytes
+from headrace.backends.cuda.offload.slot_tables import NOTICE_BYTES
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import InferenceError
 from headrace.experts.counters import Tier

@@ -109,9 +109,10 @@ class EngineCore:
     def _run_steps(self, generations: list[RequestState], spans: list[Span]) -> None:
         """A GPU idles from a step's end to the next one's start. So each step is planned during
         the one before, and its tokens are recorded and delivered during the next."""
-        if self._runner.gpu is None:
+        speculator, on_gpu = self._speculator, self._runner.gpu is not None
+        if not on_gpu:
             self.queues.deliver()  # a CPU computes inside `start_step`, so listeners go first
-        began, speculator, on_gpu = perf_counter(), self._speculator, self._runner.gpu is not None
+        began = perf_counter()
         plan = self._plan(generations, spans)
         if speculator and not on_gpu:
             speculator.look_ahead(generations)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
+from headrace.planner.needs import USUAL_CONTEXT
 
 FIRST_ID = 1024
 
@@ -13,7 +14,6 @@ _REPEAT_STRIDE = 4700
 _WIDEST_SEQUENCE_STRIDE = 1400
 _SEQUENCES_SPAN = 44800
 
-_DEFAULT_CONTEXT = 32768
 _SLACK_TOKENS = 128  # for each sequence's last, partly filled page and its drafts
 
 
@@ -48,5 +48,5 @@ class Workload:
 def with_room(engine_args: EngineArgs, workloads: list[Workload]) -> EngineArgs:
     """Ask for enough sequences and, where the default is too small, enough context."""
     tokens = max(w.sequences * (w.prompt + w.decode + _SLACK_TOKENS) for w in workloads)
-    context = engine_args.context or (tokens if tokens > _DEFAULT_CONTEXT else None)
+    context = engine_args.context or (tokens if tokens > USUAL_CONTEXT else None)
     return replace(engine_args, sequences=max(w.sequences for w in workloads), context=context)

@@ -1,10 +1,8 @@
 """The CUDA backend: steps as replayed graphs, and prompts as launches chunk by chunk."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -12,8 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Bytes, Floats
-from headrace.backends.cuda import steps
-from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.loaded import Loaded, footprint
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.cpu_share import CpuShare
@@ -28,7 +24,8 @@ from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.graphs import Graphs
 from headrace.backends.cuda.runtime.kernel import ceil_div
 from headrace.backends.cuda.runtime.launcher import Launcher
-from headrace.backends.cuda.runtime.timeline import Timeline
+from headrace.backends.cuda.step_graphs import StepGraphs
+from headrace.backends.cuda.steps import buckets
 from headrace.backends.lowering import ALIGNMENT
 from headrace.backends.placement import PAGE_TOKENS, GraphDedup, Placement
 from headrace.backends.protocol import Inputs, Lap, Span
@@ -45,19 +42,23 @@ if TYPE_CHECKING:
 PROMPT_AGEING_TOKENS = 32
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CudaStep:
     backend: "CudaBackend"
     trace: Trace
     rows: int
     bucket: int
+    _has_ended: bool = False
 
     @property
     def sampler(self) -> DeviceStepSampler:
+        assert self.backend.sampler
         return DeviceStepSampler(self.backend.sampler, self.output(0))
 
     def tokens(self) -> list[int]:
+        assert self.backend.sampler
         self.backend.finish()
+        self._has_ended = True
         return self.backend.sampler.tokens(self.rows)
 
     def logits(self, row: int) -> Floats:
@@ -66,13 +67,14 @@ class CudaStep:
 
     def hidden(self) -> Floats:
         if hidden := self.backend.loaded.hidden:
-            self.backend.finish()
+            if not self._has_ended:  # the GPU idles meanwhile
+                self.backend.finish()
             return hidden.rows[: self.rows]
         return self.backend.read_floats(self.output(-1), self.rows, self.trace.outputs[-1].width)
 
     def output(self, index: int) -> int:
         program = self.backend.loaded.steps[self.trace]
-        return self.backend.step_batch(self.trace, self.bucket)[program.outputs[index]]
+        return self.backend.steps.batch(self.trace, self.bucket)[program.outputs[index]]
 
 
 class CudaBackend:
@@ -114,34 +116,34 @@ class CudaBackend:
             self.stores |= {
                 c: TakingStore(each, take) for c, each in self.stores.items() if c.paged
             }
-        if self.loaded.sampler:  # only the last GPU has one
+        self.sampler: DeviceSampler | None = None  # only the last GPU has one
+        if self.loaded.sampler:
             draws = self.loaded.buffers.draws
             self.sampler = DeviceSampler(self.launcher, self.loaded.sampler, draws)
         self.cpu_share = CpuShare(cpu_share if self.host else 0.0, threads)
-        self.prefetches = True
+        graphs, rows = Graphs(device, graph_dedup), buckets(placement.capacity.step_rows)
+        self.steps = StepGraphs(self.launcher, graphs, rows, self.loaded, self.slots, self.sampler)
         self._caught_up = device.new_event()
-        self.graphs = Graphs(device, graph_dedup)
         self.chunks_done = [device.new_event() for _ in range(CHUNKS_IN_FLIGHT)]
-        self._buckets = steps.buckets(placement.capacity.step_rows)
         self._prefill: CudaPrefill | None = None
-        self._profile: list[Lap] | None = None
 
     def prepare(self) -> None:
         """Compile every kernel side by side, and capture the graphs, before the first request."""
         self._device.bind()
         kernels = [launch.kernel for launch in self.launcher.rehearse(self._everything)]
-        self._stop_streaming()
+        if self.slots:
+            self.slots.stop_streaming()
         self._device.load([*dict.fromkeys(kernels)], self.launcher.report)
         if not self.cpu_share.is_calibrated:
             self.cpu_share.calibrate(self)
-        stage = self.placement.stage
+        stage, steps = self.placement.stage, self.steps
         traces = filter(None, (stage.step, stage.mtp_step))
-        for trace, rows, share in product(traces, self._buckets, self.cpu_share.candidates):
-            self.capture(trace, rows, share)
-        for trace, rows in product(filter(None, [stage.mtp_catch_up]), self._buckets):
-            self.capture(trace, rows, 0.0)
-        if self.graphs.dedup != "off":
-            self.launcher.report(self.graphs.describe())
+        for trace, rows, share in product(traces, steps.buckets, self.cpu_share.candidates):
+            steps.capture(trace, rows, share)
+        for trace, rows in product(filter(None, [stage.mtp_catch_up]), steps.buckets):
+            steps.capture(trace, rows, 0.0)
+        if steps.graphs.dedup != "off":
+            self.launcher.report(steps.graphs.describe())
 
     def start_step(
         self,
@@ -151,23 +153,20 @@ class CudaBackend:
         draws: Sequence[SamplingMetadata],
     ) -> CudaStep:
         self._device.bind()
-        rows = self.bucket(len(draws))
+        rows = self.steps.bucket(len(draws))
         if self._prefill:
             self._prefill.settle()
         self.loaded.buffers.write(
             self.loaded.steps[trace], spans, inputs, draws, rows, self._age(1)
         )
-        self._stop_streaming()
+        if self.slots:
+            self.slots.stop_streaming()
         share = self.cpu_share.begin_step((trace, rows), in_prefill=bool(self._prefill))
         if self.host and (share or self.host.serves_fetches):
             self.host.wake()
-        if self._profile is None:
-            self.graphs.replay(self.capture(trace, rows, share))
-            self._stage_guesses(trace)
-        else:
-            self._profile += self._time_kernels(trace, rows, share)
+        self.steps.start(trace, rows, share)
         step = CudaStep(self, trace, len(draws), rows)
-        if self.loaded.sampler:
+        if self.sampler:
             self.sampler.follow(step.output(0), draws)
         return step
 
@@ -195,10 +194,10 @@ class CudaBackend:
 
     def write_caches(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> None:
         self._device.bind()
-        rows = self.bucket(sum(span.length for span in spans))
+        rows = self.steps.bucket(sum(span.length for span in spans))
         self._device.await_event(self._caught_up)  # until then its inputs are being read
         self.loaded.buffers_of(trace).write(self.loaded.steps[trace], spans, inputs, (), rows, 0)
-        self.graphs.replay(self.capture(trace, rows, 0.0))
+        self.steps.start(trace, rows, 0.0)
         self._device.record(self._caught_up)
 
     def borrow_pages(self, pages: Sequence[int]) -> None:
@@ -207,35 +206,6 @@ class CudaBackend:
         self._device.bind()
         if self.slots.borrow_pages(pages):
             self.loaded.buffers.forget_pages()
-
-    def bucket(self, rows: int) -> int:
-        return self._buckets[bisect_left(self._buckets, rows)]
-
-    def step_batch(self, trace: Trace, rows: int, cpu_share: float = 0.0) -> DeviceBatch:
-        buffers = self.loaded.buffers_of(trace)
-        return DeviceBatch(
-            launcher=self.launcher,
-            tokens=rows,
-            padded_tokens=rows,
-            rows=buffers.rows,
-            page_table=buffers.page_table,
-            clock=buffers.clock,
-            workspace=buffers.workspace,
-            external=buffers.addresses(self.loaded.steps[trace], rows),
-            slots=self.slots,
-            cpu_share=cpu_share,
-            prefetches=self._can_prefetch(trace),
-        )
-
-    def capture(self, trace: Trace, rows: int, cpu_share: float) -> Hashable:
-        """The key of the step's graph."""
-        key = trace, rows, cpu_share, self.slots and self.slots.link_bytes_per_second
-        if key not in self.graphs:
-            work = partial(self._step, trace, rows, cpu_share)
-            kernels = [launch.kernel for launch in self.launcher.rehearse(work)]
-            self._device.load(kernels, self.launcher.report)
-            self.graphs.add(key, *self.launcher.capture(self._upload(trace, rows), work))
-        return key
 
     def finish(self) -> None:
         """Wait for the GPU, and raise what went wrong meanwhile."""
@@ -265,12 +235,12 @@ class CudaBackend:
 
     def profile_step(self, run: Callable[[], None]) -> list[Lap]:
         """Time each kernel of the steps that `run` causes."""
-        self._profile = []
+        self.steps.laps = []
         try:
             run()
-            return self._profile
+            return self.steps.laps
         finally:
-            self._profile = None
+            self.steps.laps = None
 
     def close(self) -> None:
         self._owned.close()
@@ -323,14 +293,14 @@ class CudaBackend:
     def _everything(self) -> None:
         """Launch every kernel that a request may need."""
         for trace in self.loaded.steps:
-            for rows in self._buckets:
-                self._step(trace, rows, self.cpu_share.share)
-        if self.loaded.sampler:
+            for rows in self.steps.buckets:
+                self.steps.launch(trace, rows, self.cpu_share.share)
+        if self.sampler:
             self.sampler.rehearse()
         if self.slots:
             self.slots.rehearse()
         if not self.cpu_share.is_calibrated and self.placement.stage.step:
-            self._step(self.placement.stage.step, 1, 1.0)
+            self.steps.launch(self.placement.stage.step, 1, 1.0)
         longest = Span(0, self.placement.capacity.pass_tokens, (), 0)
         prefill = CudaPrefill(self, longest, 1, self._pool_end, 0)
         for trace in self.loaded.prefills:
@@ -338,35 +308,3 @@ class CudaBackend:
 
     def _age(self, tokens: int) -> int:
         return self.slots.age(tokens) if self.slots else 0
-
-    def _stop_streaming(self) -> None:
-        if self.slots and self.slots.stream:
-            self.slots.stream.stop()
-
-    def _can_prefetch(self, trace: Trace) -> bool:
-        return bool(self.slots and self.slots.prefetcher) and len(trace.moes) > 1
-
-    def _stage_guesses(self, trace: Trace) -> None:
-        if self.slots and self.prefetches and self._can_prefetch(trace):
-            self.slots.stage_guesses()
-
-    def _step(self, trace: Trace, rows: int, cpu_share: float) -> None:
-        program, batch = self.loaded.steps[trace], self.step_batch(trace, rows, cpu_share)
-        for kernel in program.kernels:
-            kernel(batch)
-        if self.loaded.hidden and len(program.outputs) > 1:
-            self.loaded.hidden.fill(batch, program.outputs[1])
-        if self.loaded.sampler and program.outputs:
-            self.sampler.draw(batch[program.outputs[0]], rows)
-
-    def _upload(self, trace: Trace, rows: int) -> Callable[[], None]:
-        return partial(self.loaded.buffers_of(trace).upload, self.loaded.steps[trace], rows)
-
-    def _time_kernels(self, trace: Trace, rows: int, cpu_share: float) -> list[Lap]:
-        work = partial(self._step, trace, rows, cpu_share)
-        beside = partial(self._stage_guesses, trace)
-        return self._timeline.run(self._upload(trace, rows), work, beside)
-
-    @cached_property
-    def _timeline(self) -> Timeline:
-        return Timeline(self.launcher)

@@ -8,8 +8,8 @@ from headrace.backends.cuda.batch import ROW
 from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp, Launch
 from headrace.backends.cuda.offload import prefetch, slot_layout
 from headrace.backends.cuda.offload.dense_streaming import Overlay
-from headrace.backends.cuda.offload.expert_slots import SlotTables
 from headrace.backends.cuda.offload.host_tier import ASSIST_BYTES
+from headrace.backends.cuda.offload.slot_tables import SlotTables
 from headrace.backends.cuda.ops.attention.op import DeviceAttention
 from headrace.backends.cuda.ops.convolution.op import DeviceConvolution
 from headrace.backends.cuda.ops.gated_delta.op import DELTA_CHUNK, DeviceGatedDelta

@@ -117,7 +117,7 @@ class CudaPrefill:
         logits = np.empty((end - start, head.outputs[0].width), np.float32)
         for first in range(start, end, most):
             rows = logits[first - start :][:most]
-            batch = backend.step_batch(head, backend.bucket(len(rows)))
+            batch = backend.steps.batch(head, backend.steps.bucket(len(rows)))
             nbytes = 4 * len(rows) * self._width
             self._device.copy(batch[program.external[0]], self._stream(first), nbytes)
             for kernel in program.kernels:

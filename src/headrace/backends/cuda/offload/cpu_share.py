@@ -73,7 +73,7 @@ class CpuShare:
 
         def step(row: Floats, share: float) -> calibration.Timed:
             self.share = share
-            backend.capture(trace, 1, share)
+            backend.steps.capture(trace, 1, share)
             inputs = dict(zip(values, np.hsplit(row, cuts), strict=True))
             before, started = slots.counters(), seconds_not_on_disk()
             backend.start_step(trace, [Span(0, 1, (0,), 0)], inputs, [GREEDY])
@@ -88,9 +88,9 @@ class CpuShare:
         self.is_calibrated, self.rival = True, None
         self._trials.clear()
         self._latest = None
-        backend.prefetches = False  # the share is of the misses that nobody foresaw
+        backend.steps.stages_guesses = False  # the share is of the misses that nobody foresaw
         costs = self._costs = calibration.miss_costs(step, width, setting, in_ram=store.mapped)
-        backend.prefetches = True
+        backend.steps.stages_guesses = True
         slots.empty()
         self.share = costs.best_share(slots.resident_share) if costs else 0.0
         if costs:

@@ -1,4 +1,4 @@
-"""The GPU tier: the slots, and the tables through which kernels manage them (expert_slots.cuh)."""
+"""The GPU tier: the slots, and the memory that they lend and borrow (expert_slots.cuh)."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -7,51 +7,29 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.offload import prefetch
-from headrace.backends.cuda.offload.host_tier import MOST_ASSISTS, HostTier
-from headrace.backends.cuda.offload.residency import ENTRY, Popularity, Residency, moves_bytes
+from headrace.backends.cuda.offload.host_tier import HostTier
+from headrace.backends.cuda.offload.residency import ENTRY, Popularity, Residency
 from headrace.backends.cuda.offload.slot_layout import (
     SlotLayout,
     cut_of,
     expert_sizes,
     part_offsets,
 )
+from headrace.backends.cuda.offload.slot_tables import COUNTER_BYTES, Counters, SlotTables
 from headrace.backends.cuda.offload.spare_pages import SparePages
-from headrace.backends.cuda.offload.streaming import FETCH_BLOCKS, LayerStream
-from headrace.backends.cuda.offload.watchdog import Watchdog
+from headrace.backends.cuda.offload.streaming import LayerStream
 from headrace.backends.cuda.probe import upload_rate
-from headrace.backends.cuda.runtime.arena import Arena, Ledger
-from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, template
+from headrace.backends.cuda.runtime.arena import Arena
+from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.errors import InferenceError
 from headrace.experts.counters import Tier, TierCounters
 from headrace.layers.ops import MoE
 
-COUNTER_BYTES, NOTICE_BYTES = 5 * 8, 128
 RESIZE = CudaKernel("expert_slots.cuh", "ResizeSlots")
-STEP_FETCH_BLOCKS = 64  # a step waits for its misses, and more blocks empty staging buffers sooner
 LINK_SAMPLE_BYTES = 4 << 20
-LOCATE = CudaKernel("fetching.cuh", "LocateExperts")
 CLOCK_PERIOD = 1 << 28  # a whole number of turns of the kernels' 32-bit ticks
-
-
-class SlotTables:
-    """Addresses, with room for as many slots as there are experts."""
-
-    def __init__(self, arena: Ledger, moes: Sequence[MoE]) -> None:
-        experts = max(len(moe.experts) for moe in moes)
-        entries = len(moes) * experts
-        self.slots, self.entries = arena.take(16 * entries), arena.take(ENTRY.itemsize * entries)
-        self.addresses, self.capacities = arena.take(8 * entries), arena.take(4 * entries)
-        self.counters, self.link_busy_until = arena.zeros(COUNTER_BYTES), arena.zeros(8)
-        self.tallies = arena.zeros(4 * entries)
-        self.watchdog = Watchdog(arena)
-        self.assisted = arena.take(4 * MOST_ASSISTS)
-        self.notices = [arena.zeros(NOTICE_BYTES * moe.top_k) for moe in moes]
-        self.moves, *self.layer_moves = (arena.zeros(moves_bytes(experts)) for _ in range(3))
-        # Where the host has each part of each expert.
-        self.sources = [arena.take(8 * experts * len(moe.experts.parts(0))) for moe in moes]
 
 
 class ExpertSlots:
@@ -142,39 +120,6 @@ class ExpertSlots:
         size = self._offsets[layer][-1]
         return {"first_slot": first, "slot_bytes": size, "counters": self.tables.counters}
 
-    def fetch(self, layer: int, batch: DeviceBatch) -> None:
-        """Carry out the moves that the router listed."""
-        assert self.host
-        if self.host.serves_fetches:
-            own, following = (
-                {"sources": cut["sources"], "parts": cut["part_count"]}
-                for cut in (self.cuts[layer], self.cuts[(layer + 1) % len(self.cuts)])
-            )
-            arguments = {
-                "cache": self.arguments(layer),
-                "mailbox": self.host.mailbox,
-                "layer": self.moes[layer].layer,
-                "clock": batch.clock,
-                "in_prompt": not batch.is_step,
-                "watchdog": self.tables.watchdog.arguments(),
-                "staging": self.staging(batch.prefetches),
-                "own": own,
-                "next": following,
-            }
-            self._launcher.launch("wait: experts from the host", LOCATE, (1, 1, 1), arguments)
-        self._launcher.launch(
-            "transfer: missing experts",
-            CudaKernel("fetching.cuh", template("Fetch", self.host.serves_fetches)),
-            (STEP_FETCH_BLOCKS if batch.is_step else FETCH_BLOCKS, 1, 1),
-            {
-                "moves": self.tables.moves,
-                "first_entry": layer * self.experts,
-                "staging": self.staging(batch.prefetches),
-                "link": self.link_arguments(),
-                "cut": self.cuts[layer],
-            },
-        )
-
     def staging(self, prefetches: bool) -> Arguments:
         """The kernels' `Staging`."""
         return self.prefetcher.staging if prefetches and self.prefetcher else prefetch.NO_STAGING
@@ -201,18 +146,15 @@ class ExpertSlots:
             self.stream.end_prompt()
         self._resize(self._first_lent, self._pooled, self.tables.capacities)
         self._first_lent = self._pooled
-        if self.host and self.host.serves_fetches:
-            self.tell_host()
+        self._note_changes()
 
     def take_pages(self, pages: Sequence[int]) -> None:
         """Call before these KV pages are written."""
-        if not self.spare_pages.mark(pages, taken=True):
+        if not (self.spare_pages and self.spare_pages.mark(pages, taken=True)):
             return
-        if self.stream:
-            self.stream.stop()
+        self.stop_streaming()
         self._follow_pages()
-        if self.host and self.host.serves_fetches:
-            self.tell_host()
+        self._note_changes()
 
     def borrow_pages(self, pages: Sequence[int]) -> bool:
         """Nothing reads these KV pages again before it has written them. True if any was taken."""
@@ -234,14 +176,16 @@ class ExpertSlots:
             self.host.store.forget_demoted()
             raise
 
-    def empty(self) -> None:
+    def stop_streaming(self) -> None:
         if self.stream:
             self.stream.stop()
+
+    def empty(self) -> None:
+        self.stop_streaming()
         self._resize(0, self._count, 0)
         self._resize(0, self._count, self.tables.capacities)
         self._resize(self._first_lent, self._pooled, 0)
-        if self.host and self.host.serves_fetches:
-            self.tell_host()
+        self._note_changes()
 
     def tell_host(self) -> Residency:
         """The mailbox tells only of misses. This covers the other ways that slots change hands."""
@@ -263,20 +207,20 @@ class ExpertSlots:
         return upload_rate(self._device, self._bounds[0], nbytes)
 
     def counters(self) -> TierCounters:
-        uses, misses, moved, _, assists = self._read_counters()
+        own = self.own_counters()
         below = self.host.store.counters() if self.host else TierCounters()
         return TierCounters(
-            gpu_hits=uses - misses,
-            ram_hits=misses - below.disk_reads,
+            gpu_hits=own.uses - own.misses,
+            ram_hits=own.misses - below.disk_reads,
             disk_reads=below.disk_reads,
             disk_bytes=below.disk_bytes,
-            link_bytes=moved,
-            cpu_assists=assists,
+            link_bytes=own.moved_bytes,
+            cpu_assists=own.assists,
         )
 
-    def foreseen_bytes(self) -> int:
-        """Of missing experts, the bytes that had crossed the link before they were chosen."""
-        return self._read_counters()[3]
+    def own_counters(self) -> Counters:
+        table = self._device.download(self.tables.counters, COUNTER_BYTES, self._reader)
+        return Counters(*table.view(np.uint64).tolist())
 
     def residency(self) -> dict[int, NDArray[np.uint8]]:
         below = self.host.store.residency() if self.host else {}
@@ -301,10 +245,6 @@ class ExpertSlots:
         table = self._device.download(self.tables.entries, nbytes, stream)
         return Residency.of(table, self.moes, self.clock)
 
-    def _read_counters(self) -> list[int]:
-        table = self._device.download(self.tables.counters, COUNTER_BYTES, self._reader)
-        return [int(count) for count in table.view(np.uint64)]
-
     def _fill(self, arena: Arena, entries: NDArray[np.int32]) -> None:
         slot = 0
         for layer, moe in enumerate(self.moes):
@@ -315,6 +255,10 @@ class ExpertSlots:
                 ):
                     arena.fill(self._bounds[slot] + offset, part)
                 slot += 1
+
+    def _note_changes(self) -> None:
+        if self.host and self.host.serves_fetches:
+            self.tell_host()
 
     def _follow_pages(self) -> None:
         self._device.upload(self.tables.capacities + 4 * self._pooled, self.spare_pages.capacities)

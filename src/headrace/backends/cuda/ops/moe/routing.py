@@ -6,6 +6,7 @@ from typing import NamedTuple
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.offload import prefetch
 from headrace.backends.cuda.offload.expert_slots import ExpertSlots
+from headrace.backends.cuda.offload.fetching import fetch_misses
 from headrace.backends.cuda.offload.host_tier import STEP_ASSISTS
 from headrace.backends.cuda.offload.slot_layout import first_segments
 from headrace.backends.cuda.offload.streaming import LayerStream
@@ -97,7 +98,7 @@ class Routing:
             if slots.host or not self._is_lone(batch):
                 self._route(batch, choices, choice, routed.item_count, wave, bool(stream))
             if slots.host and (slots.host.serves_fetches or not stream):
-                slots.fetch(self._layer, batch)
+                fetch_misses(batch, self._layer)
             yield routed
 
     def notices(self, batch: DeviceBatch) -> int:
