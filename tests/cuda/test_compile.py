@@ -142,3 +142,15 @@ def test_arguments_that_differ_from_the_kernels_do_not_compile(fields):
 def test_a_failed_compilation_says_why():
     with pytest.raises(DeviceError, match=r"NoSuchKernel.*undefined"):
         check([CudaKernel("expert_slots.cuh", "NoSuchKernel")], TARGETS[90])
+
+
+@pytest.mark.parametrize("tiers", [{}, {"slots": 0}, {"slots": 0.9, "ram": 0.6}])
+def test_no_prompt_waits_for_the_compiler(tmp_path, tiers):
+    """With few slots a prompt takes its experts in waves, and only the first has the shared one."""
+    model = load_model(TinyModel(tmp_path, "qwen35moe", QuantType.Q8_0).gguf)
+    device = ListingDevice(TARGETS[90])
+    with gpu_runner(model, device, cpu_share=0.5, **tiers) as runner:
+        prepared = set(device.kernels)
+        for tokens in 1, 5, 80, 150:
+            prefill(runner, [1] * tokens)
+    assert set(device.kernels) == prepared

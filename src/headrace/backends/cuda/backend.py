@@ -301,10 +301,12 @@ class CudaBackend:
             self.slots.rehearse()
         if not self.cpu_share.is_calibrated and self.placement.stage.step:
             self.steps.launch(self.placement.stage.step, 1, 1.0)
+        # A long chunk may take its experts in waves, and a short one's attention is never sparse.
         longest = Span(0, self.placement.capacity.pass_tokens, (), 0)
-        prefill = CudaPrefill(self, longest, 1, self._pool_end, 0)
-        for trace in self.loaded.prefills:
-            prefill.launch(trace, Span(0, 1, (), 0), {})
+        chunk = min(self.placement.capacity.chunk, longest.length)
+        prefill = CudaPrefill(self, longest, chunk, self._pool_end, 0)
+        for trace, tokens in product(self.loaded.prefills, (1, chunk)):
+            prefill.launch(trace, Span(0, tokens, (), 0), {})
 
     def _age(self, tokens: int) -> int:
         return self.slots.age(tokens) if self.slots else 0
