@@ -174,11 +174,15 @@ def test_a_mixed_batch_draws_what_the_plain_sampler_would(checkpoint, speculate)
             sampler.advance(token.id)
 
 
-@pytest.mark.parametrize("checkpoint", ["qwen35moe", "glm"], indirect=True)
-def test_rejected_drafts_leave_no_trace(checkpoint, expected, monkeypatch):
+@pytest.mark.parametrize(
+    ("checkpoint", "gpus"),
+    [("qwen35moe", "cuda"), ("qwen35moe", "cuda:0,cuda:0"), ("glm", "cuda")],
+    indirect=["checkpoint"],
+)
+def test_rejected_drafts_leave_no_trace(checkpoint, gpus, expected, monkeypatch):
     """Nor do plain steps, behind which the block catches up."""
     choose_lengths(monkeypatch, 0, 0, 0, 0, 2, 3, 1, 2, 2, 3)
-    with load(checkpoint, replace(ON_GPU, speculate="auto")) as engine:
+    with load(checkpoint, replace(ON_GPU, device=gpus, speculate="auto")) as engine:
         mtp, drafted = engine.speculator.mtp, {}
         finish = mtp.finish
 
@@ -198,24 +202,24 @@ def test_rejected_drafts_leave_no_trace(checkpoint, expected, monkeypatch):
     assert np.mean([guesses[at - 2] == token for at, token in drafted.items()]) > 0.7
 
 
-@pytest.mark.parametrize("device_names", ["cuda", "cuda:0,cuda:0"])
-def test_drafts_go_on_beside_a_prompt_with_every_tier_short(tmp_path, monkeypatch, device_names):
+@pytest.mark.parametrize(("gpus", "cpu_share"), [("cuda", 0.5), ("cuda:0,cuda:0", 0.0)])
+def test_drafts_go_on_beside_a_prompt_with_every_tier_short(tmp_path, monkeypatch, gpus, cpu_share):
     """Layers stream from RAM slots, pages hold experts, and the block catches up in between."""
     choose_lengths(monkeypatch, 0, 0, 2, 0, 1)
     monkeypatch.setattr("headrace.backends.cuda.ops.moe.routing.STREAMING_LENGTH", 1)
     sizes = {"num_hidden_layers": 6, "mtp_num_hidden_layers": 1, "num_experts": 32}
     checkpoint = open_checkpoint(quick_model(tmp_path, full_attention_interval=2, **sizes))
-    engine_args = replace(ON_GPU, device=device_names, speculate="auto", context=512)
+    engine_args = replace(ON_GPU, device=gpus, cpu_share=cpu_share, speculate="auto", context=512)
 
     def short_of_experts(*arguments):
         plan = make_plan(*arguments)
-        gpus = []
+        stages = [plan.stages[0]]
         for gpu in plan.gpus:
             every = full_bytes(gpu.placement.moes)
             placement = replace(gpu.placement, slot_bytes=gpu.placement.slot_bytes - every // 5)
             in_ram = full_slot_bytes(experts_of(placement)) // 2
-            gpus.append(replace(gpu, placement=placement, host_slot_bytes=in_ram))
-        return replace(plan, stages=(plan.stages[0], *gpus))
+            stages.append(replace(gpu, placement=placement, host_slot_bytes=in_ram))
+        return replace(plan, stages=tuple(stages))
 
     with load(checkpoint, ON_CPU) as engine:
         expected = engine.logits(TOKENS)
