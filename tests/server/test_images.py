@@ -178,7 +178,7 @@ def test_a_tower_that_cannot_be_used_refuses_only_images(seeing, tmp_path):
         llm.chat(user(linked(URL)))
     write_projector(projector)
     assert load_model(path).tower
-    assert "sparse" in load_model(quick_model(tmp_path, "qwen4exp")).tower_problem
+    assert "which model" in load_model(quick_model(tmp_path, "qwen4exp")).tower_problem
     assert "which model" in load_model(path).tower_problem
     adapter = SimpleNamespace(path="tuned", updates={"model.visual.blocks.0.attn.qkv": None})
     with pytest.raises(ModelError, match="tuned adapts the vision tower"):

@@ -5,6 +5,7 @@ import pytest
 from support import tiny_vocabulary
 from support.tiny_vocabulary import CHAT_TEMPLATE, SPECIAL, token_texts
 
+from headrace.checkpoint.modelfile import Modelfile
 from headrace.errors import ModelError, RequestError
 from headrace.text import GenerationConfig, Tool, load_text
 
@@ -24,7 +25,8 @@ def from_gguf(chat_template_file=None, *, plain=(), **changes):
     metadata |= {"tokenizer.chat_template": CHAT_TEMPLATE + "<think>\n</think>"} | changes
     metadata = {key: value for key, value in metadata.items() if value is not None}
     return load_text(
-        SimpleNamespace(adapter=None, folder=None, metadata=metadata), chat_template_file
+        SimpleNamespace(adapter=None, folder=None, metadata=metadata, modelfile=Modelfile()),
+        chat_template_file,
     )
 
 
@@ -67,7 +69,9 @@ def test_gguf_gives_both_of_qwens_stop_tokens_though_it_names_one():
     keys |= {"tokens": ["a", "<|endoftext|>", "<|im_end|>"], "token_type": [1, 3, 3]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     metadata["general.sampling.top_p"] = 0.949999988079071
-    text = load_text(SimpleNamespace(adapter=None, folder=None, metadata=metadata))
+    text = load_text(
+        SimpleNamespace(adapter=None, folder=None, metadata=metadata, modelfile=Modelfile())
+    )
     assert (text.stop_ids, text.generation.sampling) == ({1, 2}, {"top_p": 0.95})
 
 
