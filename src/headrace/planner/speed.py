@@ -1,10 +1,10 @@
 """Estimating what `bench` would measure under a plan: one sequence, after `PROMPT` tokens.
 
-The constants were fitted to Granite 3.1 1B-A400M and to the synthetic Qwen3.6 models.
+The constants were fitted to Granite 3.1 1B-A400M and to the synthetic models.
 """
 
 from collections.abc import Callable, Iterable
-from math import prod
+from math import exp, prod
 from typing import NamedTuple
 
 from headrace.backends.caches import exported_bytes
@@ -16,10 +16,15 @@ from headrace.planner.plan import Plan, PlannedStage
 from headrace.planner.rates import Rates
 
 PROMPT = 1024
-REUSE = 0.37  # how quickly misses fall as a cache holds more tokens' experts
+# The share of uses that miss falls from the first at this rate, as the share that is held grows.
+# The published hit rates of Qwen3.6 lie on the same curve.
+SMALL_CACHE_MISSES, MISS_DECAY = 0.65, 4.8
+TINY_CACHE_HITS = 0.6  # for each token's experts that it holds, where that is about one
 # The share of the time that goes to matrices at the probes' speed.
-CPU_DECODE_EFFICIENCY, CPU_PREFILL_EFFICIENCY = 0.75, 0.75
-GPU_STEP_SECONDS_PER_LAYER, GPU_CHUNK_SECONDS_PER_LAYER = 20e-6, 300e-6
+CPU_DECODE_EFFICIENCY, CPU_PREFILL_EFFICIENCY = 0.95, 0.75
+CPU_STEP_SECONDS_PER_OP = 10e-6
+GPU_STEP_SECONDS_PER_OP, GPU_CHUNK_SECONDS_PER_LAYER = 2.5e-6, 300e-6
+MAILBOX_SECONDS = 25e-6  # in each layer, where the host must say where RAM has an expert
 UNHIDDEN_MISSES = 0.75  # prefetching hides the rest behind computing
 CPU_SHARE_SLOWDOWN = 2  # of a miss that the CPU computes, against a hit in its own layers
 
@@ -38,6 +43,7 @@ class _Work:
     def __init__(self, placement: Placement) -> None:
         stage, capacity = placement.stage, placement.capacity
         self.layers = len(stage.layers)
+        self.ops = sum(len(layer.values) for layer in stage.layers)
         self.moes = [moe for layer in stage.layers for moe in layer.moes]
         self.experts = [(each, moe.top_k) for moe in self.moes for each in moe.experts.matrices(0)]
         self.in_prompts = [*_dense(stage.layers), *self.experts]
@@ -53,8 +59,9 @@ class _Work:
     def missed_by_a_token(self, slot_bytes: int) -> float:
         if slot_bytes >= self.expert_bytes:
             return 0
-        absent = 1 - slot_bytes / self.expert_bytes
-        return self.token_bytes * absent / (1 + REUSE * slot_bytes / self.token_bytes)
+        held, tokens = slot_bytes / self.expert_bytes, slot_bytes / self.token_bytes
+        share = max(SMALL_CACHE_MISSES * exp(-MISS_DECAY * held), 1 - TINY_CACHE_HITS * tokens)
+        return self.token_bytes * min(share, 1 - held)
 
     def missed_by_a_pass(self, slot_bytes: int) -> int:
         """A long prompt uses every expert."""
@@ -88,7 +95,8 @@ def _cpu_step(work: _Work, slot_bytes: int, rates: Rates) -> float:
     if not work.layers:
         return 0
     reading = _cpu_reading(work.in_steps, rates) + work.cache_bytes / rates.memory
-    return reading + _from_disk(work.missed_by_a_token(slot_bytes), rates)
+    waiting = _from_disk(work.missed_by_a_token(slot_bytes), rates)
+    return reading + work.ops * CPU_STEP_SECONDS_PER_OP + waiting
 
 
 def _cpu_reading(matrices: Iterable[tuple[Tensor, int]], rates: Rates) -> float:
@@ -103,9 +111,11 @@ def _cpu_products(work: _Work, rates: Rates) -> float:
 
 def _gpu_step(work: _Work, stage: PlannedStage, plan: Plan, rates: Rates) -> float:
     seconds = (_nbytes(work.in_steps) + work.cache_bytes) / rates.gpu.memory
-    seconds += work.layers * GPU_STEP_SECONDS_PER_LAYER
+    seconds += work.ops * GPU_STEP_SECONDS_PER_OP
     if not (missed := work.missed_by_a_token(stage.expert_bytes(PROMPT))):
         return seconds
+    if stage.host_slot_bytes < work.expert_bytes:
+        seconds += len(work.moes) * MAILBOX_SECONDS
     from_disk = work.missed_by_a_token(stage.expert_bytes(PROMPT) + stage.host_slot_bytes)
     fetching = missed / rates.gpu.link * UNHIDDEN_MISSES
     if plan.cpu_share is None:

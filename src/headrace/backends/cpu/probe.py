@@ -21,6 +21,8 @@ from headrace.layers.trace import Stage, Trace
 COLUMNS = 2048
 PREFILL_TOKENS = 128
 PREFILL_OUTPUTS_PER_THREAD = 1024
+# Long enough for new threads to have found cores of their own.
+SECONDS, LEAST_REPEATS = 0.1, 3
 
 
 class Rate(NamedTuple):
@@ -30,15 +32,15 @@ class Rate(NamedTuple):
     multiply_adds: float
 
 
-def decode_rate(quant_type: QuantType, nbytes: int, threads: int, repeats: int = 5) -> Rate:
+def decode_rate(quant_type: QuantType, nbytes: int, threads: int) -> Rate:
     """Of one token by a matrix of about so many bytes."""
     outputs = max(1, nbytes // quant_type.nbytes(COLUMNS) // 128) * 128
-    return _rate(random_matrix(quant_type, outputs), 1, threads, repeats)
+    return _rate(random_matrix(quant_type, outputs), 1, threads)
 
 
-def prefill_rate(quant_type: QuantType, threads: int, repeats: int = 3) -> Rate:
+def prefill_rate(quant_type: QuantType, threads: int) -> Rate:
     matrix = random_matrix(quant_type, PREFILL_OUTPUTS_PER_THREAD * threads)
-    return _rate(matrix, PREFILL_TOKENS, threads, repeats)
+    return _rate(matrix, PREFILL_TOKENS, threads)
 
 
 @contextmanager
@@ -51,10 +53,10 @@ def product(matrix: Tensor, tokens: int, threads: int) -> Iterator[Callable[[], 
         yield lambda: backend.forward(trace, [Span(0, tokens, (), 0)], {x: inputs})
 
 
-def _rate(matrix: Tensor, tokens: int, threads: int, repeats: int) -> Rate:
-    times = []
+def _rate(matrix: Tensor, tokens: int, threads: int) -> Rate:
+    times: list[float] = []
     with product(matrix, tokens, threads) as multiply:
-        for _ in range(repeats + 1):
+        while len(times) <= LEAST_REPEATS or sum(times[1:]) < SECONDS:
             started = time.perf_counter()
             multiply()
             times.append(time.perf_counter() - started)
