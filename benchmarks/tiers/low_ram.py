@@ -77,7 +77,8 @@ def main() -> None:
     if args.trace:
         if not args.trace.exists():
             bench(args.model, ["--trace", str(args.trace)], {})
-        slot_bytes = result["plan"]["ram"]["slots"] + result["plan"]["vram"]["slots"]
+        ram, vram = result["plan"]["ram"], result["plan"]["vram"]
+        slot_bytes = ram["slots"] + vram["slots"] + vram["kv"]  # empty pages hold experts too
         tokens = result["decode"] * len(warm(result["decode_tok_s"]))
         for policy in "headrace", "optimal":
             read = megabytes_a_token(args.trace, slot_bytes, tokens, policy)
