@@ -1,7 +1,6 @@
 """A page or a state slot of the whole model, over all its caches and devices."""
 
 from itertools import accumulate
-from threading import Thread
 
 import numpy as np
 
@@ -10,8 +9,6 @@ from headrace.backends.caches import exported_bytes
 from headrace.backends.placement import Capacity
 from headrace.backends.protocol import CacheStore
 from headrace.layers.caches import CacheSpec
-
-_MOST_TOUCHED_AHEAD = 8
 
 
 class CacheGroup:
@@ -49,14 +46,9 @@ class StateSlots(CacheGroup):
         super().__init__(stores, capacity)
         self._first_in_ram = capacity.state_slots
         self._in_ram = np.empty((capacity.ram_state_slots, self.unit_bytes), np.uint8)
-        self._touching: list[Thread] = []
-        self._ahead = min(capacity.sequences, _MOST_TOUCHED_AHEAD)
-        self._touch(self._ahead)
 
     def copy(self, source: int, target: int) -> None:
         if target >= self._first_in_ram:
-            self._touch(target - self._first_in_ram + 1 + self._ahead)
-            self._touching[target - self._first_in_ram].join()
             self.export(source, self._in_ram[target - self._first_in_ram])
         elif source >= self._first_in_ram:
             self.import_(target, self._in_ram[source - self._first_in_ram])
@@ -68,10 +60,3 @@ class StateSlots(CacheGroup):
             out[:] = self._in_ram[unit - self._first_in_ram]
         else:
             super().export(unit, out)
-
-    def _touch(self, slots: int) -> None:
-        """Fault in the first so many slots in RAM, beside the engine's thread. In a virtual machine
-        that can take fifty times as long as the copy, and every sequence would wait."""
-        for slot in self._in_ram[len(self._touching) : slots]:
-            self._touching.append(Thread(target=slot.fill, args=(0,), daemon=True))
-            self._touching[-1].start()
