@@ -17,17 +17,17 @@ from pathlib import Path
 from statistics import harmonic_mean, median
 from typing import Any
 
+from benchmarks.speed.jobs import HEADRACE_COMMAND
 from headrace.experts.simulation import decode_fetches, replay
 from headrace.experts.trace import read_trace
 from headrace.measure.bench import warm
 from headrace.measure.tables import figure, shares, table
 
-HEADRACE = [sys.executable, "-c", "from headrace.cli.main import main; main()"]
 COLUMNS = "Engine", "Prefill", "Decode", "Experts from", "MB read a token", "Peak RAM", "Peak GPU"
 
 
 def bench(model: str, options: list[str], environment: dict[str, str]) -> dict[str, Any]:
-    command = [*HEADRACE, "bench", model, "--json", *options]
+    command = [*HEADRACE_COMMAND, "bench", model, "--json", *options]
     return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
 
