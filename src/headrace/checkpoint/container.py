@@ -5,17 +5,20 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from headrace.checkpoint.adapter import Adapter
 from headrace.checkpoint.modelfile import Modelfile
 from headrace.checkpoint.tensor import Extent, Tensor
-from headrace.errors import InferenceError, ModelError
 
 
 class Stamp(NamedTuple):
     identity: tuple[int, int]  # device and inode
     state: tuple[int, int]  # size and time of modification
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls((status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns))
 
 
 def stamps_of(paths: Iterable[Path]) -> dict[Path, Stamp]:
@@ -23,8 +26,7 @@ def stamps_of(paths: Iterable[Path]) -> dict[Path, Stamp]:
     stamps = {}
     for path in paths:
         with suppress(OSError):
-            now = path.stat()
-            stamps[path] = Stamp((now.st_dev, now.st_ino), (now.st_size, now.st_mtime_ns))
+            stamps[path] = Stamp.of(path.stat())
     return stamps
 
 
@@ -51,24 +53,3 @@ class Checkpoint:
     @property
     def is_gguf(self) -> bool:
         return self.folder is None
-
-    def require_same_files(self) -> None:
-        """For the end of loading: each reader has opened the file that the headers came from."""
-        now = stamps_of(self.stamps)
-        for path, then in self.stamps.items():
-            if now.get(path) != then:
-                raise ModelError(f"{path} changed while it was loading. Load the model again.")
-
-    def require_unchanged(self) -> None:
-        """For a loaded model, at one `stat` a file. Its readers hold their files open, so only
-        writing in place can harm it: deleting a file, or renaming another over it, does not."""
-        for path, then in self.stamps.items():
-            try:
-                now = os.stat(path)
-            except OSError:
-                continue
-            written = (now.st_size, now.st_mtime_ns) != then.state
-            if written and (now.st_dev, now.st_ino) == then.identity:
-                raise InferenceError(
-                    f"{path} was changed after it was loaded. Load the model again."
-                )

@@ -79,10 +79,10 @@ class Engine:
         plan: Plan | None = None,
         borrowers: Sequence[Callable[[Sequence[int]], None]] = (),
         resources: ExitStack | None = None,
-        check_files: Callable[[], None] = lambda: None,
+        find_change: Callable[[], str | None] = lambda: None,
     ) -> None:
         """`borrowers` are told which pages are free, now and then between two turns.
-        `resources` are closed with the engine. `check_files` raises if the weights changed."""
+        `resources` are closed with the engine. `find_change` says if the weights have changed."""
         self.runner = runner
         self.model = runner.model
         self.capacity = runner.capacity
@@ -96,7 +96,7 @@ class Engine:
         self._refusal: str | None = None  # why no more requests are taken
         self._borrowers = borrowers
         self._resources = resources or ExitStack()
-        self._queues.check_files = check_files
+        self._queues.find_change = find_change
         self._measured = perf_counter(), 0.0, 0
         self._status = self._take_status()
         self._thread = threading.Thread(target=self._serve, name="headrace-engine", daemon=True)
@@ -115,7 +115,8 @@ class Engine:
         """Queue all of the requests or none. With `in_step`, none starts to decode while another
         is being prefilled. With `shed_load`, they are refused if over `max_waiting` would wait."""
         self.require_own_process()
-        self._queues.require_sound_files()
+        if change := self._queues.find_change():
+            raise InferenceError(change)
         generations = [self._accept(request, listener, in_step) for request, listener in requests]
         scheduler = self._loop.scheduler
         with self._queues.lock:
@@ -179,7 +180,8 @@ class Engine:
     def status(self) -> Status:
         scheduler = self._loop.scheduler
         waiting = len(scheduler.waiting) + len(self._queues.arrivals)
-        running, problem = len(scheduler.running), self._queues.spoilt or self._status.problem
+        running = len(scheduler.running)
+        problem = self._queues.find_change() or self._status.problem
         return replace(self._status, running=running, waiting=waiting, problem=problem)
 
     def peak_gpu_bytes(self) -> int | None:

@@ -1,4 +1,4 @@
-"""From a checkpoint and some wishes to a running engine."""
+"""From a checkpoint and its arguments to a running engine."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -10,6 +10,7 @@ from headrace.backends.cpu.backend import CpuBackend
 from headrace.checkpoint import Checkpoint
 from headrace.checkpoint.adapted import with_adapter
 from headrace.checkpoint.locate import find_adapter
+from headrace.checkpoint.open_files import OpenFiles
 from headrace.engine.cache.disk import DiskCache
 from headrace.engine.cache.files import CacheFolder
 from headrace.engine.engine import Engine
@@ -59,7 +60,6 @@ def load(
         encoder = None
         if model.tower and plan.image_tokens:
             encoder = opened.enter_context(closing(ImageEncoder(model.tower, plan.threads)))
-            model.tower.checkpoint.require_same_files()
         runner = ModelRunner(
             model,
             plan.capacity,
@@ -79,7 +79,7 @@ def load(
             drafter = MtpDrafter(runner) if plan.drafts_with_mtp else None
             most_drafts = most_drafts_of(runner.caches)
             speculator = Speculator(engine_args.speculate, most_drafts, drafter)
-        checkpoint.require_same_files()
+        files = opened.enter_context(closing(OpenFiles(checkpoint)))
         disk = None
         if folder:
             identity = _identity(checkpoint, model, plan)
@@ -92,7 +92,7 @@ def load(
             plan=plan,
             borrowers=[gpu.borrow_pages for gpu in gpus if gpu.borrows_pages],
             resources=opened.pop_all(),
-            check_files=checkpoint.require_unchanged,
+            find_change=files.find_change,
         )
 
 

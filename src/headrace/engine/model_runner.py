@@ -62,12 +62,7 @@ class ModelRunner:
         placed = zip((host, *gpus), stages[: 1 + len(gpus)], strict=True)
         self.stages = [(backend, stage) for backend, stage in placed if stage.layers]
         self._tiers = tuple(tiers)
-        for value in (value for layer in model.layers for value in layer.lookups):
-            # Its files are opened now, in case they are replaced.
-            if isinstance(value.op, NgramEmbedding):
-                value.op.constants()
-                for shard in value.op.shards:
-                    host.lookup(shard, [0])
+        self._open_tables()
         stores = {c: backend.stores[c] for backend, stage in self.stages for c in stage.caches}
         self.caches = tuple(stores)
         self.pages = CacheGroup({c: stores[c] for c in stores if c.paged}, capacity)
@@ -111,6 +106,16 @@ class ModelRunner:
 
     def residency(self) -> dict[int, Bytes]:
         return {layer: row for tiers in self._tiers for layer, row in tiers.residency().items()}
+
+    def _open_tables(self) -> None:
+        """A table's first lookup opens its file. By the first request it could be another."""
+        for op in (op for _, stage in self.stages for op in stage.ops):
+            if isinstance(op, Embedding):
+                self.host.lookup(op, [0])
+            elif isinstance(op, NgramEmbedding):
+                op.constants()
+                for shard in op.shards:
+                    self.host.lookup(shard, [0])
 
     def _run_ahead_of_last(
         self,

@@ -4,7 +4,6 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 from headrace.engine.request_state import Outcome, RequestState
 from headrace.engine.requests import Event, Failed, Finished
@@ -33,8 +32,7 @@ class Queues:
         self.arrivals: deque[RequestState] = deque()
         self.changed: deque[RequestState] = deque()  # ended, paused or resumed
         self.lock = threading.Condition()  # re-entrant, since a finaliser may cancel
-        self.check_files: Callable[[], None] = lambda: None  # raises if the weights changed
-        self.spoilt: str | None = None  # why nothing that is computed can be trusted any more
+        self.find_change: Callable[[], str | None] = lambda: None  # in the weights' files
         self._outbox: list[tuple[RequestState, Event]] = []
 
     def send(self, generations: list[RequestState]) -> None:
@@ -71,28 +69,17 @@ class Queues:
     def post(self, generation: RequestState, event: Event) -> None:
         self._outbox.append((generation, event))
 
-    def require_sound_files(self) -> None:
-        """A change is never forgiven, since the caches may hold what was computed from it."""
-        try:
-            self.check_files()
-        except InferenceError as error:
-            self.spoilt = str(error)
-        if self.spoilt:
-            raise InferenceError(self.spoilt)
-
     def deliver(self) -> None:
         """A write stamps its file before it changes a byte, so whatever was computed before the
         check came from the weights that were loaded."""
         outbox, self._outbox = self._outbox, []
-        if outbox:
-            with suppress(InferenceError):
-                self.require_sound_files()
+        change = self.find_change() if outbox else None
         for generation, event in outbox:
-            if self.spoilt:
+            if change:
                 if not isinstance(event, Finished | Failed):
-                    self.end(generation, InferenceError(self.spoilt))
+                    self.end(generation, InferenceError(change))
                     continue
-                event = Failed(InferenceError(self.spoilt))
+                event = Failed(InferenceError(change))
             try:
                 generation.listener(event)
             except Exception as error:

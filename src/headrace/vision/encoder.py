@@ -5,16 +5,16 @@ import os
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 
 from headrace.arrays import Bytes, Floats, Ints
+from headrace.checkpoint.open_files import OpenFiles
 from headrace.checkpoint.slices import row_range
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import decode
-from headrace.errors import InferenceError, ModelError
+from headrace.errors import InferenceError
 from headrace.platform.memory import release_freed_memory
 from headrace.sizes import MIB
 from headrace.vision import maths
@@ -50,21 +50,13 @@ def image_bytes(tower: Tower, most_tokens: int, threads: int) -> int:
 
 
 class ImageEncoder:
-    """One image at a time. The files stay open, in case they are replaced."""
+    """One image at a time."""
 
     def __init__(self, tower: Tower, threads: int) -> None:
         self.tower = tower
         self._threads = min(threads, _MOST_THREADS)
-        with ExitStack() as opened:
-            try:
-                self._files = {
-                    path: opened.enter_context(path.open("rb", buffering=0)).fileno()
-                    for path in tower.checkpoint.files
-                }
-            except OSError as error:
-                raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
-            self._thread = opened.enter_context(ThreadPoolExecutor(1, "headrace-tower"))
-            self._owned = opened.pop_all()
+        self._files = OpenFiles(tower.checkpoint)
+        self._thread = ThreadPoolExecutor(1, "headrace-tower")
 
     def encode(self, image: Image) -> Generator[None, None, Floats]:
         """Yields every few milliseconds until it has each token's row. Closing it cancels."""
@@ -78,7 +70,8 @@ class ImageEncoder:
         return future.result()
 
     def close(self) -> None:
-        self._owned.close()
+        self._thread.shutdown()
+        self._files.close()
 
     def _encode(self, image: Image, cancelled: threading.Event) -> Floats:
         from threadpoolctl import threadpool_limits
@@ -87,12 +80,13 @@ class ImageEncoder:
         with ThreadPoolExecutor(self._threads) as pool, threadpool_limits(1, "blas"):
             rows = _Pass(self.tower, self._read, pool, cancelled).run(image.pixels())
         release_freed_memory()
-        self.tower.checkpoint.require_unchanged()
+        if change := self._files.find_change():
+            raise InferenceError(change)
         return rows
 
     def _read(self, tensor: Tensor) -> Floats:
         path, offset, nbytes = tensor.data.path, tensor.data.offset, tensor.data.nbytes
-        data = os.pread(self._files[path], nbytes, offset)
+        data = os.pread(self._files.descriptor(path), nbytes, offset)
         if len(data) < nbytes:
             raise InferenceError(f"{path} has become shorter. Load the model again.")
         return decode(np.frombuffer(data, np.uint8), tensor.quant_type).reshape(tensor.shape)

@@ -8,7 +8,8 @@ import pytest
 from support.engines import ask
 from support.tiny_models import CONTAINERS, TinyModel, load_model, quick_model, random_tokens
 
-from headrace.checkpoint import Checkpoint, open_checkpoint
+from headrace.checkpoint import open_checkpoint
+from headrace.checkpoint.open_files import OpenFiles
 from headrace.engine import load, loading
 from headrace.engine.requests import Failed, Finished, Request, Token
 from headrace.errors import InferenceError, ModelError
@@ -23,7 +24,7 @@ def test_a_file_that_shrinks_fails_that_request_and_spoils_no_other(
     path = quick_model(tmp_path, "qwen3moe")
     model, whole = load_model(path), path.read_bytes()
     # As if it shrank after each request was accepted.
-    monkeypatch.setattr(Checkpoint, "require_unchanged", lambda self: None)
+    monkeypatch.setattr(OpenFiles, "find_change", lambda self: None)
     sizes = {"device": "cpu", "chunk": 16, "context": 64}
     machine = probe_machine(EngineArgs(**sizes))
     monkeypatch.setattr(loading, "probe_machine", lambda _: machine)
@@ -89,14 +90,31 @@ def test_no_token_follows_an_overwrite_during_a_reply(tmp_path, tokens_before):
             ask(engine, request)
 
 
-def test_a_file_that_is_replaced_or_deleted_goes_on_answering_the_same(tmp_path):
+@pytest.mark.parametrize("move", [os.rename, os.link])
+def test_a_file_overwritten_under_another_name_fails_too(tmp_path, move):
     ours, other = two_seeds(tmp_path)
     with load(ours, SMALL) as engine:
         before = ask(engine, REQUEST).ids
+        move(ours.files[0], moved := tmp_path / "moved.gguf")
+        ours.files[0].unlink(missing_ok=True)
+        assert ask(engine, REQUEST).ids == before
+        shutil.copyfile(other.files[0], moved)
+        assert "was changed" in engine.status().problem
+        with pytest.raises(InferenceError, match=f"{ours.files[0].name} was changed"):
+            ask(engine, REQUEST)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen4exp", "gemma4-e"])
+def test_a_file_that_is_replaced_or_deleted_before_any_request_answers_the_same(
+    tmp_path, architecture
+):
+    ours, other = two_seeds(tmp_path, architecture)
+    with load(ours, SMALL) as first, load(ours, SMALL) as second, load(ours, SMALL) as third:
+        right = first.logits(REQUEST.prompt).tobytes()
         other.files[0].replace(ours.files[0])
-        assert ask(engine, REQUEST).ids == before
+        assert second.logits(REQUEST.prompt).tobytes() == right
         ours.files[0].unlink()
-        assert ask(engine, REQUEST).ids == before
+        assert third.logits(REQUEST.prompt).tobytes() == right
 
 
 def test_a_file_replaced_after_its_header_was_read_does_not_load(tmp_path):
