@@ -20,7 +20,7 @@ from headrace.engine.requests import Request, Token
 from headrace.frontend.options import chat_job
 from headrace.frontend.processor import Processor
 from headrace.frontend.stream import Stream
-from headrace.measure.compare.worker import kl_divergence
+from headrace.measure.divergence import kl_divergence
 from headrace.planner import EngineArgs
 from headrace.text import load_text
 

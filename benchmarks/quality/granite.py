@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from headrace import LLM
 from headrace.checkpoint import open_checkpoint
-from headrace.measure.compare.worker import kl_divergence
+from headrace.measure.divergence import kl_divergence
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 512

@@ -13,7 +13,7 @@ from headrace.checkpoint import open_checkpoint
 from headrace.checkpoint.textfiles import read_text
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.engine import load
-from headrace.measure.compare.worker import kl_divergence
+from headrace.measure.divergence import kl_divergence
 from headrace.planner import EngineArgs
 from headrace.text import load_text
 

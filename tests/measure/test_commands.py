@@ -18,8 +18,8 @@ from headrace.cli.main import main
 from headrace.errors import RequestError
 from headrace.measure.bench import bench
 from headrace.measure.compare import runner
-from headrace.measure.compare.worker import kl_divergence
 from headrace.measure.controls import disturbance, watch
+from headrace.measure.divergence import kl_divergence
 from headrace.measure.profile import KERNEL_STEPS, profile
 from headrace.measure.schedule import Slot
 from headrace.measure.stopwatch import Lap, Stopwatch

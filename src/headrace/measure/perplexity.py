@@ -11,13 +11,12 @@ from queue import SimpleQueue
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headrace.arrays import Floats, Ints
+from headrace.arrays import Ints
 from headrace.engine import Engine
 from headrace.engine.requests import Event, Failed, Finished, PromptScores, Request
+from headrace.measure.divergence import LogProbs, kl_of_logprobs, log_softmax
 
-LogProbs = NDArray[np.float64]
 RowReader = Callable[[LogProbs], None]
 
 STORED_TYPE = np.dtype(np.uint16)
@@ -89,12 +88,6 @@ def _score(engine: Engine, ids: list[int], read_row: RowReader | None) -> list[f
     return losses
 
 
-def log_softmax(logits: Floats) -> LogProbs:
-    shifted: LogProbs = logits.astype(np.float64) - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted
-
-
 class Reference:
     """One model's distributions, which wait in a file until the other model has been loaded."""
 
@@ -114,7 +107,7 @@ class Reference:
         self._file.seek(row * nbytes)
         steps = np.frombuffer(self._file.read(nbytes), STORED_TYPE)
         expected = log_softmax(steps.astype(np.float32) * np.float32(-_STEP))
-        self._divergences.append(max(0.0, float((np.exp(expected) * (expected - logprobs)).sum())))
+        self._divergences.append(kl_of_logprobs(expected, logprobs))
         self._same_tops += self._tops[row] == int(logprobs.argmax())
 
     def divergence(self) -> Divergence:

@@ -19,7 +19,7 @@ from headrace.measure.compare.observation import (
     hash_ids,
     short_hash,
 )
-from headrace.measure.perplexity import log_softmax
+from headrace.measure.divergence import kl_divergence
 from headrace.measure.timing import run_pass, seconds_to_first_token
 from headrace.platform.memory import peak_resident_bytes, process_memory
 
@@ -42,11 +42,6 @@ class _Tracer:
         if self._job.compare_logits:
             reference = np.fromfile(self._job.compare_logits / name, np.float32)
             self.divergences[sequence].append(float(f"{kl_divergence(reference, logits):.3g}"))
-
-
-def kl_divergence(reference: Floats, logits: Floats) -> float:
-    expected, found = log_softmax(reference), log_softmax(logits)
-    return max(0.0, float((np.exp(expected) * (expected - found)).sum()))
 
 
 def observe(engine: Engine, job: Job) -> Observation:
