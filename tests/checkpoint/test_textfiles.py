@@ -6,6 +6,8 @@ from headrace.checkpoint.textfiles import decode_text, read_json, read_json_obje
 from headrace.errors import ModelError, RequestError
 
 TEXT = '{\n  "name": "Zoë 你好 🙂"\n}\n'
+# Each starts with a zero byte, and in the other byte order with a Latin character.
+CHINESE = "一二三", "一开始", "最好的 GPU", "\u3000\u3000从前"
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -51,9 +53,9 @@ def test_faults_are_named(tmp_path, data, phrase):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_without_a_mark_is_read_right_or_refused(encoding):
-    for text in "a", "hi", "2+2=?\n", "{}", "Ça va?", "a一", "A: 你好\n", "\x1b[31mred":
+    for text in "a", "hi", "2+2=?\n", "{}", "Ça va?", "a一\n", "A: 你好", "\x1b[31mred":
         assert decode_text(text.encode(encoding), "it") == text
-    for text in "“Hi”", "你好\n", "Привет, мир", "一二三\n", "开始吗\uff1f", "🙂":
+    for text in "“Hi”", "你好\n", "Привет, мир", "一二三\n", "开始吗\uff1f", "🙂", *CHINESE:
         with pytest.raises(ModelError, match="UTF-16 with a byte-order mark"):
             decode_text(text.encode(encoding), "it")
 

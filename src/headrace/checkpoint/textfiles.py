@@ -1,20 +1,16 @@
 """Text and JSON files as people save them: with a byte-order mark, in UTF-16, with CRLF."""
 
 import json
-import os
-import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from headrace.checkpoint.damage import LFS_POINTER
-from headrace.errors import HeadraceError, ModelError, RequestError
+from headrace.errors import HeadraceError, ModelError
 
 # Room for any model's settings and tokenizer, and for any prompt.
 MAX_BYTES = 64 << 20
 MAX_JSON_VALUES = 400_000
-# NUL, and the unassigned characters that LF and the CJK comma, colon and question mark
-# become when their bytes are swapped.
-_NEVER_IN_TEXT = re.compile("[\0\u0a00\u0cff\u1aff\u1fff]")
 
 
 def decode_text(data: bytes, source: object, error: type[HeadraceError] = ModelError) -> str:
@@ -67,26 +63,6 @@ def read_json_object(path: Path, error: type[HeadraceError] = ModelError) -> dic
     return value
 
 
-def require_new(path: Path, option: str) -> None:
-    """Output never replaces a file. A pipe or a terminal holds nothing to lose."""
-    if os.path.lexists(path) and not _is_stream(path):
-        raise RequestError(f"{path} exists already. Give {option} a new file, or delete that one.")
-
-
-def create_text(path: Path, option: str) -> TextIO:
-    require_new(path, option)
-    try:
-        return path.open("w" if _is_stream(path) else "x", encoding="utf-8")
-    except OSError as fault:
-        raise RequestError(
-            f"Cannot write {path}: {fault.strerror}. Give {option} another file."
-        ) from fault
-
-
-def _is_stream(path: Path) -> bool:
-    return path.is_fifo() or path.is_char_device()
-
-
 def _read(path: Path, error: type[HeadraceError], most_bytes: int = MAX_BYTES) -> bytes:
     try:
         with open(path, "rb") as file:
@@ -106,12 +82,13 @@ def _too_large(source: object, error: type[HeadraceError]) -> HeadraceError:
 
 def _decode(data: bytes, source: object, error: type[HeadraceError]) -> str:
     """By its byte-order mark, or without one by its first character, as RFC 4627 does."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-        if not _NEVER_IN_TEXT.search(text):
+    encoding = json.detect_encoding(data)
+    with suppress(UnicodeDecodeError):
+        text = data.decode(encoding)
+        # Spaces, line endings and plain ASCII do not come of reading text in the wrong byte order.
+        is_sure = text.isascii() or " " in text or "\n" in text
+        if "\0" not in text and (is_sure or not encoding.endswith(("-le", "-be"))):
             return text
-    except UnicodeDecodeError:
-        pass
     raise error(
         f"{source} is binary, or is not UTF-8, or UTF-16 with a byte-order mark. Save it as UTF-8."
     )

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from headrace.checkpoint import open_checkpoint
-from headrace.checkpoint.textfiles import create_text
 from headrace.cli.evidence import EXIT_LOSES, errors_are_invalid, parse_counts, present
 from headrace.cli.options import tell
 from headrace.errors import RequestError
@@ -20,6 +19,7 @@ from headrace.measure.gate.records import GatePlan, GateTokens, Load, WithheldPr
 from headrace.measure.gate.runner import run_gate
 from headrace.measure.records import encode
 from headrace.measure.scrub import scrub
+from headrace.platform.output_files import create_text
 from headrace.text import load_text
 
 

@@ -14,10 +14,10 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 from typer.models import OptionInfo
 
-from headrace.checkpoint.textfiles import require_new
 from headrace.errors import RequestError
 from headrace.planner import EngineArgs
 from headrace.planner.engine_args import PROMPT_CACHE_SIZE, parse_vram
+from headrace.platform.output_files import require_new
 from headrace.sizes import MIB, format_size, parse_size
 
 MODEL_HELP = "A GGUF file, a safetensors folder, a hub id, hub-id:QUANT, or a listed name."

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from headrace.checkpoint.textfiles import create_text, require_new
 from headrace.experts.plots import as_svg, as_text
 from headrace.experts.simulation import simulate
 from headrace.experts.trace import read_trace
+from headrace.platform.output_files import create_text, require_new
 from headrace.sizes import GIB, format_size, parse_size
 
 ASSUMED_DISK_RATE = GIB

@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 
 from headrace.arrays import Floats, Ints
 from headrace.checkpoint.expert_set import ExpertSet
-from headrace.checkpoint.textfiles import create_text
 from headrace.errors import RequestError
 from headrace.experts.layout import LayerShape, shape_of
+from headrace.platform.output_files import create_text
 
 logger = logging.getLogger(__name__)
 
