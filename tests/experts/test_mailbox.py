@@ -202,7 +202,7 @@ def test_guesses_are_located_if_in_ram_and_read_if_sure(gpu):
 def test_a_lease_leaves_a_fetch_its_slots(gpu):
     gpu.ask(2, [0, 1, 2, 3])
     gpu.ask(2, [])
-    lease = gpu.server.lease(reserve=2)
+    lease = gpu.server.lease(2)
     held = [lease.hold(2, expert)[:3] for expert in range(4)]
     assert [any(row) for row in held] == [True, True, False, False]
     assert lease.demote(2, 6) == (0, 0)

@@ -18,7 +18,7 @@ class Pinned(NamedTuple):
     device: int
 
 
-class MailboxServer:
+class MailboxServer(_store.MailboxServer):
     """Serves the zeroed, 64-byte aligned mailbox at `mailbox_address` from `store`.
 
     What lies outside the `pinned` ranges is copied to `bounce`, which must hold one request.
@@ -38,7 +38,7 @@ class MailboxServer:
         inputs_address: int = 0,
         outputs_address: int = 0,
     ) -> None:
-        self._native = _store.MailboxServer(
+        super().__init__(
             store.native,
             mailbox_address,
             computer,
@@ -47,25 +47,3 @@ class MailboxServer:
             sorted(pinned),
             bounce or Pinned(0, 0, 0),
         )
-
-    def lease(self, reserve: int) -> Lease:
-        """For a transfer that bypasses the mailbox; see native/store/lease.h."""
-        return self._native.lease(reserve)
-
-    def wake(self) -> None:
-        """Watch the mailbox, which keeps one core busy until `rest`."""
-        self._native.wake()
-
-    def rest(self) -> None:
-        self._native.rest()
-
-    def raise_failure(self) -> None:
-        """Raise the first InferenceError since the last call, and clear the `failed` flag."""
-        self._native.raise_failure()
-
-    def abandon(self) -> None:
-        """The GPU is idle and has given up on what it posted, so no failure of that is raised."""
-        self._native.abandon()
-
-    def close(self) -> None:
-        self._native.close()
