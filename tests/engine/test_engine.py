@@ -370,7 +370,7 @@ def test_a_listener_that_raises_ends_its_own_request(engine):
 
 
 def test_a_lost_page_is_found_by_the_idle_audit(engine):
-    engine._loop.scheduler.memory._free_pages.pop()
+    engine._core.scheduler.memory._free_pages.pop()
     ask(engine, Request([1], max_tokens=1))
     engine._thread.join(PATIENCE_SECONDS)
     assert "lost count of its pages" in engine.status().problem

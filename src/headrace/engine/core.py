@@ -73,7 +73,7 @@ class EngineCore:
     def turn(self) -> None:
         """Steps for the sequences that are ready, then some chunks of the prefill job."""
         if self.queues.news:
-            self._read_mail()
+            self._read_queues()
         while self._admit():
             pass
         generations, spans = self.scheduler.plan_step()
@@ -208,7 +208,7 @@ class EngineCore:
                 self.prefill_tok_s = generation.stats(moment).prefill_tok_s or 0.0
                 self.scheduler.publish(generation)
 
-    def _read_mail(self) -> None:
+    def _read_queues(self) -> None:
         self.queues.news = False
         self._take_arrivals()
         scheduler = self.scheduler

@@ -1,13 +1,11 @@
 """The engine as other threads see it: submit, cancel, watch and close."""
 
 import logging
-import operator
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from numbers import Integral
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Self
@@ -15,10 +13,9 @@ from typing import Self
 import numpy as np
 
 from headrace.arrays import Floats
-from headrace.backends.sampling import MOST_LOGPROBS
-from headrace.engine.cache import scores
 from headrace.engine.cache.disk import DiskCache
 from headrace.engine.core import EngineCore
+from headrace.engine.input_processor import InputProcessor
 from headrace.engine.model_runner import ModelRunner
 from headrace.engine.queues import Queues, as_user_error
 from headrace.engine.request_state import RequestState
@@ -31,12 +28,10 @@ from headrace.engine.requests import (
     QueueFullError,
     Request,
     Token,
-    require_context,
 )
-from headrace.engine.sampling.sampler import Sampler
 from headrace.engine.speculative.speculator import Speculator
 from headrace.engine.status import Status
-from headrace.errors import ContextLengthError, InferenceError, RequestError
+from headrace.errors import InferenceError
 from headrace.planner import Plan
 
 logger = logging.getLogger(__name__)
@@ -90,9 +85,10 @@ class Engine:
         self.plan = plan
         self.speculator = speculator
         self.max_waiting = 256
-        self._loop = EngineCore(runner, speculator, disk)
+        self._inputs = InputProcessor(runner, self.context)
+        self._core = EngineCore(runner, speculator, disk)
         self._process = os.getpid()
-        self._queues = self._loop.queues
+        self._queues = self._core.queues
         self._refusal: str | None = None  # why no more requests are taken
         self._borrowers = borrowers
         self._resources = resources or ExitStack()
@@ -117,8 +113,8 @@ class Engine:
         self.require_own_process()
         if change := self._queues.find_change():
             raise InferenceError(change)
-        generations = [self._accept(request, listener, in_step) for request, listener in requests]
-        scheduler = self._loop.scheduler
+        generations = [self._inputs.accept(*each, in_step) for each in requests]
+        scheduler = self._core.scheduler
         with self._queues.lock:
             if self._refusal:
                 raise InferenceError(self._refusal)
@@ -137,12 +133,7 @@ class Engine:
             )
 
     def require_room(self, prompt_tokens: int) -> None:
-        if prompt_tokens > (trained := self.model.trained_context):
-            raise ContextLengthError(
-                f"The prompt has {prompt_tokens} tokens, but the model was trained on a context "
-                f"of {trained}. Shorten it."
-            )
-        require_context(prompt_tokens, self.context)
+        self._inputs.require_room(prompt_tokens)
 
     def stream(self, request: Request) -> Generator[Event, None, None]:
         """Yield a request's events, but raise its failure. Closing the iterator cancels it."""
@@ -178,7 +169,7 @@ class Engine:
         return logits
 
     def status(self) -> Status:
-        scheduler = self._loop.scheduler
+        scheduler = self._core.scheduler
         waiting = len(scheduler.waiting) + len(self._queues.arrivals)
         running = len(scheduler.running)
         problem = self._queues.find_change() or self._status.problem
@@ -207,58 +198,6 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _accept(self, request: Request, listener: Listener, in_step: bool) -> RequestState:
-        if not (self.model.generates or request.pools):
-            raise RequestError(
-                "This is an embedding model or a reranker, which cannot generate text. Use "
-                "/v1/embeddings, /v1/rerank, LLM.embed or LLM.rerank."
-            )
-        self.require_room(len(request.prompt))
-        prompt = self._token_ids(request.prompt, "The prompt")
-        if not prompt:
-            raise RequestError("The prompt is empty; give at least one token.")
-        if request.images and not (self.runner.encoder and request.images[-1].end < len(prompt)):
-            raise RequestError("Images need a model that reads them, and a token after the last.")
-        self._token_ids(request.forced, "The forced reply")
-        self._token_ids(request.sampling.logit_bias, "logit_bias")
-        if request.min_tokens:
-            self._token_ids(request.stop_ids, "The list of stop tokens")
-        for word in request.bad_words:
-            if not self._token_ids(word, "bad_words"):
-                raise RequestError("bad_words must not hold an empty word.")
-        for name in ("max_tokens", "min_tokens", "logprobs", "prompt_logprobs"):
-            value = getattr(request, name)
-            if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
-                raise RequestError(f"{name} must be a whole number, 0 or more, not {value!r}.")
-        if (request.logprobs or 0) > MOST_LOGPROBS:
-            raise RequestError(f"logprobs must be at most {MOST_LOGPROBS}, not {request.logprobs}.")
-        # The last token drawn is never read back, so even a full context has room for one.
-        room = max(1, self.context - len(prompt))
-        wanted = room + 1 if request.max_tokens is None else int(request.max_tokens)
-        sampler = Sampler(request, prompt)
-        return RequestState(
-            request,
-            listener,
-            sampler,
-            prompt,
-            len(prompt),
-            min(room, wanted),
-            in_step,
-            context_bound=wanted > room,
-            scores=scores.new_table(request, self.model.vocabulary_size),
-        )
-
-    def _token_ids(self, values: Iterable[int], what: str) -> list[int]:
-        try:
-            ids = list(map(operator.index, values))
-        except TypeError:
-            raise RequestError(f"{what} must hold whole numbers as token ids.") from None
-        size = self.model.vocabulary_size
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < size:
-                raise RequestError(f"{what} has token id {token}; ids run from 0 to {size - 1}.")
-        return ids
-
     def _serve(self) -> None:
         try:
             while self._queues.await_news():
@@ -268,15 +207,15 @@ class Engine:
             failure = as_user_error(error)
             with self._queues.lock:
                 self._refusal = str(failure)
-            self._loop.abandon(failure)
-            self._status = replace(self._status, problem=self._loop.problem)
+            self._core.abandon(failure)
+            self._status = replace(self._status, problem=self._core.problem)
             self._queues.deliver()
 
     def _work(self) -> None:
-        loop = self._loop
+        core = self._core
         self._measured = perf_counter(), *self._measured[1:]
-        while loop.busy:
-            loop.turn()
+        while core.busy:
+            core.turn()
             if perf_counter() - self._measured[0] > _STATUS_SECONDS:
                 self._lend_pages()
                 self._status = self._take_status()
@@ -284,30 +223,30 @@ class Engine:
         # Before the last events go out, so that whoever gets one sees the engine idle.
         self._status = replace(self._take_status(), decode_tok_s=0.0)
         self._queues.deliver()
-        loop.scheduler.memory.audit(running=())
-        while not self._queues.news and loop.save_some(patient=True):
+        core.scheduler.memory.audit(running=())
+        while not self._queues.news and core.save_some(patient=True):
             pass
 
     def _lend_pages(self) -> None:
-        memory = self._loop.scheduler.memory
-        memory.trim(self._loop.totals.generated_tokens, expires=bool(self._borrowers))
+        memory = self._core.scheduler.memory
+        memory.trim(self._core.totals.generated_tokens, expires=bool(self._borrowers))
         for lend in self._borrowers:
             lend(memory.free_pages)
 
     def _take_status(self) -> Status:
-        loop, scheduler = self._loop, self._loop.scheduler
+        core, scheduler = self._core, self._core.scheduler
         _, decoded_for, generated = self._measured
-        self._measured = perf_counter(), loop.decode_seconds, loop.totals.generated_tokens
-        seconds = loop.decode_seconds - decoded_for
+        self._measured = perf_counter(), core.decode_seconds, core.totals.generated_tokens
+        seconds = core.decode_seconds - decoded_for
         return Status(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages=scheduler.memory.page_usage(),
             state_slots=scheduler.memory.slot_usage(),
-            totals=replace(loop.totals, preemptions=scheduler.preemptions),
+            totals=replace(core.totals, preemptions=scheduler.preemptions),
             counters=self.runner.counters(),
             residency=self.runner.residency(),
-            prefill_tok_s=loop.prefill_tok_s,
-            decode_tok_s=(loop.totals.generated_tokens - generated) / seconds if seconds else 0.0,
-            problem=loop.problem,
+            prefill_tok_s=core.prefill_tok_s,
+            decode_tok_s=(core.totals.generated_tokens - generated) / seconds if seconds else 0.0,
+            problem=core.problem,
         )

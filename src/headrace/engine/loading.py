@@ -14,8 +14,8 @@ from headrace.checkpoint.open_files import OpenFiles
 from headrace.engine.cache.disk import DiskCache
 from headrace.engine.cache.files import CacheFolder
 from headrace.engine.engine import Engine
+from headrace.engine.input_processor import require_context
 from headrace.engine.model_runner import ModelRunner, Tiers
-from headrace.engine.requests import require_context
 from headrace.engine.speculative.mtp import MtpDrafter
 from headrace.engine.speculative.speculator import Speculator
 from headrace.experts.store import ExpertStore

@@ -29,7 +29,7 @@ class Moment:
 class RequestState:
     """While it runs, `computed < len(tokens)`: the last token is the next step's input.
 
-    The first `len(nodes)` of its pages belong to the prefix tree, and the rest are its own.
+    The first `len(nodes)` of its pages belong to the radix cache, and the rest are its own.
     """
 
     request: Request

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from headrace.arrays import Floats
 from headrace.backends.sampling import Logprobs as Logprobs
-from headrace.errors import ContextLengthError, HeadraceError, RequestError
+from headrace.errors import HeadraceError, RequestError
 from headrace.experts.counters import TierCounters
 from headrace.vision.images import PlacedImage
 
@@ -199,11 +199,3 @@ Event = Progress | PromptScores | Token | Finished | Failed
 
 # Called on the engine's thread while the next step runs, so it should only hand the event on.
 Listener = Callable[[Event], None]
-
-
-def require_context(prompt_tokens: int, context: int) -> None:
-    if prompt_tokens > context:
-        raise ContextLengthError(
-            f"The prompt has {prompt_tokens} tokens, but the context holds {context}. "
-            "Shorten it, or start with a larger --context."
-        )
