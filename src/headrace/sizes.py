@@ -1,5 +1,6 @@
 """Byte counts as people type and read them."""
 
+import math
 import re
 from fractions import Fraction
 
@@ -32,6 +33,6 @@ def format_size(nbytes: int, *, round_up: bool = False) -> str:
         if nbytes >= unit:
             decimals = 2 if nbytes < 10 * unit else 1 if nbytes < 100 * unit else 0
             scaled = Fraction(nbytes * 10**decimals, unit)
-            digits = scaled.__ceil__() if round_up else round(scaled)
+            digits = math.ceil(scaled) if round_up else round(scaled)
             return f"{digits / 10**decimals:g}{name}"
     return f"{nbytes}B"

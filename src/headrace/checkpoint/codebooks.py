@@ -26,7 +26,7 @@ IQ1_XXXS_ROWS = bytes.fromhex(
 
 
 def grid(quant_type: QuantType) -> NDArray[np.int8]:
-    """One of GRID_ENCODINGS' codebooks: rows of eight values, or of four for the IQ3 types."""
+    """One of GRID_TYPES' codebooks: rows of eight values, or of four for the IQ3 types."""
     from gguf import quants
 
     if quant_type is QuantType.IQ1_XXXS:

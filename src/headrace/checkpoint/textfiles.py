@@ -90,5 +90,6 @@ def _decode(data: bytes, source: object, error: type[HeadraceError]) -> str:
         if "\0" not in text and (is_sure or not encoding.endswith(("-le", "-be"))):
             return text
     raise error(
-        f"{source} is binary, or is not UTF-8, or UTF-16 with a byte-order mark. Save it as UTF-8."
+        f"{source} is binary, or is not UTF-8 text. Save it as UTF-8, or as UTF-16 with a "
+        "byte-order mark."
     )

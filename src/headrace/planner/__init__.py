@@ -1,4 +1,4 @@
-"""What the machine has, and a pure function from model, machine and wishes to a memory plan."""
+"""What the machine has, and a pure function from model, machine and arguments to a memory plan."""
 
 from headrace.planner.engine_args import EngineArgs
 from headrace.planner.machine import Machine, probe_machine

@@ -54,23 +54,12 @@ class EngineArgs:
 
     def __post_init__(self) -> None:
         self._check_devices()
-        kinds = {
-            "kv_type": KvType,
-            "speculate": Speculation,
-            "graph_dedup": GraphDedup,
-        }
+        kinds = {"kv_type": KvType, "speculate": Speculation, "graph_dedup": GraphDedup}
         for name, kind in kinds.items():
             choices = get_args(kind)
             if (value := getattr(self, name)) not in choices:
                 raise RequestError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        for name in (
-            "ram",
-            "threads",
-            "context",
-            "chunk",
-            "sequences",
-            "prompt_cache_size",
-        ):
+        for name in ("ram", "threads", "context", "chunk", "sequences", "prompt_cache_size"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= 1):
                 raise RequestError(f"{name} must be a whole number from 1 up, not {value!r}")

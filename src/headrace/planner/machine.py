@@ -9,7 +9,7 @@ from headrace.platform.kernel_files import ROOT
 from headrace.platform.memory import Memory, machine_memory, resident_bytes
 from headrace.platform.processors import Processors, usable_processors
 
-_AMPLE = 1 << 50
+AMPLE = 1 << 50  # bytes: more than any model takes
 _NO_SUCH_GPU = "no GPU has that number, and `headrace doctor` lists those there are"
 
 
@@ -38,7 +38,7 @@ def probe_machine(engine_args: EngineArgs, root: Path = ROOT) -> Machine:
 
 def imagined_machine(here: Machine, engine_args: EngineArgs) -> Machine:
     """One on which the budgets that are given can be had. It has GPUs only with `vram`."""
-    memory = Memory(_AMPLE, _AMPLE) if engine_args.ram else here.memory
-    card = Gpu("another machine's GPU", _AMPLE, _AMPLE, (8, 6))
+    memory = Memory(AMPLE, AMPLE) if engine_args.ram else here.memory
+    card = Gpu("another machine's GPU", AMPLE, AMPLE, (8, 6))
     gpus = tuple(replace(card, ordinal=ordinal) for ordinal in engine_args.ordinals)
     return replace(here, memory=memory, gpus=gpus if engine_args.vram else ())

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from headrace.backends.cuda.offload import prefetch, slot_layout
 from headrace.experts.layout import full_slot_bytes
+from headrace.planner.machine import AMPLE
 from headrace.planner.needs import RESIDENT_SLACK, Needs, experts_of
 from headrace.planner.plan import Plan, PlannedStage
 from headrace.planner.search import Search
 from headrace.sizes import format_size
-
-_AMPLE = 1 << 50
 
 
 def expert_notes(needs: Needs, plan: Plan, *, unified: bool) -> list[str]:
@@ -50,6 +49,6 @@ def _notes_on(gpu: PlannedStage, needs: Needs, plan: Plan, *, unified: bool) -> 
 def _ram_for_all(needs: Needs, plan: Plan) -> str:
     """With more RAM the planner may choose larger sizes, so they are chosen again. More
     snapshots take only what the experts leave."""
-    search = Search(needs, _AMPLE, [gpu.account.budget for gpu in plan.gpus])
+    search = Search(needs, AMPLE, [gpu.account.budget for gpu in plan.gpus])
     footprint = needs.ram(replace(search.best() or search.leanest(), ram_states=0))
     return format_size(footprint.fixed + footprint.full_slot_bytes + RESIDENT_SLACK, round_up=True)

@@ -19,7 +19,7 @@ class Account:
     """
 
     budget: int
-    least: int  # the smallest budget that runs these wishes
+    least: int  # the smallest budget that runs these options
     footprint: Footprint
     slot_bytes: int
 
