@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from support.adapters import DENSE, adapted_model, gguf_adapter, peft_adapter
+from support.families.deepseek import GLM, V2_LITE
 from support.forward import cpu_logits, logit_error, median_error, reference_logits
 from support.tiny_gguf import fuse
 from support.tiny_models import (
@@ -72,6 +73,14 @@ def test_either_adapter_on_either_container_matches_peft(tmp_path, architecture)
             logits = reference_logits(adapted_model(base, adapter), TOKENS)
             assert logit_error(logits, expected) < BOUND, (adapter.name, base.name)
     assert logit_error(cpu_logits(adapted_model(tiny.gguf, folder), TOKENS), expected) < BOUND
+
+
+@pytest.mark.parametrize("member", [GLM, V2_LITE], ids=["glm", "v2"])
+def test_a_gguf_adapter_fits_each_member_of_a_family_that_gguf_has_one_name_for(tmp_path, member):
+    tiny = TinyModel(tmp_path, "deepseek2", **member)
+    folder, model = peft_adapter(tiny, target_modules=MIXERS_ONLY["deepseek2"])
+    logits = reference_logits(adapted_model(tiny.safetensors, gguf_adapter(tiny, folder)), TOKENS)
+    assert logit_error(logits, transformers_logits(model, TOKENS)) < BOUND
 
 
 @pytest.mark.parametrize("family", WINDOWED)

@@ -27,6 +27,7 @@ def tiny(tmp_path_factory):
         ({"rope_scaling": {"rope_type": "longrope"}}, ["rope_type", "'longrope'"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, ["'dynamic'"]),
         ({"rope_scaling": [1]}, ["rope_scaling"]),
+        ({"num_attention_heads": ["\u00b2"] * 2}, ["num_attention_heads", "whole number"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "'gelu'"]),
         ({"use_sliding_window": True}, ["use_sliding_window"]),
         ({"hidden_size": 256}, ["embed_tokens", "[320, 128]", "[any, 256]"]),

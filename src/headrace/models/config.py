@@ -90,27 +90,25 @@ class ModelConfig:
 
     def count(self, key: Key, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not least <= value < 1 << 31:
+        if not _is_whole(value, least, 1 << 31):
             raise self.invalid(key, f"a whole number from {least} up")
-        return value
+        return int(value)
 
     def count_in(self, layer: int, key: Key, default: int | None = None) -> int:
         """For a key that may hold one number for each layer."""
-        values = self.get(key)
-        if values is None or isinstance(values, str | dict) or not hasattr(values, "__len__"):
+        if not isinstance(values := self.get(key), list):
             return self.count(key, default)
-        if layer >= len(values) or not str(values[layer]).isdigit() or not int(values[layer]):
+        if layer >= len(values) or not _is_whole(values[layer], 1, 1 << 31):
             raise self.invalid(key, f"a whole number from 1 up in layer {layer}")
         return int(values[layer])
 
     def whole_numbers(self, key: Key) -> list[int]:
         """For a key that holds a list of them, or just one."""
         value = self.get(key)
-        is_list = hasattr(value, "__len__") and not isinstance(value, str | dict)
-        spelt = [*map(str, value if is_list else [value])]
-        if not spelt or not all(each.isdecimal() and int(each[:21]) < 1 << 63 for each in spelt):
+        values = value if isinstance(value, list) else [value]
+        if not values or not all(_is_whole(each, 0, 1 << 63) for each in values):
             raise self.invalid(key, "whole numbers")
-        return [*map(int, spelt)]
+        return values
 
     def flag_in(self, layer: int, key: Key, default: bool) -> bool:
         """For a key that holds one truth value for each layer."""
@@ -163,3 +161,7 @@ class ModelConfig:
 
     def _shown(self, name: str) -> str:
         return (self._gguf_prefix or "") + name
+
+
+def _is_whole(value: object, least: int, limit: int) -> bool:
+    return type(value) is int and least <= value < limit

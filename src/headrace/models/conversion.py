@@ -10,28 +10,11 @@ from headrace.checkpoint.adapter import Adapter, Update
 from headrace.checkpoint.derived import derived
 from headrace.checkpoint.tensor import Tensor
 from headrace.checkpoint.values import read_floats
-from headrace.errors import ModelError
 from headrace.layers.ops import Attention, GatedDeltaNet, Linear, MergedLinear
 from headrace.layers.values import Value
-from headrace.models.model import Model
+from headrace.models.decoder import Decoder
 
 Order = NDArray[np.intp]
-
-# By GGUF's names, where the converter makes neighbours of the rows that RoPE pairs, where it tiles
-# the value heads, and where it changes neither.
-_PAIRED = ("llama", "granitemoe")
-_TILED = ("qwen35", "qwen35moe", "qwen4exp")
-_KEPT = (
-    "qwen2",
-    "qwen3",
-    "qwen3moe",
-    "qwen3next",
-    "gemma3",
-    "gemma4",
-    "gpt-oss",
-    "flint",
-    "deepseek2",
-)
 
 
 class Reordering(NamedTuple):
@@ -50,21 +33,15 @@ class Reordering(NamedTuple):
 
 
 def reorderings(
-    model: Model, adapter: Adapter, values: Sequence[Value]
+    decoder: Decoder, adapter: Adapter, values: Sequence[Value]
 ) -> dict[Tensor, Reordering]:
     """For each matrix among the model's `values` that the adapter has in another order."""
-    architecture = adapter.architecture or model.architecture
-    crosses = model.is_gguf != adapter.is_gguf
-    if crosses and architecture not in (*_PAIRED, *_TILED, *_KEPT):
-        raise ModelError(
-            f"With the architecture {architecture}, the model and its adapter {adapter.path} must "
-            "both be GGUF or both be safetensors. llama.cpp's convert_lora_to_gguf.py converts one."
-        )
-    tiled = adapter.is_gguf and architecture in _TILED
+    paired = decoder.pairs_rope_rows and decoder.is_gguf != adapter.is_gguf
+    tiled = decoder.tiles_heads and adapter.is_gguf
     converted: dict[Tensor, Reordering] = {}
     for value in values:
         match value.op, *(each.op for each in value.inputs):
-            case Attention() as op, MergedLinear(parts) if crosses and architecture in _PAIRED:
+            case Attention() as op, MergedLinear(parts) if paired:
                 for part in parts[:2]:
                     halves = np.arange(part.width()).reshape(-1, 2, op.head_dim // 2)
                     converted[part.weight] = Reordering(halves.swapaxes(1, 2).ravel())

@@ -16,6 +16,7 @@ from headrace.models.model import MTP, Model
 
 LAYERS = Key("num_hidden_layers", "block_count")
 MTP_LAYERS = Key("mtp_num_hidden_layers", "nextn_predict_layers")
+CONTEXT = Key("max_position_embeddings", "context_length")
 TIED = Key("tie_word_embeddings")
 LM_HEAD = Name("output", "lm_head")
 
@@ -29,6 +30,9 @@ class Decoder(ABC):
     fixed: ClassVar[Allowed] = {}  # keys that it defines but are implemented for these values only
     ignored: ClassVar[tuple[str, ...]] = ()  # keys that it defines, and that change nothing
     norms_add_one: ClassVar[bool] = False  # as trained; llama.cpp's converter adds it to them
+    # What that converter reorders, which an adapter from the other container must follow too.
+    pairs_rope_rows: ClassVar[bool] = False  # queries and keys, so that RoPE's pairs are neighbours
+    tiles_heads: ClassVar[bool] = False  # the delta nets' value heads
 
     def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
         self.checkpoint = checkpoint
@@ -84,8 +88,7 @@ class Decoder(ABC):
         for index in range(self.depth):
             streams.append(self.layer(self.weights.layer(index), streams[-1]))
         normalised = self.final_norm(streams[-1])
-        context = self.config.count(Key("max_position_embeddings", "context_length"))
-        context = max(context, self.stretched_context)
+        context = max(self.config.count(CONTEXT), self.stretched_context)
         model = Model(self.architecture, context, tuple(streams[1:]), normalised, self.is_gguf)
         model = replace(model, pooling=self.pooling)
         model = self._with_head(model) if model.generates else self._without_head(model)

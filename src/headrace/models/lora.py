@@ -19,6 +19,7 @@ from headrace.layers.ops import GEGLU, MLP, SWIGLU, Linear, MergedLinear, MoE
 from headrace.layers.trace import Trace
 from headrace.layers.values import Op, Value
 from headrace.models.conversion import reorderings
+from headrace.models.decoder import Decoder
 from headrace.models.loader import UNUSED_BY_THE_TEXT_MODEL, Name
 from headrace.models.model import MTP, Model
 
@@ -29,11 +30,16 @@ _WITHIN_THE_MODEL = re.compile(r"(?:^|\.)(layers\.[0-9]+\..*|[^.]*)$")
 _PLAIN_ACTIVATIONS: Mapping[object, Unary] = {SWIGLU: Unary("silu"), GEGLU: Unary("gelu_tanh")}
 
 
-def adapted(model: Model, adapter: Adapter, modules: Mapping[Tensor, Name]) -> Model:
-    """`modules` says what each container calls the model's matrices."""
+def adapted(decoder: Decoder, adapter: Adapter) -> Model:
+    model = decoder.build()
+    if adapter.is_gguf and adapter.architecture not in decoder.gguf_names:
+        raise ModelError(
+            f"{adapter.path} is for the architecture {shown(adapter.architecture)}, and the model "
+            f"is {model.architecture}. Use the model that the adapter was trained on."
+        )
     values = Trace.between(None, model.logits, *(model.mtp or ())).values
-    targets = _targets(adapter, modules)
-    orders = reorderings(model, adapter, values)
+    targets = _targets(adapter, decoder.weights.modules)
+    orders = reorderings(decoder, adapter, values)
     updates = {
         weight: orders[weight].applied_to(update) if weight in orders else update
         for weight, (_, update) in targets.items()

@@ -24,6 +24,7 @@ from headrace.models.rope import rope
 
 ATTENTION_NORM = Name("attn_norm", "input_layernorm")
 MLP_NORM = Name("ffn_norm", "post_attention_layernorm")
+ROUTER = Name("ffn_gate_inp", "mlp.gate")
 HEADS = Key("num_attention_heads", "attention.head_count")
 KV_HEADS = Key("num_key_value_heads", "attention.head_count_kv")
 HEAD_DIM = Key("head_dim", "attention.key_length")
@@ -31,6 +32,7 @@ SLIDING_WINDOW = Key("sliding_window", "attention.sliding_window")
 LAYER_TYPES = Key("layer_types")
 WINDOW_PATTERN = Key("sliding_window_pattern", "attention.sliding_window_pattern")
 TOP_K = Key("num_experts_per_tok", "expert_used_count")
+RENORMALISE = Key("norm_topk_prob", "expert_weights_norm")
 
 
 def window_of(model: Decoder, index: int, usually: bool) -> int:

@@ -4,7 +4,6 @@ import importlib
 import pkgutil
 from functools import cache
 
-from headrace.checkpoint.adapter import Adapter
 from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.damage import shown
 from headrace.errors import ModelError
@@ -44,7 +43,8 @@ def build_model(checkpoint: Checkpoint) -> Model:
         # Where two share a name, the one derived from the other says which files are its own.
         fitting = [family for family in named if family.fits(checkpoint)]
         family = max(fitting, key=lambda family: len(family.__mro__))
-        return _with_adapter(family(checkpoint, str(declared)), checkpoint.adapter)
+        decoder = family(checkpoint, str(declared))
+        return adapted(decoder, checkpoint.adapter) if checkpoint.adapter else decoder.build()
     if declared == "clip":
         raise ModelError(
             f"{checkpoint.name} is a vision projector. Give the language model's file instead."
@@ -54,15 +54,3 @@ def build_model(checkpoint: Checkpoint) -> Model:
         fault = f"has the architecture {shown(declared)}, which is not supported"
     known = sorted({name for own in names.values() for name in own})
     raise ModelError(f"{checkpoint.name} {fault}. Use a model of one of: {', '.join(known)}.")
-
-
-def _with_adapter(decoder: Decoder, adapter: Adapter | None) -> Model:
-    model = decoder.build()
-    if adapter is None:
-        return model
-    if adapter.is_gguf and adapter.architecture not in decoder.gguf_names:
-        raise ModelError(
-            f"{adapter.path} is for the architecture {shown(adapter.architecture)}, and the model "
-            f"is {model.architecture}. Use the model that the adapter was trained on."
-        )
-    return adapted(model, adapter, decoder.weights.modules)

@@ -10,12 +10,11 @@ from headrace.checkpoint.damage import damaged
 from headrace.checkpoint.values import read_floats
 from headrace.layers.ops import RoPE
 from headrace.models.config import Key, ModelConfig
-from headrace.models.decoder import Decoder
+from headrace.models.decoder import CONTEXT, Decoder
 from headrace.models.loader import Name
 
 FACTOR = Key("factor", "rope.scaling.factor")
 ORIGINAL_CONTEXT = Key("original_max_position_embeddings", "rope.scaling.original_context_length")
-CONTEXT = Key("max_position_embeddings", "context_length")
 
 
 def rope(
@@ -30,6 +29,7 @@ def rope(
     configs never scale. `truncate` is for a GGUF file that does not say whether YaRN does."""
     config = model.config if model.is_gguf else _parameters(model.config, sliding)
     if model.is_gguf:
+        interleaved |= model.pairs_rope_rows
         own = Key(gguf="rope.dimension_count_swa")
         key = own if sliding and config.has(own) else Key(gguf="rope.dimension_count")
         share = model.defaults.get("partial_rotary_factor", 1)

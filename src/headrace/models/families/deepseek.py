@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from headrace.checkpoint.container import Checkpoint
 from headrace.checkpoint.slices import row_range
 from headrace.layers.caches import Latent
 from headrace.layers.latent import HeadMatrices, LatentAttention
@@ -10,10 +11,18 @@ from headrace.layers.ops import Concat, Embedding, MoE, RMSNorm, Router
 from headrace.layers.values import Value
 from headrace.models.config import Key
 from headrace.models.decoder import Decoder
-from headrace.models.families.qwen3 import ROUTER
 from headrace.models.loader import Name, WeightLoader
 from headrace.models.model import MTP
-from headrace.models.parts import ATTENTION_NORM, HEADS, MLP_NORM, experts, mlp, router
+from headrace.models.parts import (
+    ATTENTION_NORM,
+    HEADS,
+    MLP_NORM,
+    RENORMALISE,
+    ROUTER,
+    experts,
+    mlp,
+    router,
+)
 from headrace.models.rope import rope, yarn_score_gain
 
 RANK = Key("kv_lora_rank", "attention.kv_lora_rank")
@@ -29,7 +38,7 @@ KNOWN_GROUPS = {(129280, 256): (8, 4), (102400, 160): (8, 3)}
 
 
 class DeepSeekV3(Decoder):
-    gguf_names: ClassVar[tuple[str, ...]] = ("deepseek2",)
+    gguf_names = ("deepseek2",)
     model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "kimi_k2")
     defaults = {"routed_scaling_factor": 2.5, "norm_topk_prob": True, "n_group": 8, "topk_group": 4}
     fixed = {
@@ -45,6 +54,11 @@ class DeepSeekV3(Decoder):
         "num_key_value_heads", "attention.head_count_kv", "num_nextn_predict_layers",
         "num_mtp_layers", "ep_size", "aux_loss_alpha", "seq_aux",
     )  # fmt: skip
+
+    @classmethod
+    def fits(cls, checkpoint: Checkpoint) -> bool:
+        """GGUF has one name for the whole family, and keys for what its members do differently."""
+        return cls is DeepSeekV3 or not checkpoint.is_gguf
 
     def layer(self, w: WeightLoader, h: Value) -> Value:
         x = self.norm(w, ATTENTION_NORM)(h)
@@ -102,7 +116,7 @@ class DeepSeekV3(Decoder):
 
     def router(self, w: WeightLoader) -> Router:
         config = self.config
-        renormalise = bool(config.get(Key("norm_topk_prob", "expert_weights_norm")))
+        renormalise = bool(config.get(RENORMALISE))
         scale = config.number(Key("routed_scaling_factor", "expert_weights_scale"), 1.0)
         plain = replace(router(self, w, ROUTER, renormalise=renormalise), scale=scale)
         count, is_sigmoid = plain.gate.width(), self.is_sigmoid(w)
@@ -143,13 +157,11 @@ class DeepSeekV3(Decoder):
 
 
 class GLM4MoeLite(DeepSeekV3):
-    gguf_names = ()
     model_types = ("glm4_moe_lite",)
     defaults = {"routed_scaling_factor": 1.8, "norm_topk_prob": True, "rms_norm_eps": 1e-5}
 
 
 class DeepSeekV2(DeepSeekV3):
-    gguf_names = ()
     model_types = ("deepseek_v2",)
     defaults = {}
     fixed = {"scoring_func": ("softmax",), "topk_method": ("greedy",)}

@@ -7,11 +7,12 @@ from headrace.layers.ops import MoE, RoPE
 from headrace.layers.values import Value
 from headrace.models.config import Key
 from headrace.models.decoder import Decoder
-from headrace.models.families.qwen3 import ROUTER
 from headrace.models.loader import Name, WeightLoader
 from headrace.models.parts import (
     ATTENTION_NORM,
     MLP_NORM,
+    RENORMALISE,
+    ROUTER,
     attention,
     experts,
     mlp,
@@ -53,7 +54,7 @@ class Flint(Decoder):
         return h + (self.moe(w) if w.has(ROUTER.dot("weight")) else mlp(self, w))(x)
 
     def moe(self, w: WeightLoader) -> MoE:
-        renormalise = self.config.get(Key("norm_topk_prob", "expert_weights_norm"), True)
+        renormalise = self.config.get(RENORMALISE, True)
         gate = router(self, w, ROUTER, renormalise=bool(renormalise))
         scale = self.config.number(SCALE) if self.config.get(SCALE) else 1.0
         gate = replace(gate, scoring="sigmoid", scale=scale)

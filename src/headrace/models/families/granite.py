@@ -6,7 +6,6 @@ from headrace.layers.ops import Embedding, Linear, MoE
 from headrace.layers.values import Add, Value
 from headrace.models.config import Key
 from headrace.models.decoder import Decoder
-from headrace.models.families.llama import llama_rope
 from headrace.models.loader import Name, WeightLoader
 from headrace.models.parts import ATTENTION_NORM, MLP_NORM, attention, experts, router
 
@@ -16,6 +15,7 @@ STACKED = "input_linear.weight|experts.gate_up_proj", "output_linear.weight|expe
 class GraniteMoE(Decoder):
     gguf_names = ("granitemoe",)
     model_types = ("granitemoe",)
+    pairs_rope_rows = True
 
     def embed(self) -> Value:
         scale = self.config.number(Key("embedding_multiplier", "embedding_scale"), 1)
@@ -25,7 +25,7 @@ class GraniteMoE(Decoder):
         add = Add(self.config.number(Key("residual_multiplier", "residual_scale"), 1))
         scale = self.config.number(Key("attention_multiplier", "attention.scale"), 1)
         x = self.norm(w, ATTENTION_NORM)(h)
-        h = add(h, attention(self, w, x, rope=llama_rope, score_scale=scale))
+        h = add(h, attention(self, w, x, score_scale=scale))
         block = w.within(Name(safetensors="block_sparse_moe"))
         gate = router(self, block, Name("ffn_gate_inp", "router.layer|router"))
         moe = MoE(w.index, gate, experts(block, gate, STACKED))

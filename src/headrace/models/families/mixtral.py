@@ -3,7 +3,7 @@
 from headrace.checkpoint.container import Checkpoint
 from headrace.layers.ops import MoE
 from headrace.layers.values import Value
-from headrace.models.families.llama import Llama, llama_rope
+from headrace.models.families.llama import Llama
 from headrace.models.loader import Name, WeightLoader
 from headrace.models.parts import (
     ATTENTION_NORM,
@@ -26,7 +26,7 @@ class Mixtral(Llama):
 
     def layer(self, w: WeightLoader, h: Value) -> Value:
         window = self.config.count(SLIDING_WINDOW, 0, least=0)
-        h += attention(self, w, self.norm(w, ATTENTION_NORM)(h), rope=llama_rope, window=window)
+        h += attention(self, w, self.norm(w, ATTENTION_NORM)(h), window=window)
         block = w.within(Name(safetensors="block_sparse_moe|mlp"))
         gate = router(self, block, Name("ffn_gate_inp", "gate"))
         moe = MoE(w.index, gate, experts(block, gate, separate=("w1", "w3", "w2")))

@@ -2,13 +2,19 @@
 
 from headrace.layers.ops import MoE
 from headrace.layers.values import Value
-from headrace.models.config import Key
 from headrace.models.decoder import Decoder
 from headrace.models.families.qwen2 import Qwen2
 from headrace.models.loader import Name, WeightLoader
-from headrace.models.parts import ATTENTION_NORM, MLP_NORM, attention, experts, mlp, router
-
-ROUTER = Name("ffn_gate_inp", "mlp.gate")
+from headrace.models.parts import (
+    ATTENTION_NORM,
+    MLP_NORM,
+    RENORMALISE,
+    ROUTER,
+    attention,
+    experts,
+    mlp,
+    router,
+)
 
 
 class Qwen3(Decoder):
@@ -22,6 +28,6 @@ class Qwen3(Decoder):
         if not w.has(ROUTER.dot("weight")):
             return h + mlp(self, w)(x)
         # GGUF files leave this out because llama.cpp always renormalises.
-        renormalise = self.config.get(Key("norm_topk_prob", "expert_weights_norm"), self.is_gguf)
+        renormalise = self.config.get(RENORMALISE, self.is_gguf)
         gate = router(self, w, ROUTER, renormalise=bool(renormalise))
         return h + MoE(w.index, gate, experts(w.within(Name(safetensors="mlp")), gate))(x)

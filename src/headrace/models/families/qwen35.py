@@ -8,10 +8,16 @@ from headrace.layers.ops import Concat, Embedding, GatedDeltaNet, MergedLinear, 
 from headrace.layers.values import Value
 from headrace.models.config import Allowed, Key
 from headrace.models.decoder import Decoder
-from headrace.models.families.qwen3 import ROUTER
 from headrace.models.loader import Name, WeightLoader
 from headrace.models.model import MTP, Model
-from headrace.models.parts import ATTENTION_NORM, attention, experts, mlp, router
+from headrace.models.parts import (
+    ATTENTION_NORM,
+    ROUTER,
+    attention,
+    experts,
+    mlp,
+    router,
+)
 from headrace.models.rope import rope
 from headrace.models.vision import image_sections, read_tower
 
@@ -38,7 +44,7 @@ class Qwen35(Decoder):
         "mamba_ssm_dtype",
     )  # fmt: skip
     norms_add_one = True
-    tiles_heads: ClassVar = True  # whether llama.cpp's converter reorders the value heads
+    tiles_heads = True
     image_problem: ClassVar[str | None] = None  # why a derived family takes no images
     sections = 0, 0  # of its RoPE
 
