@@ -14,7 +14,6 @@ from support.tiny_models import quick_model
 
 from headrace.checkpoint import open_checkpoint
 from headrace.cli.evidence import parse_counts
-from headrace.cli.main import main
 from headrace.errors import RequestError
 from headrace.measure.bench import bench
 from headrace.measure.compare import runner
@@ -35,16 +34,6 @@ CPU = "--device cpu --threads 1 --context 512"
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return quick_model(tmp_path_factory.mktemp("model"), "qwen35moe")
-
-
-@pytest.fixture
-def headrace(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main([str(argument) for argument in arguments])
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 def counting_engine(**settings):

@@ -1,21 +1,7 @@
 import pytest
 from support.tiny_models import quick_model
 
-from headrace.cli.main import main
-
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return quick_model(tmp_path_factory.mktemp("released"), "qwen3moe")
-
-
-@pytest.fixture
-def headrace(capsys):
-    """Runs a command line, and returns its exit status, output and notes."""
-
-    def call(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            main([str(argument) for argument in arguments])
-        return ending.value.code, *capsys.readouterr()
-
-    return call
