@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 from support.serving import PATIENCE, events, scripted_server, wait_for
 
-from headrace.server import endpoints
+from headrace.server import exchange
 from headrace.server.http import listening
 from headrace.server.log import QueuedHandler
 
@@ -110,7 +110,7 @@ def test_nothing_is_prepared_for_a_client_that_has_gone():
 
 
 def test_each_request_gets_one_line_without_its_text(caplog, monkeypatch):
-    monkeypatch.setattr(endpoints, "_PROGRESS_SECONDS", 0.02)
+    monkeypatch.setattr(exchange, "_PROGRESS_SECONDS", 0.02)
     caplog.set_level(logging.INFO, "headrace")
     with scripted_server(delay=0.01, chunk=8) as server:
         server.chat("PRIVATE " * 9, max_tokens=3)

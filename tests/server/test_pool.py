@@ -14,7 +14,7 @@ from headrace.errors import ModelError
 from headrace.server.http.errors import ApiError
 from headrace.server.supervisor import pool as pool_module
 from headrace.server.supervisor import worker as worker_module
-from headrace.server.supervisor.pool import Budgets, Pool, ServedModel
+from headrace.server.supervisor.pool import Budgets, ModelPool, ServedModel
 
 BUDGETS = Budgets(ram=10, vram=Counter({0: 10}))
 
@@ -51,7 +51,7 @@ def test_each_gpu_is_a_budget_of_its_own():
 
 class Rig:
     def __init__(self):
-        self.pool, self.running = Pool(BUDGETS), []
+        self.pool, self.running = ModelPool(BUDGETS), []
 
     def model(self, name, ram, vram=0, idle_seconds=math.inf):
         share = Budgets(ram, Counter({0: vram}))

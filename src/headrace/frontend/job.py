@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from headrace.text import OutputFormat, Tool
-
-ToolChoice = Literal["auto", "none", "required"]
+from headrace.text import OutputFormat, Tool, ToolChoice
 
 NO_LIMIT = -1
 NO_PARAMETERS = {"type": "object", "properties": {}}

@@ -2,7 +2,7 @@
 
 import math
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -17,6 +17,7 @@ from headrace.server.http.listening import HttpServer
 from headrace.server.http.replies import json_response
 from headrace.server.llamacpp import completion as llamacpp
 from headrace.server.llamacpp.information import apply_template
+from headrace.server.metrics import metrics_response
 from headrace.server.ollama import generation as ollama
 from headrace.server.openai import chat_completions, completions, responses
 from headrace.server.routing import reporting, routed, with_and_without_v1
@@ -58,8 +59,7 @@ def http_server(service: Service) -> HttpServer:
 
 def create_app(service: Service) -> ASGIApp:
     async def metrics(request: Request) -> Response:
-        text = generate_latest(service.metrics.registry)
-        return Response(text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return metrics_response(generate_latest(service.metrics.registry))
 
     async def health(request: Request) -> Response:
         if problem := service.engine.status().problem:

@@ -9,11 +9,11 @@ from pydantic import Field, StrictInt, StrictStr, model_validator
 
 from headrace.arrays import Floats
 from headrace.frontend.pooling import PoolingJob
-from headrace.server.endpoints import Json
 from headrace.server.fields import Items, Shape, aliased
+from headrace.server.http.bodies import Json
 from headrace.server.http.errors import ApiError, unsupported
-from headrace.server.http.replies import new_id
 from headrace.server.service import Service
+from headrace.server.writer import new_id
 
 MAX_INPUTS = 2048  # OpenAI's limit
 

@@ -8,8 +8,8 @@ from pydantic import StrictInt
 from headrace.server.anthropic import messages
 from headrace.server.card import ModelCard
 from headrace.server.catalog import Catalog
-from headrace.server.endpoints import Json
 from headrace.server.fields import Items, Shape, aliased
+from headrace.server.http.bodies import Json
 from headrace.server.http.errors import ApiError
 from headrace.server.openai import chat_completions
 from headrace.server.service import Service
@@ -51,8 +51,7 @@ def models(catalog: Catalog) -> Json:
 
 def tokenize(service: Service, body: Json) -> Json:
     if "messages" in body:
-        chat = chat_completions.read_chat(chat_completions.Body.model_validate(body), service)
-        tokens = service.processor.chat_prompt(chat, service.most_tokens).token_ids
+        tokens = chat_completions.prompt_ids(body, service)
     else:
         text = _Text.model_validate(body)
         tokens = service.processor.encode(text.prompt, text.add_special, service.most_tokens)

@@ -1,18 +1,28 @@
 """Prometheus metrics. The engine's are read when they are scraped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from time import perf_counter
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
+from starlette.responses import Response
 
 from headrace.engine import Engine
 from headrace.server.allowance import Allowance
 from headrace.server.run import Run
 
-RESPONSES = "headrace_http_responses"
+_RESPONSES = "headrace_http_responses"
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 
 
@@ -43,7 +53,7 @@ class _EngineCollector(Collector):
 
 
 def response_counter(registry: CollectorRegistry) -> Counter:
-    return Counter(RESPONSES, "Responses sent", ["route", "status"], registry=registry)
+    return Counter(_RESPONSES, "Responses sent", ["route", "status"], registry=registry)
 
 
 class Metrics:
@@ -66,3 +76,33 @@ class Metrics:
         return Histogram(
             f"headrace_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry
         )
+
+
+class _Families(Collector):
+    def __init__(self) -> None:
+        self._by_name: dict[str, Metric] = {}
+
+    def add(self, family: Metric) -> None:
+        if (first := self._by_name.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._by_name.values())
+
+
+def merged(own: Iterable[Metric], scraped: Mapping[str, str], label: str) -> bytes:
+    """`scraped` is the text of other processes' metrics, by the value that `label` gets."""
+    families = _Families()
+    for family in own:
+        families.add(family)
+    for name, text in scraped.items():
+        for family in text_string_to_metric_families(text):
+            if not family.name.startswith(_RESPONSES):  # this process has counted those
+                for sample in family.samples:
+                    sample.labels[label] = name
+                families.add(family)
+    return generate_latest(families)
+
+
+def metrics_response(text: bytes) -> Response:
+    return Response(text, headers={"Content-Type": CONTENT_TYPE_LATEST})

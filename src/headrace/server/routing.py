@@ -15,18 +15,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from headrace.server import information
 from headrace.server.allowance import Lease, Pool
 from headrace.server.catalog import Catalog
-from headrace.server.endpoints import Json
-from headrace.server.http.bodies import parse_object, read_body
+from headrace.server.http.bodies import Json, parse_object, read_body
 from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.http.guard import Guard
-from headrace.server.http.replies import error_response, json_response
+from headrace.server.http.replies import Endpoint, error_response, json_response
 from headrace.server.llamacpp.information import props
 from headrace.server.ollama import information as ollama
 from headrace.server.settings import Settings
 from headrace.server.web.files import page_files
 from headrace.sizes import KIB
-
-Endpoint = Callable[[Request], Awaitable[Response]]
 
 _SMALL_BODIES_BYTES = 64 * KIB
 

@@ -10,7 +10,7 @@ from headrace.text.reply.plan import ReplyPlan
 from headrace.text.templates.chat import ChatPrompt
 from headrace.text.tokenizer.base import Tokenizer
 from headrace.text.tokenizer.streaming import IncrementalDecoder
-from headrace.text.tools import Tool
+from headrace.text.tools import Tool, ToolChoice
 
 __all__ = [
     "ChatPrompt",
@@ -27,5 +27,6 @@ __all__ = [
     "Tokenizer",
     "Tool",
     "ToolCall",
+    "ToolChoice",
     "load_text",
 ]

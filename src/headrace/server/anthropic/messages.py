@@ -8,13 +8,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from headrace.frontend.events import Answer, Ended, Event, Usage
-from headrace.frontend.job import Chat, Job, ToolChoice
+from headrace.frontend.job import Chat, Job
 from headrace.server.content import Images, MessageContent, newest_question, read_content, read_text
 from headrace.server.fields import ChatFields, Effort, Format, Items, Shape, ToolName
 from headrace.server.http.errors import ApiError, unsupported
-from headrace.server.http.replies import Writer, dropped, dumps, named_event, new_id, quote
+from headrace.server.http.replies import quote
 from headrace.server.service import Service
-from headrace.text import Content, Reasoning, Tool, ToolCall
+from headrace.server.writer import Writer, dropped, named_event, new_id
+from headrace.text import Content, Reasoning, Tool, ToolCall, ToolChoice
 
 # Claude Code's first system block differs between requests, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -179,7 +180,7 @@ class MessageWriter(Writer):
         return last + named_event("message_stop")
 
     def fail(self, error: ApiError) -> str:
-        return f"event: error\ndata: {dumps(error.for_anthropic())}\n\n"
+        return named_event("error", **error.for_anthropic())
 
     def keep_alive(self) -> str:
         return super().keep_alive() + named_event("ping")

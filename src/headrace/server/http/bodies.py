@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from starlette.requests import Request
+from starlette.types import Receive
 
 from headrace.server.allowance import Lease
 from headrace.server.http.errors import ApiError, client_left
 from headrace.server.settings import MAX_BODY_BYTES, MAX_JSON_DEPTH
+
+Json = dict[str, Any]
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _ASTRAL = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
@@ -46,6 +49,11 @@ async def read_body(request: Request, lease: Lease, patience: float) -> bytearra
         lease.resize(lease.nbytes + len(chunk))
         body += chunk
     return body
+
+
+async def until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,7 @@ def weigh(body: bytearray, limit: int) -> Weight:
     return Weight(len(body) * (1 if body.isascii() else 5 if astral else 3), text, structure)
 
 
-def parse_object(body: bytearray) -> dict[str, Any]:
+def parse_object(body: bytearray) -> Json:
     too_deep = ApiError(400, f"the body is nested more than {MAX_JSON_DEPTH} levels deep")
     try:
         value = json.loads(body, parse_constant=_refuse_constant)

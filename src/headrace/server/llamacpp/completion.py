@@ -12,11 +12,12 @@ from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
 from headrace.frontend.job import Job
 from headrace.server.fields import Generation, Items, Shape, aliased
 from headrace.server.http.errors import ApiError, unsupported
-from headrace.server.http.replies import Writer, dumps, scored_entry
 from headrace.server.llamacpp.fim import Snippet, infilling
 from headrace.server.llamacpp.lines import LineLimited
+from headrace.server.logprobs import scored_entry
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
+from headrace.server.writer import Writer, data_event
 from headrace.text import Content
 
 
@@ -71,7 +72,7 @@ def translate_infill(body: InfillBody, service: Service) -> tuple[Job, "Completi
 
 class CompletionWriter(Writer):
     def __init__(self, body: _Fields, service: Service) -> None:
-        self._model, self._bytes_of = service.name, service.text.tokenizer.token_bytes
+        self._model, self._bytes_of = service.name, service.token_bytes
         self._wanted, self._scores = body.response_fields, bool(body.n_probs or body.logprobs)
         self._least_indent = body.n_indent
         self._seconds = body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else math.inf
@@ -93,19 +94,21 @@ class CompletionWriter(Writer):
     def write(self, choice: int, event: Event) -> str:
         match event:
             case Content():
-                return _event({"content": event.text, "stop": False})
+                return data_event({"content": event.text, "stop": False})
             case Scored():
                 scores = [self._score(event)]
-                return _event({"content": "", "stop": False, "completion_probabilities": scores})
+                return data_event(
+                    {"content": "", "stop": False, "completion_probabilities": scores}
+                )
             case Ended():
                 self._end = event
         return ""
 
     def end(self, usage: Usage) -> str:
-        return _event(self._last("", self._end, usage, {}))
+        return data_event(self._last("", self._end, usage, {}))
 
     def fail(self, error: ApiError) -> str:
-        return _event(error.for_openai())
+        return data_event(error.for_openai())
 
     def _score(self, score: Scored) -> dict[str, Any]:
         entry = scored_entry(score, self._bytes_of)
@@ -150,7 +153,3 @@ def _timing(phase: str, tokens: int, timed_tokens: int, seconds: float) -> dict[
         f"{phase}_per_token_ms": 1000 * seconds / timed_tokens if timed else 0,
         f"{phase}_per_second": timed_tokens / seconds if timed else 0,
     }
-
-
-def _event(value: dict[str, Any]) -> str:
-    return f"data: {dumps(value)}\n\n"

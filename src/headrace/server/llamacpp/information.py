@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from headrace.frontend.job import NO_LIMIT
 from headrace.server.card import ModelCard
-from headrace.server.endpoints import Json
+from headrace.server.http.bodies import Json
 from headrace.server.openai import chat_completions
 from headrace.server.service import Service
 
@@ -28,6 +28,5 @@ def props(card: ModelCard, loaded: bool) -> Json:
 
 
 def apply_template(service: Service, body: Json) -> Json:
-    chat = chat_completions.read_chat(chat_completions.Body.model_validate(body), service)
-    token_ids = service.processor.chat_prompt(chat, service.most_tokens).token_ids
+    token_ids = chat_completions.prompt_ids(body, service)
     return {"prompt": service.text.tokenizer.decode(token_ids, keep_special=True)}

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from time import perf_counter
-from typing import Any
 
 from pydantic import Field
 
@@ -12,14 +11,14 @@ from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
 from headrace.frontend.job import NO_PARAMETERS, Chat, Job
 from headrace.server.content import Images, newest_question, read_content
 from headrace.server.fields import Items, Shape, ToolName
+from headrace.server.http.bodies import Json
 from headrace.server.http.errors import ApiError, unsupported
-from headrace.server.http.replies import Writer, dropped, dumps, new_id, scored_entry
 from headrace.server.llamacpp.fim import infilling
+from headrace.server.logprobs import scored_entry
 from headrace.server.ollama.options import OllamaFields
 from headrace.server.service import Service
+from headrace.server.writer import Writer, dropped, json_line, new_id
 from headrace.text import Content, Reasoning, Tool, ToolCall
-
-Json = dict[str, Any]
 
 _NANOSECONDS = 10**9
 
@@ -135,7 +134,7 @@ class LineWriter(Writer):
 
     def __init__(self, body: OllamaFields, service: Service, only_loads: bool) -> None:
         self._model = body.model[:1000] or service.name
-        self._bytes_of = service.text.tokenizer.token_bytes
+        self._bytes_of = service.token_bytes
         self._only_loads = only_loads
         self._started = perf_counter()
         self._end = Ended("stop")
@@ -157,25 +156,25 @@ class LineWriter(Writer):
     def write(self, choice: int, event: Event) -> str:
         match event:
             case Content():
-                return _line(self._part(content=event.text))
+                return json_line(self._part(content=event.text))
             case Reasoning():
-                return _line(self._part(thinking=event.text))
+                return json_line(self._part(thinking=event.text))
             case ToolCall():
-                return _line(self._part(calls=[event]))
+                return json_line(self._part(calls=[event]))
             case Scored():
-                return _line(self._part() | {"logprobs": [scored_entry(event, self._bytes_of)]})
+                return json_line(self._part() | {"logprobs": [scored_entry(event, self._bytes_of)]})
             case Ended():
                 self._end = event
                 return ""
 
     def end(self, usage: Usage) -> str:
-        return _line(self._part() | self._done(self._end, usage))
+        return json_line(self._part() | self._done(self._end, usage))
 
     def fail(self, error: ApiError) -> str:
-        return _line(error.for_ollama())
+        return json_line(error.for_ollama())
 
     def keep_alive(self) -> str:
-        return _line(self._part())  # clients parse every line, even an empty one
+        return json_line(self._part())  # clients parse every line, even an empty one
 
     def _part(self, content: str = "", thinking: str = "", calls: Sequence[ToolCall] = ()) -> Json:
         text, now = self.text(content, thinking, calls), datetime.now(UTC).isoformat()
@@ -215,7 +214,3 @@ class ChatWriter(LineWriter):
         }
         self._calls += 1
         return {"id": new_id("call_"), "function": function}
-
-
-def _line(value: Json) -> str:
-    return dumps(value) + "\n"

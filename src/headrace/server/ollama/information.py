@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from headrace.server.card import ModelCard
 from headrace.server.catalog import Catalog
-from headrace.server.endpoints import Json
+from headrace.server.http.bodies import Json
 
 # Clients choose features by this, so it is the release of Ollama whose requests are understood.
 _API_VERSION = "0.12.11"

@@ -7,16 +7,19 @@ from typing import Any, Literal
 from pydantic import Field
 
 from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
-from headrace.frontend.job import NO_PARAMETERS, Chat, Job, ToolChoice
+from headrace.frontend.job import NO_PARAMETERS, Chat, Job
 from headrace.server.content import Images, MessageContent, newest_question, read_content, read_text
 from headrace.server.fields import ChatFields, Items, Shape, ToolName, aliased
+from headrace.server.http.bodies import Json
 from headrace.server.http.errors import ApiError, unsupported
-from headrace.server.http.replies import dumps, new_id, quote, scored_entry, scored_json
+from headrace.server.http.replies import dumps, quote
+from headrace.server.logprobs import scored_entry, scored_json
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
 from headrace.server.openai.tools import is_hosted
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
-from headrace.text import Content, Reasoning, Tool, ToolCall
+from headrace.server.writer import new_id
+from headrace.text import Content, Reasoning, Tool, ToolCall, ToolChoice
 
 
 class _Named(Shape):
@@ -109,6 +112,12 @@ def read_chat(body: Body, service: Service) -> Chat:
     )
 
 
+def prompt_ids(body: Json, service: Service) -> list[int]:
+    """The prompt that this request would get, even if it is longer than the context."""
+    chat = read_chat(Body.model_validate(body), service)
+    return service.processor.chat_prompt(chat, service.most_tokens).token_ids
+
+
 def _mode_and_tools(choice: ToolChoice | _Call | _Allowed) -> tuple[ToolChoice, list[_Call] | None]:
     if isinstance(choice, _Call):
         return "required", [choice]
@@ -176,16 +185,14 @@ class ChatWriter(ChunkWriter):
             message["reasoning_content"] = reasoning
         if answer.calls:
             message["tool_calls"] = list(map(_call, answer.calls))
-        logprobs = {"content": map(self._score, answer.scores), "refusal": None}
+        scores = (scored_entry(score, self.bytes_of) for score in answer.scores)
+        logprobs = {"content": scores, "refusal": None}
         return {
             "index": index,
             "message": message,
             "logprobs": logprobs if self._scores else None,
             "finish_reason": answer.end.reason,
         }
-
-    def _score(self, score: Scored) -> dict[str, Any]:
-        return scored_entry(score, self.bytes_of)
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

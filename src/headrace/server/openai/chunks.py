@@ -9,9 +9,10 @@ from pydantic import Field
 from headrace.frontend.events import Usage
 from headrace.server.fields import Generation, Shape
 from headrace.server.http.errors import ApiError
-from headrace.server.http.replies import Writer, dropped, dumps, new_id
+from headrace.server.http.replies import dumps
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS
+from headrace.server.writer import Writer, data_event, dropped, new_id
 
 _DONE = "data: [DONE]\n\n"
 
@@ -51,7 +52,7 @@ class ChunkWriter(Writer):
         return last + _DONE
 
     def fail(self, error: ApiError) -> str:
-        return f"data: {dumps(error.for_openai())}\n\n{_DONE}"
+        return data_event(error.for_openai()) + _DONE
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

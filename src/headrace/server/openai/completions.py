@@ -10,8 +10,9 @@ from headrace.frontend.events import Answer, Ended, Event, Scored, Usage
 from headrace.frontend.job import Job
 from headrace.server.fields import Items
 from headrace.server.http.errors import unsupported
-from headrace.server.http.replies import dumps, finite, quote
+from headrace.server.http.replies import dumps, quote
 from headrace.server.llamacpp.fim import infilling
+from headrace.server.logprobs import finite
 from headrace.server.openai.chunks import ChunkWriter, CompletionFields
 from headrace.server.service import Service
 from headrace.server.settings import MAX_TOP_LOGPROBS

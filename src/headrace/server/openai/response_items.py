@@ -8,8 +8,9 @@ from typing import Any
 
 from headrace.frontend.events import Answer, Ended, Event, Usage
 from headrace.server.http.errors import ApiError
-from headrace.server.http.replies import Writer, dropped, named_event, new_id, quote
+from headrace.server.http.replies import quote
 from headrace.server.openai.tools import SEARCH, Declared
+from headrace.server.writer import Writer, dropped, named_event, new_id
 from headrace.text import Content, Reasoning, ToolCall
 
 Item = dict[str, Any]

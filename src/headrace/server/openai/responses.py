@@ -6,13 +6,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from headrace.frontend.history import without_oldest
-from headrace.frontend.job import Job, ToolChoice
+from headrace.frontend.job import Job
 from headrace.server.content import Images, newest_question, read_content, read_text, tool_reference
 from headrace.server.fields import ChatFields, Format, Items, Shape
 from headrace.server.http.errors import ApiError, unsupported
 from headrace.server.openai.response_items import Item, ResponseWriter
 from headrace.server.openai.tools import SEARCH, Offered, Toolbox, is_hosted
 from headrace.server.service import Service
+from headrace.text import ToolChoice
 from headrace.text.templates.conversation import paragraphs
 
 _RESULT = ("_call_output", f"{SEARCH}_output")

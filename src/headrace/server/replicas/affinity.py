@@ -5,7 +5,7 @@ import re
 import secrets
 from typing import Any
 
-from headrace.server.endpoints import Json
+from headrace.server.http.bodies import Json
 from headrace.server.store import Store
 
 _OPENING_CHARACTERS = 2048  # a prompt that is still shorter is cheap to read again

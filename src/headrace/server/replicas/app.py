@@ -5,28 +5,25 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector
 from ray.exceptions import RayActorError, RayError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.server.allowance import Allowance, Lease
 from headrace.server.app import MODEL_PATHS
 from headrace.server.card import ModelCard
 from headrace.server.catalog import Catalog
-from headrace.server.http.bodies import read_body
+from headrace.server.forwarding import Intake, key_headers, while_connected
 from headrace.server.http.errors import ApiError
 from headrace.server.http.guard import caller_of
 from headrace.server.http.replies import json_response
-from headrace.server.metrics import response_counter
+from headrace.server.metrics import merged, metrics_response, response_counter
 from headrace.server.replicas.affinity import Sessions
 from headrace.server.replicas.replica import Call
 from headrace.server.routing import routed
 from headrace.server.settings import Settings
-from headrace.server.supervisor.metrics import merged
-from headrace.server.supervisor.proxy import REQUEST_BYTES, key_headers, parsed, while_connected
 
 _PEEK_SECONDS = 5
 
@@ -50,8 +47,8 @@ def create_app(replicas: DeploymentHandle, card: ModelCard, settings: Settings) 
         return json_response({"status": "ok"})
 
     async def metrics(request: Request) -> Response:
-        text = merged(registry.collect(), dict(await ask_all("metrics")), "replica")
-        return Response(text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        scraped = dict(await ask_all("metrics"))
+        return metrics_response(merged(registry.collect(), scraped, "replica"))
 
     async def page_state(request: Request) -> Response:
         parts: list[Message] = []
@@ -72,9 +69,8 @@ def create_app(replicas: DeploymentHandle, card: ModelCard, settings: Settings) 
 class _Forwarding:
     def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
         self._replicas = replicas
-        self._allowance = Allowance(settings.request_ram)
-        self._sessions = Sessions(self._allowance.stored_bytes)
-        self._upload_seconds = settings.upload_seconds
+        self._intake = Intake(settings)
+        self._sessions = Sessions(self._intake.allowance.stored_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         caller, path = caller_of(scope) or "", scope["path"]
@@ -86,12 +82,10 @@ class _Forwarding:
                 lacks_id = False
             await send(message)
 
-        with Lease(self._allowance.requests) as lease:
-            lease.resize(REQUEST_BYTES)
-            body = await read_body(Request(scope, receive), lease, self._upload_seconds)
-            session = self._sessions.of(caller, parsed(body, self._allowance.preparing))
-            call = Call("POST", path, key_headers(scope), bytes(body))
-            body.clear()
+        async with self._intake.upload(scope, receive) as upload:
+            session = self._sessions.of(caller, self._intake.parsed(upload))
+            call = Call("POST", path, key_headers(scope), bytes(upload.body))
+            upload.body.clear()  # the lease now stands for the call's copy
             await while_connected(_relay(self._replicas, session, call, pass_on), receive)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import httpx
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -13,18 +12,20 @@ from starlette.types import ASGIApp
 from headrace.server.app import MODEL_PATHS
 from headrace.server.card import ModelCard
 from headrace.server.catalog import Catalog
+from headrace.server.forwarding import key_headers
 from headrace.server.http.replies import json_response
+from headrace.server.metrics import metrics_response
 from headrace.server.routing import reporting, routed
 from headrace.server.settings import Settings
 from headrace.server.supervisor.metrics import Metrics
-from headrace.server.supervisor.pool import Pool, ServedModel
-from headrace.server.supervisor.proxy import Proxy, key_headers
+from headrace.server.supervisor.pool import ModelPool, ServedModel
+from headrace.server.supervisor.proxy import Proxy
 from headrace.server.web.state import offer
 
 _PEEK_SECONDS = 5
 
 
-def create_app(served: Sequence[ServedModel], pool: Pool, settings: Settings) -> ASGIApp:
+def create_app(served: Sequence[ServedModel], pool: ModelPool, settings: Settings) -> ASGIApp:
     models = {model.card.name: model for model in served}
     names = list(models)
     own_metrics = Metrics(names, pool)
@@ -45,7 +46,7 @@ def create_app(served: Sequence[ServedModel], pool: Pool, settings: Settings) ->
     async def metrics(request: Request) -> Response:
         replies = await asyncio.gather(*(peek(name, request) for name in names))
         scraped = {name: one.text for name, one in zip(names, replies, strict=True) if one}
-        return Response(own_metrics.merged(scraped), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return metrics_response(own_metrics.merged(scraped))
 
     async def page_state(request: Request) -> Response:
         # A chat that the browser kept may name a model that is no longer served.

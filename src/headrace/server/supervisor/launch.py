@@ -14,14 +14,14 @@ from headrace.planner import EngineArgs, probe_machine
 from headrace.planner.budgets import ram_budget
 from headrace.platform.memory import peak_resident_bytes
 from headrace.server.catalog import plain_name
+from headrace.server.forwarding import Intake
 from headrace.server.http.listening import HttpServer
 from headrace.server.launch import ModelArgs, Report, run_server, serve_model, side_by_side
 from headrace.server.log import logging_to_stderr
 from headrace.server.settings import IDLE_SECONDS, Settings
 from headrace.server.supervisor.app import create_app
 from headrace.server.supervisor.child import running_child
-from headrace.server.supervisor.pool import Budgets, Pool, ServedModel
-from headrace.server.supervisor.proxy import forwarding_bytes
+from headrace.server.supervisor.pool import Budgets, ModelPool, ServedModel
 from headrace.server.supervisor.survey import Survey, survey
 from headrace.sizes import MIB, format_size
 
@@ -43,7 +43,7 @@ def supervise(
     ram = ram_budget(probe_machine(EngineArgs(device="cpu")), totals.ram)
     if ram.warning:
         report(ram.warning)
-    reserved = peak_resident_bytes() + _GROWTH_BYTES + forwarding_bytes(settings)
+    reserved = peak_resident_bytes() + _GROWTH_BYTES + Intake(settings).most_bytes
     surveys: dict[str, Survey] = {}
     for args in side_by_side(models):
         found = asyncio.run(_surveyed(args, ram.nbytes, reserved, totals))
@@ -57,14 +57,14 @@ def supervise(
     report(f"Together they may take {_sizes(budgets)}; the supervisor has {format_size(reserved)}.")
 
     served = [_served(one, log_level) for one in surveys.values()]
-    pool = Pool(budgets)
+    pool = ModelPool(budgets)
     names = ", ".join(model.card.name for model in served)
     server = _Supervisor(create_app(served, pool, settings), settings, pool)
     run_server(server, listener, lambda: ready(names))
 
 
 class _Supervisor(HttpServer):
-    def __init__(self, app: ASGIApp, settings: Settings, pool: Pool) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, pool: ModelPool) -> None:
         super().__init__(app, settings, on_deadline=pool.stop)
         self._pool = pool
 

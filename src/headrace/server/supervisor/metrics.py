@@ -1,44 +1,16 @@
 """The supervisor's Prometheus metrics, and its workers' with a label for the model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
 
-from headrace.server.metrics import RESPONSES, response_counter
-from headrace.server.supervisor.pool import Pool
-
-
-class _Families(Collector):
-    def __init__(self) -> None:
-        self._by_name: dict[str, Metric] = {}
-
-    def add(self, family: Metric) -> None:
-        if (first := self._by_name.setdefault(family.name, family)) is not family:
-            first.samples += family.samples
-
-    def collect(self) -> Iterator[Metric]:
-        return iter(self._by_name.values())
-
-
-def merged(own: Iterable[Metric], scraped: Mapping[str, str], label: str) -> bytes:
-    """`scraped` is the text of other processes' metrics, by the value that `label` gets."""
-    families = _Families()
-    for family in own:
-        families.add(family)
-    for name, text in scraped.items():
-        for family in text_string_to_metric_families(text):
-            if not family.name.startswith(RESPONSES):  # this process has counted those
-                for sample in family.samples:
-                    sample.labels[label] = name
-                families.add(family)
-    return generate_latest(families)
+from headrace.server.metrics import merged, response_counter
+from headrace.server.supervisor.pool import ModelPool
 
 
 class Metrics:
-    def __init__(self, names: Sequence[str], pool: Pool) -> None:
+    def __init__(self, names: Sequence[str], pool: ModelPool) -> None:
         self._names, self._pool = names, pool
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)

@@ -60,7 +60,7 @@ class Stay:
             self.task.cancel()
 
 
-class Pool:
+class ModelPool:
     """Models take their turns for room in the order asked, and no reply is cut short for it."""
 
     def __init__(self, budgets: Budgets) -> None:

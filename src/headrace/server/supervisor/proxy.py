@@ -1,64 +1,30 @@
 """Passing a request to the worker of the model that it names, and the reply back."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
 import httpx
-from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from headrace.server.allowance import Allowance, Lease, Workroom
 from headrace.server.catalog import Catalog
-from headrace.server.endpoints import Json
-from headrace.server.http.bodies import parse_object, read_body, weigh
+from headrace.server.forwarding import Intake, Upload, key_headers, while_connected
+from headrace.server.http.bodies import Json
 from headrace.server.http.errors import ApiError
-from headrace.server.http.replies import error_event, json_response
+from headrace.server.http.replies import json_response
 from headrace.server.ollama.generation import unloaded
 from headrace.server.ollama.options import keep_alive_seconds
 from headrace.server.settings import Settings
-from headrace.server.supervisor.pool import Pool, ServedModel
+from headrace.server.supervisor.pool import ModelPool, ServedModel
+from headrace.server.writer import error_event
 from headrace.sizes import KIB
 
 _PIECE_BYTES = 16 * KIB
-REQUEST_BYTES = 32 * KIB  # its two connections and its tasks
-_KEY_HEADERS = (b"authorization", b"x-api-key")  # a worker keeps each key's prompts apart
 _EVENT_ENDINGS = {"text/event-stream": b"\n\n", "application/x-ndjson": b"\n"}
 _CONNECTION_HEADERS = (b"connection", b"date", b"transfer-encoding")
 
 
-def forwarding_bytes(settings: Settings) -> int:
-    """The most that requests take in the supervisor."""
-    allowance = Allowance(settings.request_ram)
-    return allowance.requests.nbytes + allowance.preparing.nbytes
-
-
-def key_headers(scope: Scope) -> list[tuple[bytes, bytes]]:
-    return [(name, value) for name, value in scope["headers"] if name in _KEY_HEADERS]
-
-
-def parsed(body: bytearray, room: Workroom) -> Json:
-    weight = weigh(body, room.nbytes)
-    with room.taken(weight.document + weight.text + weight.structure):
-        return parse_object(body)
-
-
-async def while_connected(work: Awaitable[None], receive: Receive) -> None:
-    """The work is cancelled if the client leaves."""
-    working = asyncio.ensure_future(work)
-    watching = asyncio.create_task(_until_disconnect(receive))
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        watching.cancel()
-        working.cancel()
-    await asyncio.wait([working])
-    if not working.cancelled():
-        working.result()
-
-
 @dataclass(frozen=True)
-class _Wish:
+class _Target:
     """What a body asks of the supervisor."""
 
     model: ServedModel
@@ -68,49 +34,44 @@ class _Wish:
 
 class Proxy:
     def __init__(
-        self, models: Mapping[str, ServedModel], catalog: Catalog, pool: Pool, settings: Settings
+        self,
+        models: Mapping[str, ServedModel],
+        catalog: Catalog,
+        pool: ModelPool,
+        settings: Settings,
     ) -> None:
         self._models, self._catalog, self._pool = models, catalog, pool
-        self._allowance = Allowance(settings.request_ram)
-        self._upload_seconds = settings.upload_seconds
+        self._intake = Intake(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Lease(self._allowance.requests) as lease:
-            lease.resize(REQUEST_BYTES)
-            body = await read_body(Request(scope, receive), lease, self._upload_seconds)
-            wish = self._wish(
-                parsed(body, self._allowance.preparing),
-                for_ollama=scope["path"].startswith("/api/"),
-            )
-            if wish.only_unloads:
-                self._pool.unload(wish.model)
-                await json_response(unloaded(wish.model.card.name))(scope, receive, send)
+        async with self._intake.upload(scope, receive) as upload:
+            target = self._target(self._intake.parsed(upload), scope["path"].startswith("/api/"))
+            if target.only_unloads:
+                self._pool.unload(target.model)
+                await json_response(unloaded(target.model.card.name))(scope, receive, send)
                 return
             # Closing the connection to the worker is what cancels a request there.
-            await while_connected(self._forward(wish, scope, body, lease, send), receive)
+            await while_connected(self._forward(target, scope, upload, send), receive)
 
-    def _wish(self, body: Json, for_ollama: bool) -> _Wish:
+    def _target(self, body: Json, for_ollama: bool) -> _Target:
         if not isinstance(name := body.get("model") or "", str):
             raise ApiError(400, "model: give a name", param="model")
         seconds = keep_alive_seconds(body.get("keep_alive")) if for_ollama else None
         asks = any(body.get(field) for field in ("prompt", "suffix", "messages"))
-        return _Wish(
+        return _Target(
             self._models[self._catalog.find(name).name], seconds, seconds == 0 and not asks
         )
 
-    async def _forward(
-        self, wish: _Wish, scope: Scope, body: bytearray, lease: Lease, send: Send
-    ) -> None:
+    async def _forward(self, target: _Target, scope: Scope, upload: Upload, send: Send) -> None:
         async def pieces() -> AsyncIterator[bytes]:
-            for start in range(0, len(body), _PIECE_BYTES):
-                yield bytes(body[start : start + _PIECE_BYTES])
-            body.clear()
-            lease.resize(REQUEST_BYTES)
+            for start in range(0, len(upload.body), _PIECE_BYTES):
+                yield bytes(upload.body[start : start + _PIECE_BYTES])
+            upload.release()
 
         begun = is_between_events = False
         try:
             async with (
-                self._pool.using(wish.model, wish.idle_seconds) as worker,
+                self._pool.using(target.model, target.idle_seconds) as worker,
                 worker.client.stream(
                     "POST", scope["path"], content=pieces(), headers=key_headers(scope)
                 ) as reply,
@@ -126,16 +87,11 @@ class Proxy:
                     is_between_events = ending is not None and data.endswith(ending)
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except httpx.TransportError:
-            message = f"the process of {wish.model.card.name} ended; the next request restarts it"
+            message = f"the process of {target.model.card.name} ended; the next request restarts it"
             if not begun:
                 raise ApiError(502, message) from None
             if not is_between_events:
                 return  # an unfinished body tells the client that the reply was cut
-            event = error_event(ApiError(502, message), scope["path"])
+            event = error_event(ApiError(502, message), scope["path"]).encode()
             await send({"type": "http.response.body", "body": event, "more_body": True})
         await send({"type": "http.response.body"})
-
-
-async def _until_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from headrace.errors import RequestError
-from headrace.text.tools import Tool
+from headrace.text.tools import Tool, ToolChoice
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class OutputFormat:
 @dataclass(frozen=True)
 class ReplyOptions:
     tools: Sequence[Tool] = ()
-    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_choice: ToolChoice = "auto"
     callable_tools: frozenset[str] | None = None  # None: all of them
     parallel_calls: bool = True
     output: OutputFormat | None = None

@@ -289,7 +289,6 @@ class _Namespace(jinja2.utils.Namespace):
 
 class Template:
     def __init__(self, source: str) -> None:
-        self.source = source
         environment = _Environment()
         # These tags only mark text for training.
         source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
