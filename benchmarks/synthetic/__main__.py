@@ -13,10 +13,12 @@ a real model routes text; quote no hit rate from the others, and no speed from a
 """
 
 import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.synthetic import flash_next, gemma4, gpt_oss, large_qwen, nvfp4, yardstick
+from benchmarks.synthetic.files import shard_paths
 
 # How each is built, and its layers.
 MODELS = {
@@ -55,6 +57,9 @@ def main() -> None:
         parser.error("--shards must be 1 or more")
     if args.mtp and args.model not in OPTIONAL_MTP:
         parser.error(f"--mtp is for {', '.join(OPTIONAL_MTP)}")
+    for path in *shard_paths(args.path, args.shards), args.path / "config.json":
+        if path.is_file():  # it may be a real model's
+            parser.error(f"{path} exists already; delete it, or give another path")
     options = {"mtp": args.mtp} if args.model in OPTIONAL_MTP else {}
     model = build(args.layers or layers, **options)
     hollow = tuple(HOLES[kind] for kind in args.holes)
@@ -62,7 +67,10 @@ def main() -> None:
         replace(t, make=None) if t.name.endswith(hollow) and not t.name.startswith("rope_") else t
         for t in model.tensors
     ]
-    print(replace(model, tensors=tensors).write(args.path, args.shards))
+    try:
+        print(replace(model, tensors=tensors).write(args.path, args.shards))
+    except OSError as error:
+        sys.exit(f"Cannot write {args.path}: {error.strerror}.")
 
 
 if __name__ == "__main__":

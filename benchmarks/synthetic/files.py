@@ -80,6 +80,16 @@ def unfinished(path: Path) -> Path:
 
 def fill(files: Mapping[Path, Sequence[Tensor]], alignment: int) -> None:
     """Append each file's tensors to the header in its `unfinished` file."""
+    try:
+        _append(files, alignment)
+        for path in reversed(files):
+            unfinished(path).replace(path)
+    finally:  # a full disk or Ctrl-C would leave many gigabytes behind
+        for path in files:
+            unfinished(path).unlink(missing_ok=True)
+
+
+def _append(files: Mapping[Path, Sequence[Tensor]], alignment: int) -> None:
     by_file = []
     for path, tensors in files.items():
         sizes = [unfinished(path).stat().st_size, *(tensor.nbytes for tensor in tensors)]
@@ -91,8 +101,6 @@ def fill(files: Mapping[Path, Sequence[Tensor]], alignment: int) -> None:
     turns = filter(None, chain.from_iterable(zip_longest(*by_file)))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda turn: _write_piece(*turn), turns))
-    for path in reversed(files):
-        unfinished(path).replace(path)
 
 
 def _write_piece(path: Path, tensor: Tensor, offset: int, piece: int) -> None:

@@ -16,6 +16,7 @@ from benchmarks.synthetic.walk import IDENTITY, Walk
 
 LAYERS, HIDDEN, VOCAB, FFN, EXPERTS, EXPERT_FFN = 30, 2816, 262144, 2112, 128, 704
 HEADS, SLIDING_KV_HEADS, SLIDING_DIM, GLOBAL_KV_HEADS, GLOBAL_DIM = 16, 8, 256, 2, 512
+SLIDING_LAYERS = 25  # only these have a matrix for values
 WALK = Walk(VOCAB, HIDDEN)
 PREDECESSOR = slice(HIDDEN - (IDENTITY.stop - IDENTITY.start), HIDDEN)
 PREDECESSOR_GAIN, LOGIT_GAIN = 0.25, 15
@@ -54,7 +55,7 @@ def model(layers: int) -> Gguf:
         floats("rope_freqs.weight", 256, mean=np.float32([1] * 64 + [1e30] * 192), std=0),
     ]
     for layer in range(layers):
-        values_type = Type.Q6_K if gets_more_bits(layer - layer // 6, 25) else Type.Q4_K
+        values_type = Type.Q6_K if gets_more_bits(layer - layer // 6, SLIDING_LAYERS) else Type.Q4_K
         tensors += in_layer(layer, attention(slides[layer], values_type))
         tensors += in_layer(layer, feed_forward(layer, is_last=layer == layers - 1))
     return Gguf("Gemma 4 26B-A4B", "gemma4", keys, VOCAB, tensors)

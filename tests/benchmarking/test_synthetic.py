@@ -1,7 +1,9 @@
 """The generator's layouts, as sparse files, against the published files' censuses."""
 
+import errno
 import hashlib
 from collections import Counter
+from subprocess import CalledProcessError
 
 import gguf
 import numpy as np
@@ -9,8 +11,9 @@ import pytest
 from support.synthetic import hollow
 
 from benchmarks.synthetic import yardstick
+from benchmarks.synthetic.files import Gguf
 from benchmarks.synthetic.quantise import quantise
-from benchmarks.synthetic.tensors import normal, rng_for
+from benchmarks.synthetic.tensors import Tensor, normal, rng_for
 from headrace.checkpoint import open_checkpoint
 from headrace.models import build_model
 
@@ -41,6 +44,27 @@ def test_the_mtp_block_has_the_published_size(tmp_path):
 def test_the_nvfp4_folder_loads(tmp_path):
     model = build_model(open_checkpoint(hollow(tmp_path, "27b-nvfp4", "--layers=4", "--shards=3")))
     assert len(model.layers) == 4 and model.mtp
+
+
+@pytest.mark.parametrize(
+    ("model", "taken"), [("27b", "model.gguf"), ("27b-nvfp4", "model.gguf/config.json")]
+)
+def test_a_file_that_exists_is_never_replaced(tmp_path, capfd, model, taken):
+    (tmp_path / taken).parent.mkdir(exist_ok=True)
+    (tmp_path / taken).write_text("real")
+    with pytest.raises(CalledProcessError):
+        hollow(tmp_path, model, "--layers=1")
+    assert "exists already" in capfd.readouterr().err and (tmp_path / taken).read_text() == "real"
+
+
+def test_a_write_that_fails_leaves_no_file(tmp_path):
+    def full_disk(rng):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    model = Gguf("any", "llama", {}, 1024, [Tensor("any", (32,), 0, full_disk)])
+    with pytest.raises(OSError, match="No space"):
+        model.write(tmp_path / "model.gguf", shards=2)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_yardsticks_bytes_do_not_change():
