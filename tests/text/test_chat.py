@@ -67,6 +67,21 @@ def test_an_effort_is_passed_only_if_the_template_takes_it():
     assert rendered(template, turns("Hi"), effort="odd") == "[]"
 
 
+@pytest.mark.parametrize(
+    ("levels", "given"),
+    [
+        ('"medium"', "low low medium high high high"),  # as gpt-oss, which takes any word
+        ("'low', 'medium', 'xhigh'", "low low medium xhigh xhigh xhigh"),  # as Qwen3.8
+        ("'high', 'max'", "low low medium high max max"),  # as DeepSeek V4
+        ("'minimal', 'high'", "minimal low medium high high high"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_has(levels, given):
+    template = f"{{% set levels = [{levels}] %}}{{{{ reasoning_effort }}}}"
+    asked = "minimal", "low", "medium", "high", "xhigh", "max"
+    assert [rendered(template, turns("Hi"), effort=one) for one in asked] == given.split()
+
+
 def test_a_template_without_a_system_role_gets_it_in_the_first_question():
     template = "{{ raise_exception('?') if messages[0].role == 'system' }}" + TEMPLATES["bare"]
     assert "user\nRules\n\nHi<" in rendered(template, turns("Rules", "Hi", first="system"))

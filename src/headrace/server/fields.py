@@ -30,7 +30,6 @@ ToolName = Annotated[str, Field(pattern=r"^[^<>\s]{1,256}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _MOST_BIAS = 100
-_QWEN_EFFORTS = {"none": None, "minimal": "low", "high": "xhigh", "max": "xhigh"}
 
 # Parameters of OpenAI, Anthropic, vLLM, SGLang and llama.cpp that would change the output, each
 # with the values that change nothing. A route refuses those for which it has no field.
@@ -280,7 +279,7 @@ class ChatFields(Generation):
             more.pop("thinking", None),
         )
         effort = effort or more.get("effort")
-        more["effort"] = _QWEN_EFFORTS.get(effort or "none", effort)
+        more["effort"] = None if effort == "none" else effort
         budgets = (
             self.thinking_budget,
             self.reasoning.max_tokens,

@@ -131,8 +131,9 @@ class ChatTemplate:
         begun = ""
         if continues and conversation[-1]["role"] == "assistant":
             begun, thinking = conversation.pop()["content"], False
-        settings = dict.fromkeys(self.format.thinking_switches, thinking)
-        for name, value in (*settings.items(), ("reasoning_effort", effort and guard(effort))):
+        settings: dict[str, Any] = dict.fromkeys(self.format.thinking_switches, thinking)
+        settings["reasoning_effort"] = effort and guard(self._template.nearest_effort(effort))
+        for name, value in settings.items():
             if value is not None and self._template.example([QUESTION], **{name: value}):
                 variables[name] = value
         if declared and self._template.format and self._template.lists_tools:

@@ -19,6 +19,13 @@ _ANSWER: Message = {"role": "assistant", "content": PROBE}
 _VALUE, _RESULT, _CALL_ID = "headrace_value", "headrace_result", "call00001"
 _PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": ""}}}
 _TOOLS = [Tool(PROBE, "", _PARAMETERS).declaration]
+# For each effort: the names to prefer if a template spells them, and the one that all others know.
+_EFFORTS = {
+    "minimal": (("minimal",), "low"),
+    "high": (("high", "xhigh"), "high"),
+    "xhigh": (("xhigh", "max"), "high"),
+    "max": (("max", "xhigh"), "high"),
+}
 
 
 class ProbedTemplate:
@@ -38,6 +45,11 @@ class ProbedTemplate:
             return self.render(conversation, variables)
         except HeadraceError:
             return ""
+
+    def nearest_effort(self, wanted: str) -> str:
+        """Each family has levels of its own, and some templates pass any word on to the model."""
+        preferred, usual = _EFFORTS.get(wanted, ((), wanted))
+        return next((one for one in preferred if re.search(f"['\"]{one}['\"]", self.source)), usual)
 
     @cached_property
     def has_system(self) -> bool:
