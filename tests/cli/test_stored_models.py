@@ -130,7 +130,7 @@ def write(path, content):
     return path
 
 
-def store_as_ollama(folder, place, weights, kinds=("model", "template"), **others):
+def store_as_ollama(folder, place, weights, kinds=("model",), **others):
     digests = dict.fromkeys(kinds, digest := hashlib.sha256(weights).hexdigest())
     for kind, content in others.items():
         digests[kind] = hashlib.sha256(kind.encode()).hexdigest()
@@ -175,6 +175,24 @@ def test_an_ollama_model_keeps_what_its_modelfile_says(home, tiny):
         assert pirate.chat.prompt(sent) == plain.chat.prompt([meant, *saved, question])
     assert pirate.generation.sampling == {"temperature": 0.2, "repetition_penalty": 1.3}
     assert (pirate.generation.stop, pirate.generation.max_tokens) == (("Avast",), 9)
+
+
+@pytest.mark.parametrize(
+    ("template", "given", "told"),
+    [
+        (b"### {{ .Prompt }}", False, True),
+        (b"### {{ .Prompt }}", True, False),
+        (b"{{ .Prompt }}\n", False, False),
+    ],
+)
+def test_a_modelfiles_template_is_not_passed_over_in_silence(
+    home, tiny, caplog, template, given, told
+):
+    place = "registry.ollama.ai/library/tuned/latest"
+    store_as_ollama(home / ".ollama/models", place, tiny.gguf.read_bytes(), template=template)
+    jinja = write(home / "own.jinja", b"### {{ messages[0].content }}") if given else None
+    assert load_text(open_checkpoint("ollama:tuned"), jinja).has_chat
+    assert ("Go's syntax" in caplog.text and "--chat-template" in caplog.text) == told
 
 
 def test_an_ollama_model_does_not_run_without_its_adapter(headrace, home, tiny, monkeypatch):

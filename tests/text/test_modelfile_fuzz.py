@@ -30,7 +30,7 @@ def checkpoint(tmp_path_factory):
 
 
 @settings(max_examples=300, deadline=None)
-@given(kind=st.sampled_from(["system", "messages", "params"]), blob=BLOBS)
+@given(kind=st.sampled_from(["system", "messages", "params", "template"]), blob=BLOBS)
 def test_any_blob(checkpoint, kind, blob):
     path = checkpoint.files[0].with_name("blob")
     path.write_bytes(blob)

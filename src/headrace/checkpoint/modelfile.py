@@ -15,11 +15,13 @@ class Modelfile:
     system: str = ""  # for chats that bring none
     messages: tuple[dict[str, Any], ...] = ()  # that every chat starts with
     parameters: dict[str, Any] = field(default_factory=dict)
+    template: str = ""  # in Go's syntax
 
     @classmethod
     def read(cls, layers: dict[str, Path]) -> "Modelfile":
         """`layers` has the model's blobs by their kinds."""
-        system, messages, parameters = map(layers.get, ("system", "messages", "params"))
+        kinds = "system", "messages", "params", "template"
+        system, messages, parameters, template = map(layers.get, kinds)
         try:
             turns = msgspec.convert(read_json(messages) if messages else [], list[dict[str, Any]])
         except msgspec.ValidationError as error:
@@ -28,4 +30,5 @@ class Modelfile:
             read_text(system) if system else "",
             tuple(turns),
             read_json_object(parameters) if parameters else {},
+            read_text(template) if template else "",
         )

@@ -15,7 +15,7 @@ from headrace.errors import ModelError
 OLLAMA, LM_STUDIO = "ollama:", "lmstudio:"
 OLLAMA_SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")
 _LAYER = "application/vnd.ollama.image."
-_KINDS = "adapter", "system", "messages", "params"
+_KINDS = "adapter", "system", "messages", "params", "template"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Reading everything about text from a model's files, in either container."""
 
+import logging
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -16,6 +18,8 @@ from headrace.text.kit import TextKit
 from headrace.text.tokenizer.base import Tokenizer
 from headrace.text.tokenizer.gguf_vocabulary import tokenizer_from_gguf
 
+logger = logging.getLogger(__name__)
+
 # A template's variable, and GGUF's name for that token.
 _GGUF_NAMES = {
     "bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding",
@@ -23,6 +27,7 @@ _GGUF_NAMES = {
 }  # fmt: skip
 _GGUF_STOPS = ("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_GO_ACTION = re.compile(r"\{\{[^{}]*\}\}")
 
 
 def load_text(checkpoint: Checkpoint, chat_template: str | Path | None = None) -> TextKit:
@@ -48,6 +53,14 @@ def _from_gguf(
     key = "tokenizer.chat_template"
     own = {"default": metadata.get(key), "tool_use": metadata.get(f"{key}.tool_use")}
     templates = given or _usable(own)
+    # Ollama stores "{{ .Prompt }}" for a model that has no template of that kind.
+    if not given and _GO_ACTION.sub("", modelfile.template).strip():
+        logger.warning(
+            "Ollama's template is in Go's syntax, which is not read. %s",
+            "The GGUF file's own is used; if yours differs, give it in Jinja with --chat-template."
+            if templates
+            else "To chat, give it in Jinja with --chat-template.",
+        )
 
     def build() -> Tokenizer:
         tokenizer = tokenizer_from_gguf(metadata, "\n".join(templates.values()))
