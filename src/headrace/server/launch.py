@@ -1,5 +1,6 @@
 """Loading one model, and serving it in this process."""
 
+import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -90,9 +91,17 @@ def warn_of_short_context(context: int, model: Model, report: Report) -> None:
         )
 
 
+def tune_process() -> None:
+    """For a process that does nothing but serve, once everything is loaded."""
+    stop_hoarding_freed_memory()
+    # A full collection of all that was imported and loaded would stall every stream.
+    gc.collect()
+    gc.freeze()
+
+
 def run_server(server: HttpServer, listener: socket.socket, ready: Callable[[], None]) -> None:
     # uvicorn raises the signal again once it has drained, which must not be fatal.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    tune_process()
     ready()
-    stop_hoarding_freed_memory()
     server.run([listener])
