@@ -1,5 +1,6 @@
-"""What replicas need apart from Ray: which conversation a request is in, and their budgets."""
+"""What replicas need apart from Ray: the conversation of a request, slow readers, and budgets."""
 
+import asyncio
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from headrace.planner import EngineArgs, Machine
 from headrace.platform.gpus import Gpu
 from headrace.platform.memory import Memory
 from headrace.platform.processors import Processors
-from headrace.server.replicas import shares
+from headrace.server.replicas import calls, shares
 from headrace.server.replicas.affinity import Sessions
 from headrace.sizes import GIB, MIB
 
@@ -62,6 +63,46 @@ def test_a_response_is_continued_where_it_was_stored():
 def test_a_body_without_a_conversation_goes_to_any_replica(body):
     sessions = Sessions(MIB)
     assert sessions.of("", body) != sessions.of("", body)
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_reply_waits_for_its_reader_even_if_a_receipt_is_lost(monkeypatch, leaves):
+    monkeypatch.setattr(calls, "_RETRY_SECONDS", 0)
+    parts = [{"body": bytes([n]) * 10_000} for n in range(100)]
+
+    async def scenario():
+        reply, receipts, carried = calls.Reply(), calls.Receipts(), asyncio.Queue()
+        ended, lost = asyncio.Event(), []
+
+        async def app(scope, receive, send):
+            for part in parts:
+                await send(part)
+            ended.set()
+
+        async def carry():  # as Ray does, whether or not anyone reads
+            async for messages in reply.messages(app, calls.Call("POST", "/", [])):
+                for message in messages:
+                    carried.put_nowait(message)
+
+        async def acknowledge(nbytes):
+            if lost:
+                reply.acknowledge(nbytes)
+            lost.append(nbytes)
+            return len(lost) > 1
+
+        tasks = [asyncio.create_task(one) for one in (carry(), receipts.keep_sending(acknowledge))]
+        for _ in range(500):
+            await asyncio.sleep(0)
+        assert carried.qsize() == calls.MOST_UNREAD_BYTES // 10_000 + 1
+        if leaves:
+            tasks[0].cancel()
+        else:
+            for part in parts:
+                assert await carried.get() == part
+                receipts.count(part)
+        await ended.wait()
+
+    asyncio.run(asyncio.wait_for(scenario(), 60))
 
 
 @pytest.mark.parametrize("asked", [{}, {"ram": 40 * GIB, "vram": 16 * GIB}])

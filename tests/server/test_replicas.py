@@ -127,6 +127,20 @@ class TestOnThisMachine:
         generated = sum(metric(served, "generated_tokens_total").values()) - before
         assert generated < ENDLESS["max_tokens"] / 2
 
+    def test_a_stream_that_is_not_read_pauses_and_loses_nothing(self, served):
+        def generated():
+            return sum(metric(served, "generated_tokens_total").values())
+
+        # More than the sockets' buffers take.
+        body = {"messages": [{"role": "user", "content": "Hi"}], "n": 16, "top_logprobs": 20}
+        body |= ENDLESS | {"max_tokens": 220}
+        before = generated()
+        with served.http.stream("POST", "/v1/chat/completions", json=body) as reply:
+            wait_for(lambda: generated() > before)
+            wait_for(lambda: not any(running(served).values()))
+            assert generated() - before < 16 * 220
+            assert reply.read().count(b'"top_logprobs"') >= 0.99 * 16 * 220
+
     def test_every_port_is_on_loopback_and_ray_wants_its_token(self, served):
         listening = [
             connection.laddr

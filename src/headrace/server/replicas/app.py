@@ -7,6 +7,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
@@ -21,7 +22,7 @@ from headrace.server.http.guard import caller_of
 from headrace.server.http.replies import json_response
 from headrace.server.metrics import merged, metrics_response, response_counter
 from headrace.server.replicas.affinity import Sessions
-from headrace.server.replicas.replica import Call
+from headrace.server.replicas.calls import Call, Receipts
 from headrace.server.routing import routed
 from headrace.server.settings import Settings
 
@@ -32,22 +33,13 @@ def create_app(replicas: DeploymentHandle, card: ModelCard, settings: Settings) 
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
 
-    async def ask_all(method: str) -> list[Any]:
-        """The answers of the replicas that give one."""
-        with suppress(TimeoutError, RayError):
-            async with asyncio.timeout(2 * _PEEK_SECONDS):  # while there is none, Ray waits
-                asked = replicas.broadcast(method)
-                answers = await asked.results_async(timeout_s=_PEEK_SECONDS, return_exceptions=True)
-                return [answer for answer in answers if not isinstance(answer, BaseException)]
-        return []
-
     async def health(request: Request) -> Response:
-        if not await ask_all("card"):
+        if not await _ask_all(replicas, "card"):
             raise ApiError(503, "no replica is running")
         return json_response({"status": "ok"})
 
     async def metrics(request: Request) -> Response:
-        scraped = dict(await ask_all("metrics"))
+        scraped = dict(await _ask_all(replicas, "metrics"))
         return metrics_response(merged(registry.collect(), scraped, "replica"))
 
     async def page_state(request: Request) -> Response:
@@ -89,16 +81,35 @@ class _Forwarding:
             await while_connected(_relay(self._replicas, session, call, pass_on), receive)
 
 
+async def _ask_all(replicas: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
+    """The answers of the replicas that give one."""
+    with suppress(TimeoutError, RayError, RayServeException):
+        async with asyncio.timeout(2 * _PEEK_SECONDS):  # while there is none, Ray waits
+            asked = replicas.broadcast(method, *arguments)
+            answers = await asked.results_async(timeout_s=_PEEK_SECONDS, return_exceptions=True)
+            return [answer for answer in answers if not isinstance(answer, BaseException)]
+    return []
+
+
 async def _relay(replicas: DeploymentHandle, session: str, call: Call, send: Send) -> None:
+    async def acknowledge(nbytes: int) -> bool:
+        """To all, since a session moves when a replica comes or goes."""
+        return any(await _ask_all(replicas, "acknowledge", call.id, nbytes))
+
     reply, begun = replicas.options(stream=True, session_id=session).respond.remote(call), False
+    receipts = Receipts()
+    acknowledging = asyncio.create_task(receipts.keep_sending(acknowledge))
     try:
         async for messages in reply:
             for message in messages:
                 begun = True
                 await send(message)
+                receipts.count(message)
     except asyncio.CancelledError:
         reply.cancel()
         raise
     except RayActorError:
         if not begun:  # otherwise an unfinished body tells the client that the reply was cut
             raise ApiError(502, "the replica that ran this request ended; send it again") from None
+    finally:
+        acknowledging.cancel()

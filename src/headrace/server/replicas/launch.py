@@ -3,12 +3,12 @@
 import asyncio
 import importlib.util
 import logging
+import os
 import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from headrace.errors import HeadraceError, RequestError
@@ -78,10 +78,19 @@ def _interrupt(replicas: Any) -> None:
 
 def _with_absolute_paths(args: ModelArgs) -> ModelArgs:
     """A cluster's workers run in another folder."""
-    model = Path(args.model)
+
+    def found(name: str) -> str:
+        return os.path.abspath(name) if os.path.exists(name) else name
+
+    lora, cache = args.engine_args.lora, args.engine_args.prompt_cache
     return replace(
         args,
-        model=str(model.absolute()) if model.exists() else args.model,
+        model=found(args.model),
+        engine_args=replace(
+            args.engine_args,
+            lora=lora and found(lora),
+            prompt_cache=cache and cache.expanduser().absolute(),
+        ),
         chat_template=args.chat_template and args.chat_template.expanduser().absolute(),
     )
 
