@@ -1,12 +1,11 @@
 """Ten times the turns, tools or reply cost about ten times as much, counted and not timed."""
 
 import json
-import sys
-import tracemalloc
 
 import pytest
 from support.chat_formats import read_text, summary
 from support.chat_models import small_kit, xml_call
+from support.scaling import assert_linear
 
 from headrace.frontend.job import Chat, Job
 from headrace.frontend.processor import Processor
@@ -43,29 +42,9 @@ def long_reply(count):
     assert len(summary(parts)[2]) == count + 1
 
 
-def cost(work, count):
-    """Calls made, and the most bytes held."""
-    calls = 0
-
-    def note(frame, event, argument):
-        nonlocal calls
-        calls += 1
-
-    tracemalloc.start()
-    sys.setprofile(note)
-    try:
-        work(count)
-        return calls, tracemalloc.get_traced_memory()[1]
-    finally:
-        sys.setprofile(None)
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("work", [many_turns, many_tools, long_reply])
 def test_ten_times_the_input_costs_at_most_twelve_times_as_much(work):
-    work(1)  # imports and caches
-    for usual, tenfold in zip(cost(work, 6), cost(work, 60), strict=True):
-        assert tenfold <= 12 * usual
+    assert_linear(work, 6)
 
 
 @pytest.mark.parametrize("text", ["Some words. ", "12,345,6.7\n", "水車小屋の川", "🙂👩‍💻"])
@@ -81,6 +60,4 @@ def test_so_does_a_body_in_any_script_whose_old_turns_are_dropped(server, protoc
         )
         assert Processor(server.text, 1024).choices(job)[0].usage.dropped_messages
 
-    from_bytes_to_choices(6)
-    costs = cost(from_bytes_to_choices, 6), cost(from_bytes_to_choices, 60)
-    assert all(tenfold <= 12 * usual for usual, tenfold in zip(*costs, strict=True)), costs
+    assert_linear(from_bytes_to_choices, 6)

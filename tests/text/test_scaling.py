@@ -1,10 +1,10 @@
 """Ten times the text, messages or tools cost about ten times as much, in any script."""
 
-import sys
-import tracemalloc
+from functools import partial
 
 import pytest
 from support.chat_formats import kit_for, parsed, written
+from support.scaling import assert_linear
 
 from headrace.text import ReplyOptions, Tool
 
@@ -29,30 +29,9 @@ def long_reply(kit, unit, count):
     assert parsed(kit.reply(prompt, ReplyOptions(tools, stop=["END"])), reply)[2] == [call]
 
 
-def cost(work, *arguments):
-    """Calls made, and the most bytes held."""
-    calls = 0
-
-    def note(frame, event, argument):
-        nonlocal calls
-        calls += 1
-
-    tracemalloc.start()
-    sys.setprofile(note)
-    try:
-        work(*arguments)
-        return calls, tracemalloc.get_traced_memory()[1]
-    finally:
-        sys.setprofile(None)
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("work", [long_prompt, many_messages_and_tools, long_reply])
 @pytest.mark.parametrize(
     ("name", "script"), [("harmony", "csv"), ("gemma4", "chinese"), ("glm", "emoji")]
 )
 def test_ten_times_the_input_costs_at_most_twelve_times_as_much(work, name, script):
-    given = (kit_for(name), SCRIPTS[script])
-    work(*given, 1)  # imports and caches
-    for usual, tenfold in zip(cost(work, *given, 4), cost(work, *given, 40), strict=True):
-        assert tenfold <= 12 * usual
+    assert_linear(partial(work, kit_for(name), SCRIPTS[script]), 4)
