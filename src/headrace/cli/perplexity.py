@@ -4,14 +4,12 @@ import json
 import shutil
 import tempfile
 from dataclasses import asdict, replace
-from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
 import numpy as np
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from headrace.arrays import Ints
 from headrace.checkpoint import Checkpoint
@@ -20,6 +18,7 @@ from headrace.cli.columns import columns
 from headrace.cli.options import ModelArgument, tell, with_engine_options
 from headrace.engine import load
 from headrace.errors import RequestError
+from headrace.frontend.progress import ProgressLine
 from headrace.measure.perplexity import (
     STORED_TYPE,
     Divergence,
@@ -108,13 +107,15 @@ def _scratch(nbytes: int) -> BinaryIO:
 def _measure(
     checkpoint: Checkpoint, engine_args: EngineArgs, windows: Ints, read_row: RowReader | None
 ) -> Perplexity:
-    console = Console(stderr=True)
+    done = count(1)
     with (
         load(checkpoint, engine_args, tell, prompt_tokens=windows.shape[1]) as engine,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as bar,
+        ProgressLine() as line,
     ):
-        advance = partial(bar.advance, bar.add_task("Scoring", total=len(windows)))
-        return perplexity(engine, windows, read_row, advance)
+        line.show("Scoring", 0)
+        return perplexity(
+            engine, windows, read_row, lambda: line.show("Scoring", next(done) / len(windows))
+        )
 
 
 def _as_json(

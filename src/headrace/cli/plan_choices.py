@@ -5,14 +5,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
 from headrace.checkpoint import Checkpoint
 from headrace.checkpoint.hub.model import HubModel
 from headrace.checkpoint.hub.remote import HubError
 from headrace.cli.columns import columns, percent, printable
 from headrace.errors import BudgetError, ModelError
+from headrace.frontend.progress import ProgressLine
 from headrace.planner import DoesNotFit, Plan
 from headrace.planner.quantisations import Candidate, bits_per_weight, experts_held, recommend
 from headrace.planner.speed import Estimator
@@ -47,12 +45,12 @@ def show_choices(
     as_json: bool,
     more: dict[str, object],
 ) -> None:
-    console = Console(stderr=True)
     choices = sorted(model.choices().items(), key=lambda choice: choice[1])
-    shown = track(
-        choices, "Reading headers", console=console, transient=True, disable=not console.is_terminal
-    )
-    rows = [_assess(model, Row(quant, nbytes), plan_for, estimator) for quant, nbytes in shown]
+    rows: list[Row] = []
+    with ProgressLine() as line:
+        for quant, nbytes in choices:
+            line.show("Reading headers", len(rows) / len(choices))
+            rows.append(_assess(model, Row(quant, nbytes), plan_for, estimator))
     candidates = [row.candidate for row in rows if row.candidate]
     best, reason = recommend(candidates) if candidates else (None, "")
     name = str(replace(model.name, quant=best.quant)) if best else None

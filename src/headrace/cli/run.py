@@ -17,8 +17,8 @@ from headrace.frontend.images import ImageReader
 from headrace.frontend.job import Job
 from headrace.frontend.options import ChatOptions, Options, chat_job, text_job
 from headrace.frontend.processor import Processor
-from headrace.models import build_model
-from headrace.planner import EngineArgs, make_plan, probe_machine
+from headrace.models import Model, build_model
+from headrace.planner import EngineArgs, Plan, make_plan, probe_machine
 from headrace.planner.engine_args import IMAGE_TOKENS
 from headrace.planner.needs import USUAL_CONTEXT
 from headrace.planner.preflight import open_to_run
@@ -136,21 +136,22 @@ def command(
         chat_options = cast(ChatOptions, {**options, "truncate": question is None})
         return chat_job([*opening, *messages], thinking, chat_options)
 
+    def planned() -> tuple[Model, Plan]:
+        traced = build_model(checkpoint)
+        return traced, make_plan(traced, probe_machine(engine_args), engine_args)
+
     # Whatever can be refused is refused before the weights load.
     if engine_args.ram:
         text.grammar_bytes = min(text.grammar_bytes, engine_args.ram // 16)
     content: object = question or "?"
     if image:
-        traced = build_model(checkpoint)
-        plan = make_plan(traced, probe_machine(engine_args), engine_args)
-        reader = ImageReader.of(traced, plan, text, opens_files=True)
+        reader = ImageReader.of(*planned(), text, opens_files=True)
         content = [*map(reader.read, image), {"type": "text", "text": question}]
     job = job_for([{"role": "user", "content": content}])
     try:
         (first,) = Processor(text, engine_args.context or USUAL_CONTEXT).choices(job)
     except PromptTooLongError:  # only now is a plan worth its time
-        traced = build_model(checkpoint)
-        plan = make_plan(traced, probe_machine(engine_args), engine_args)
+        traced, plan = planned()
         (first,) = Processor(text, min(plan.capacity.context, traced.trained_context)).choices(job)
     if question is None:
         from headrace.cli.chat import TerminalChat  # its libraries count against --ram

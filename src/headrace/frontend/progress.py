@@ -7,7 +7,7 @@ from typing import Self
 class ProgressLine:
     """It shows only on a terminal, and imports its library only then."""
 
-    def __init__(self, quiet: bool) -> None:
+    def __init__(self, quiet: bool = False) -> None:
         self._bar = None
         if not quiet and sys.stderr and sys.stderr.isatty():
             from rich.console import Console
