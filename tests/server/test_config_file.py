@@ -40,6 +40,21 @@ def test_a_models_own_options_take_the_place_of_the_command_lines(tmp_path, enco
     assert small.engine_args == EngineArgs("cpu", ram=32 * GIB, context=8192, sequences=2)
 
 
+def test_every_relative_path_starts_at_the_files_folder(tmp_path):
+    for name in "model", "lora":
+        (tmp_path / name).touch()
+    keys = "model", "lora", "chat_template", "prompt_cache"
+    (args,) = read(tmp_path, "[[models]]\n" + "".join(f"{key} = '{key}'\n" for key in keys))
+    paths = args.model, args.engine_args.lora, args.chat_template, args.engine_args.prompt_cache
+    assert list(map(Path, paths)) == [tmp_path / key for key in keys]
+
+
+@pytest.mark.parametrize("typed", ["32768", "'32k'", "'32 K'", "'32,768'", "'32 768'"])
+def test_a_context_is_read_as_people_write_it(tmp_path, typed):
+    (args,) = read(tmp_path, f"[[models]]\nmodel = 'a'\ncontext = {typed}")
+    assert args.engine_args.context == 32768
+
+
 def test_a_model_gets_the_budget_of_the_gpus_that_it_names(tmp_path):
     def engine_args(options):
         (tmp_path / "models.toml").write_text(f"[[models]]\nmodel = 'a'\n{options}")
@@ -77,6 +92,8 @@ def test_plan_reads_the_file_as_serve_does(tmp_path, capsys):
         ("[[models]]\nmodel = 'a'\n[[models]]\nname = 'b'", "model 2: model: Field required"),
         ("[[models]]\nmodel = 'a'\nctx_size = 1", "no option 'ctx_size'"),
         ("[[models]]\nmodel = 'a'\ncontext = false", "--context"),
+        ("[[models]]\nmodel = 'a'\ncontext = 32.768", "such as 32768"),
+        ("[[models]]\nmodel = 'a'\ncontext = 0", "such as 32768"),
         ("[[models]]\nmodel = 'a'\nram = '33GiB'", "--ram 32GiB"),
         ("[[models]]\nmodel = 'a'\nsampling.temp = 1", "'temp'"),
         ("[[models]]\nmodel = 'a'\nidle_seconds = nan", "idle_seconds"),

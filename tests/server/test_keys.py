@@ -51,16 +51,16 @@ def test_health_gives_its_cause_only_with_a_key():
 
 @pytest.fixture
 def start(monkeypatch, capsys):
-    """Gives the keys that `serve` would require, or its complaint. Only loopback is bound."""
+    """Gives a setting that `serve` would have, or its complaint. Only loopback is bound."""
     started, bind = [], listening.bind
     monkeypatch.delenv("HEADRACE_API_KEY", raising=False)
     monkeypatch.setattr(listening, "bind", lambda host, port: bind("127.0.0.1", 0))
     monkeypatch.setattr(launch, "serve_model", lambda args, *more: started.append(args.settings))
 
-    def call(*arguments):
+    def call(*arguments, setting="api_keys"):
         with pytest.raises(SystemExit) as ending:
             main(["serve", "model.gguf", *map(str, arguments)])
-        return capsys.readouterr().err if ending.value.code else started.pop().api_keys
+        return capsys.readouterr().err if ending.value.code else getattr(started.pop(), setting)
 
     return call
 
@@ -100,3 +100,16 @@ def test_a_file_of_keys_reads_the_same_however_it_was_saved(start, tmp_path, enc
 )
 def test_a_bad_default_is_refused_at_the_start(start, setting, cause):
     assert cause in start("--sampling", setting)
+
+
+def test_values_are_read_as_people_type_them(start):
+    typed = "temperature=.6", " top-k = 20", "temperature_last=True"
+    sampling = start(*(f"--sampling={one}" for one in typed), setting="sampling")
+    assert sampling == {"temperature": 0.6, "top_k": 20, "temperature_last": True}
+    hosts = start("--allow-host=Box.lan:8000, https://b.lan/v1", setting="allowed_hosts")
+    assert hosts == {"127.0.0.1", "box.lan", "b.lan"}
+    origins = "--allow-origin=HTTP://Box:3000/chat,https://b.lan:443", "--allow-origin=app://x"
+    allowed = start(*origins, setting="allowed_origins")
+    assert allowed == {"http://box:3000", "https://b.lan", "app://x"}
+    assert "as in http://box:3000" in start("--allow-origin", "box:3000")
+    assert "Cannot read the address" in start("--allow-host", "[box")

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import json
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -36,6 +37,14 @@ def _option(text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **settings)
 
 
+def _tokens(given: str | int) -> int:
+    """As model cards write a context, or as our own messages do."""
+    count = re.fullmatch(r"(\d{1,3}(?:[, ]\d{3})+|\d[\d_]*) ?(k?)", str(given).strip().lower())
+    if not (count and (tokens := int(re.sub(r"\D", "", count[1])))):
+        raise typer.BadParameter(f"give a number of tokens, such as 32768 or 32k, not {given!r}")
+    return tokens * (1024 if count[2] else 1)
+
+
 def _args(
     device: Annotated[
         str,
@@ -59,7 +68,11 @@ def _args(
     ] = None,
     context: Annotated[
         int | None,
-        _option("Tokens that all sequences share. Default: as trained, if it fits.", min=1),
+        _option(
+            "Tokens that all sequences share. Default: as trained, if it fits.",
+            metavar="N",
+            parser=_tokens,
+        ),
     ] = None,
     chunk: Annotated[int | None, _option("Most prompt tokens in one kernel call.", min=1)] = None,
     exact: Annotated[
@@ -197,13 +210,20 @@ def parse_sampling(given: list[str]) -> dict[str, Any]:
         if (name := name.strip().replace("-", "_")) not in names:
             raise RequestError(f"--sampling has no {name!r}; use one of {', '.join(names)}.")
         try:
-            defaults[name] = json.loads(value)
+            defaults[name] = _typed_value(value)
         except ValueError:
             raise RequestError(f"--sampling needs a number, as in {name}=1.") from None
     if not (isinstance(limit := defaults.get("max_tokens", 1), int) and limit > 0):
         raise RequestError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
     sampling_for(defaults | {"max_tokens": None}, {}, greedy=False)
     return defaults
+
+
+def _typed_value(text: str) -> Any:
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return float(text)  # such as .6
 
 
 def parse_request_ram(given: str | None) -> int | None:

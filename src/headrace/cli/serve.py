@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import SplitResult, urlsplit
 
 import typer
 
@@ -93,8 +94,8 @@ def command(
         )
     settings = Settings(
         api_keys=keys,
-        allowed_hosts=frozenset(name.lower() for name in (host, *(allow_host or ()))),
-        allowed_origins=frozenset(origin.rstrip("/") for origin in allow_origin or ()),
+        allowed_hosts=frozenset({host.lower(), *map(_host_name, _listed(allow_host))}),
+        allowed_origins=frozenset(map(_origin, _listed(allow_origin))),
         sampling=parse_sampling(sampling or []),
         thinking=thinking,
     )
@@ -126,6 +127,33 @@ def command(
             from headrace.server.supervisor.launch import supervise
 
             supervise(served, engine_args, settings, log_level, listener, ready, tell)
+
+
+def _listed(given: list[str] | None) -> list[str]:
+    return ",".join(given or ()).replace(",", " ").split()
+
+
+def _host_name(given: str) -> str:
+    """People paste the address that their client has, with its scheme and port."""
+    return _split(given if "://" in given else f"//{given}").hostname or given
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it: in lower case, with no path and no default port."""
+    if given in ("*", "null"):
+        return given
+    if "://" not in given:
+        raise RequestError(f"--allow-origin needs a scheme, as in http://{given}.")
+    url = _split(given.lower())
+    usual_port = {"http": ":80", "https": ":443"}.get(url.scheme, "")
+    return f"{url.scheme}://{url.netloc.removesuffix(usual_port)}"
+
+
+def _split(url: str) -> SplitResult:
+    try:
+        return urlsplit(url)
+    except ValueError as error:
+        raise RequestError(f"Cannot read the address {url.lstrip('/')!r}: {error}.") from None
 
 
 def _keys(given: list[str], file: Path | None, none_wanted: bool) -> frozenset[str]:

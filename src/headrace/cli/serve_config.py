@@ -67,25 +67,31 @@ def _model(table: dict[str, Any], folder: Path, defaults: ModelArgs) -> ModelArg
     except ValidationError as error:
         first = error.errors()[0]
         raise RequestError(f"{'.'.join(map(str, first['loc'][:2]))}: {first['msg']}.") from None
-    engine_args = _engine_args(entry.model_extra or {}, defaults.engine_args)
+    own = entry.model_extra or {}
+    engine_args = _engine_args(own, defaults.engine_args)
     sampling = parse_sampling([f"{name}={json.dumps(one)}" for name, one in entry.sampling.items()])
     settings = replace(defaults.settings, sampling={**defaults.settings.sampling, **sampling})
     settings = with_request_ram(settings, parse_request_ram(entry.request_ram), engine_args)
     if entry.thinking is not None:
         settings = replace(settings, thinking=entry.thinking)
-    beside = folder / os.path.expanduser(entry.model)
-    if lora := (entry.model_extra or {}).get("lora"):
-        adapter = folder / os.path.expanduser(str(lora))
-        engine_args = replace(engine_args, lora=str(adapter if os.path.exists(adapter) else lora))
+    if lora := own.get("lora"):
+        engine_args = replace(engine_args, lora=_path_or_name(folder, str(lora)))
+    if cache := own.get("prompt_cache"):
+        engine_args = replace(engine_args, prompt_cache=folder / os.path.expanduser(str(cache)))
     template = entry.chat_template and folder / os.path.expanduser(entry.chat_template)
     return ModelArgs(
-        str(beside) if os.path.exists(beside) else entry.model,
+        _path_or_name(folder, entry.model),
         replace(engine_args, sequences=entry.max_sequences or engine_args.sequences),
         settings,
         template or defaults.chat_template,
         entry.name,
         defaults.idle_seconds if entry.idle_seconds is None else entry.idle_seconds,
     )
+
+
+def _path_or_name(folder: Path, given: str) -> str:
+    beside = folder / os.path.expanduser(given)
+    return str(beside) if os.path.exists(beside) else given
 
 
 def _engine_args(options: dict[str, Any], totals: EngineArgs) -> EngineArgs:
