@@ -318,3 +318,15 @@ def test_openais_routes_answer_without_v1(server):
     )
     assert client.responses.create(model="", input="Go").output_text == "Hello."
     assert [model.id for model in client.models.list()] == ["test-model"]
+
+
+@pytest.mark.parametrize(
+    ("path", "meant"),
+    [("/v1/v1/messages", "/v1/messages"), ("/v1/api/chat", "/api/chat"), ("/v1/audio/", None)],
+)
+def test_a_base_url_that_is_too_long_is_pointed_out(server, caplog, path, meant):
+    caplog.set_level("INFO", "headrace")
+    reply = server.post(path)
+    assert reply.status_code == 404
+    assert ("base URL" in reply.text) == ("base URL" in caplog.text) == bool(meant)
+    assert not meant or f"The route is {meant}," in reply.text

@@ -1,7 +1,9 @@
 """What a server of one model and a supervisor of several have in common: the guard, the page,
 and the routes that need no model in memory."""
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 from prometheus_client import Counter
@@ -25,6 +27,8 @@ from headrace.server.settings import Settings
 from headrace.server.web.files import page_files
 from headrace.sizes import KIB
 
+logger = logging.getLogger("headrace.server")
+
 _SMALL_BODIES_BYTES = 64 * KIB
 
 
@@ -42,10 +46,11 @@ def routed(
     routes += [Route(path, endpoint) for path, endpoint in gets.items()]
     routes += [Route("/api/show", _showing(catalog, settings), methods=["POST"])]
     routes += [Route(path, _refuse, methods=["POST", "DELETE"]) for path in ollama.REFUSED_ROUTES]
-    handled = (ApiError, HTTPException, Exception)
-    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _explain))
+    paths = {route.path for route in routes}
+    handlers = dict.fromkeys((ApiError, HTTPException, Exception), partial(_explain, paths))
+    app = Starlette(routes=routes, exception_handlers=handlers)
     guarded = Guard(app, settings, open_paths={"/health", *page})
-    return _counting(guarded, responses, {route.path for route in routes})
+    return _counting(guarded, responses, paths)
 
 
 def with_and_without_v1(routes: dict[str, Any]) -> dict[str, Any]:
@@ -95,10 +100,15 @@ async def _refuse(request: Request) -> Response:
     raise unsupported(path, ollama.REFUSED_ROUTES[path])
 
 
-async def _explain(request: Request, error: Any) -> Response:
+async def _explain(known_paths: set[str], request: Request, error: Any) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {path[:200]}")
+        message = f"{error.detail}: {request.method} {path[:200]}"
+        meant = max(filter(path.endswith, known_paths - {"/"}), key=len, default=path)
+        if meant != path:
+            message += f". The route is {meant}, so shorten the client's base URL."
+            logger.info("%s: 404, since the client's base URL is too long", meant)
+        error = ApiError(error.status_code, message)
     elif not isinstance(error, ApiError):
         error = ApiError(500, "the server met an unexpected error; its log has the details")
     return error_response(error, path)
