@@ -1,7 +1,8 @@
 """nvidia/Qwen3.6-27B-NVFP4 as a safetensors folder, without the walk or the vision tower.
 
 Attention and delta-rule projections are per-tensor FP8, the MLPs and the head are ModelOpt NVFP4,
-and the rest is BF16, the MTP block included.
+and the rest is BF16, the MTP block included. The real one also asks for an FP8 KV cache; this one
+does not, so that every engine keeps 16 bits.
 """
 
 import json
@@ -55,7 +56,8 @@ class Safetensors:
 
 def model(layers: int) -> Safetensors:
     shape = replace(QWEN_27B, layers=layers)
-    return Safetensors(config(shape), list(model_entries(shape)))
+    entries = list(model_entries(shape))
+    return Safetensors(config(shape, entries), entries)
 
 
 def masked_bytes(name: str, dtype: str, shape: tuple[int, int], keep: int, add: int) -> Entry:
@@ -149,7 +151,25 @@ def header(entries: Sequence[Entry]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def config(shape: Shape) -> dict[str, Any]:
+def recipe(entries: Sequence[Entry]) -> dict[str, Any]:
+    """vLLM takes each module's encoding from this list, where Headrace looks at its tensors."""
+    algorithms = {
+        "F8_E4M3": {"quant_algo": "FP8"},
+        "U8": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+    }
+    modules = {
+        entry.name.removesuffix(".weight"): algorithms[entry.dtype]
+        for entry in entries
+        if entry.name.endswith(".weight") and entry.dtype in algorithms
+    }
+    return {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": modules,
+    }
+
+
+def config(shape: Shape, entries: Sequence[Entry]) -> dict[str, Any]:
     text = {
         "model_type": "qwen3_5_text",
         "vocab_size": VOCAB,
@@ -166,14 +186,22 @@ def config(shape: Shape) -> dict[str, Any]:
         "linear_key_head_dim": DELTA_DIM,
         "linear_value_head_dim": DELTA_DIM,
         "linear_conv_kernel_dim": TAPS,
+        "dtype": "bfloat16",
+        "mamba_ssm_dtype": "float32",
         "max_position_embeddings": 262144,
         "rms_norm_eps": 1e-6,
         "rope_parameters": {
             "rope_type": "default",
             "rope_theta": 1e7,
             "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
         },
         "eos_token_id": 248044,
     }
-    recipe = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
-    return {"model_type": "qwen3_5", "text_config": text, "quantization_config": recipe}
+    return {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": text,
+        "quantization_config": recipe(entries),
+    }
