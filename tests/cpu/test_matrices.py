@@ -50,7 +50,7 @@ def exact_inputs(rows, columns):
 
 
 def product(tensor, threads=2):
-    return cpu_backend(place(Linear(tensor), tensor.shape[1]), threads)
+    return cpu_backend(place(Linear(tensor), tensor.shape[1], rows=141), threads)
 
 
 def assert_product(tensor, inputs, tolerance):
@@ -62,7 +62,14 @@ def assert_product(tensor, inputs, tolerance):
 
 
 def test_products_are_exact_on_inputs_that_need_no_rounding(variant, matrix):
-    assert_product(matrix, exact_inputs(11, matrix.shape[1]), 1e-5)
+    assert_product(matrix, exact_inputs(23, matrix.shape[1]), 1e-5)
+
+
+def test_a_prompt_meets_a_large_bf16_matrix_with_at_least_bf16_precision(variant, tensors):
+    matrix = tensors.matrix(521, 544, QuantType.BF16)
+    inputs = np.random.default_rng(0).standard_normal((141, 544), np.float32)
+    assert_product(matrix, inputs, 2**-8)
+    assert_product(matrix, (inputs.view(np.uint32) & 0xFFFF0000).view(np.float32), 1e-5)
 
 
 @pytest.mark.parametrize("quant_type", [QuantType.Q4_0, QuantType.IQ2_S, QuantType.BF16])
@@ -97,6 +104,7 @@ def test_rounding_inputs_costs_under_a_percent(variant, tensors, quant_type):
 @pytest.mark.parametrize(
     ("quant_type", "codes", "byte"),
     [
+        (QuantType.Q2_K, slice(0, 80), 0xFF),
         (QuantType.Q4_K, slice(16, None), 0xFF),
         (QuantType.Q5_K, slice(16, None), 0xFF),
         (QuantType.Q6_K, slice(0, 192), 0xFF),

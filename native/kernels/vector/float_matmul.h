@@ -1,12 +1,13 @@
 // Matrix kernels for weights stored as floats of type T, on float32 inputs.
 #pragma once
 
+#include "brain_matmul.h"
 #include "panel.h"
 
 namespace headrace {
 namespace {
 
-constexpr int FLOAT_PANEL_TOKENS = 10;  // from here on, unpacking a panel pays
+constexpr int FLOAT_PANEL_TOKENS = 20;  // from here on, unpacking a panel pays
 constexpr int FLOAT_PANEL_COLUMNS = 4096 / PANEL_ROWS;
 constexpr int FLOAT_TILE_TOKENS = 6;
 constexpr int FLOAT_ROW_TOKENS = LANES == 8 ? 2 : 4;  // as many as the registers hold sums for
@@ -41,7 +42,11 @@ template <class T, int TOKENS>
 ALWAYS_INLINE void add_tile_products(const Matrix& matrix, const int (&outputs)[STREAMS],
                                      const Row* tokens, int first, int end,
                                      Floats (&totals)[STREAMS][TOKENS]) {
-  constexpr int STEP = greater(2 * LANES, int(64 / sizeof(T)));
+  // A lone token waits for memory, which delivers more when asked for many neighbouring lines.
+  constexpr int STEP_BYTES = TOKENS > 1 || STREAMS == 1 || sizeof(T) == 1 ? 64
+                             : sizeof(T) == 2                             ? 512
+                                                                          : 256;
+  constexpr int STEP = greater(2 * LANES, int(STEP_BYTES / sizeof(T)));
   constexpr int CHAINS = STREAMS > 1 ? 1 : 2;  // of sums, which hide each other's latency
   const uint8_t* rows[STREAMS];
   UNROLLED for (int r = 0; r < STREAMS; ++r) rows[r] = row_data(matrix, outputs[r]);
@@ -60,6 +65,10 @@ ALWAYS_INLINE void add_tile_products(const Matrix& matrix, const int (&outputs)[
       prefetch(rows[r] + column * sizeof(T), Streams<STREAMS>::AHEAD_BYTES, STEP * sizeof(T));
     }
     UNROLLED for (int i = 0; i < STEP; i += LANES) add(i / LANES % CHAINS, column + i, LANES);
+  }
+  for (int r = 0; r < STREAMS && column < end; ++r) {
+    prefetch(rows[r] + column * sizeof(T), Streams<STREAMS>::AHEAD_BYTES,
+             (end - column) * sizeof(T));
   }
   for (; column < end; column += LANES) add(0, column, end - column);
   UNROLLED for (int r = 0; r < STREAMS; ++r) {
@@ -106,9 +115,11 @@ ALWAYS_INLINE void expand_columns(const Matrix& matrix, int row, int first_colum
   }
 }
 
+template <class T>
 __attribute__((noinline)) void multiply_float_panel(const Product& product, PanelPlace place,
                                                     const float* panel) {
   for_row_tiles<FLOAT_TILE_TOKENS>(product.count, [&]<int TOKENS>(int first_token) {
+    prefetch_share<T>(product, place, first_token, TOKENS);
     const float* inputs[TOKENS];
     UNROLLED for (int t = 0; t < TOKENS; ++t) {
       inputs[t] = product.rows[first_token + t].floats + place.first_column;
@@ -125,19 +136,22 @@ void multiply_floats(const Product& product, int first_output, int end_output) {
     return multiply_float_rows<T>(product, first_output, end_output);
   }
   const Matrix& matrix = product.matrix;
+#ifdef HEADRACE_AVX512
+  if (std::is_same_v<T, Brain> && takes_pairs(matrix)) {
+    return multiply_pairs(product, first_output, end_output);
+  }
+#endif
   alignas(64) float rows[LANES][FLOAT_PANEL_COLUMNS] = {};
   alignas(64) float panel[FLOAT_PANEL_COLUMNS][PANEL_ROWS];
   for_panels(matrix, first_output, end_output, FLOAT_PANEL_COLUMNS, [&](PanelPlace place) {
     for (int first = 0; first < PANEL_ROWS; first += LANES) {
       for (int i = 0; i < LANES; ++i) {
         const int row = place.first_output + lesser(first + i, place.outputs - 1);
-        prefetch(row_data(matrix, row) + place.first_column * sizeof(T),
-                 PANEL_ROWS * matrix.row_bytes, place.columns * sizeof(T));
         expand_columns<T>(matrix, row, place.first_column, place.columns, 1, rows[i]);
       }
       transpose(rows, sizeof rows[0], LANES, place.columns, &panel[0][first], sizeof panel[0]);
     }
-    multiply_float_panel(product, place, &panel[0][0]);
+    multiply_float_panel<T>(product, place, &panel[0][0]);
   });
 }
 

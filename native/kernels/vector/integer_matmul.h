@@ -114,12 +114,32 @@ struct alignas(64) UnpackedStrip {
   }
 
   ALWAYS_INLINE PerGroup add_products(PerGroup sums, const Strip& input) const {
-    if constexpr (SHIFTED<E>) sums = sums + offsets * read<PerGroup>(input_sums<E::GROUP>(input));
-    const PerGroup both = scales * read<PerGroup>(input_scales<E::GROUP>(input));
-    if constexpr (E::GROUP == 32) return sums + run_dots<E::CLASS>(codes, input.codes) * both;
-    else return sums + group_dots<E::CLASS>(codes, input.codes) * both;
+    const PerGroup dots = [&] {
+      if constexpr (E::GROUP == 32) return run_dots<E::CLASS>(codes, input.codes);
+      else return group_dots<E::CLASS>(codes, input.codes);
+    }();
+    const PerGroup given = read<PerGroup>(input_scales<E::GROUP>(input));
+    const PerGroup given_sums = read<PerGroup>(input_sums<E::GROUP>(input));
+    if constexpr (HasOffsets<E>) {
+      return sums + offsets * given_sums + dots * (scales * given);
+    } else if constexpr (SHIFTED<E>) {
+      // Several rows share what a shift alone takes away.
+      return sums + (dots * given - given_sums * float{E::ZERO + E::BIAS}) * scales;
+    } else {
+      return sums + dots * (scales * given);
+    }
   }
 };
+
+template <class E>
+ALWAYS_INLINE auto unpack_for_rows(Stored stored) {
+  auto weights = [] {
+    if constexpr (requires { typename E::Unpacked; }) return typename E::Unpacked{};
+    else return UnpackedStrip<E>{};
+  }();
+  weights.unpack(stored);
+  return weights;
+}
 
 // The processor prefetches for each load instruction, so each stream needs a copy of the code.
 template <class E, int COUNT, int MOST_TOKENS>
@@ -143,8 +163,7 @@ FLATTENED void multiply_integer_rows(const Product& product, int first_output, i
       UNROLLED for (int r = 0; r < COUNT; ++r) {
         const Stored stored = reader.at(rows[r], strip);
         prefetch(stored.data, streams.AHEAD_BYTES, E::BYTES);
-        UnpackedStrip<E> weights;
-        weights.unpack(indices[strip % BATCH][r].joined_to(stored));
+        const auto weights = unpack_for_rows<E>(indices[strip % BATCH][r].joined_to(stored));
         for (int t = 0; t < tokens; ++t)
           sums[r][t] = weights.add_products(sums[r][t], inputs[t][strip]);
       }
@@ -246,7 +265,9 @@ template <class E>
 void multiply_integers(const Product& product, int first_output, int end_output) {
   // For more tokens than these, making a panel pays.
   constexpr int FEW = E::GROUP == 32 ? 6 : LANES == 16 ? 5 : LANES == 8 ? 3 : 2;
-  const auto multiply = product.count == 1     ? multiply_integer_rows<E, STREAMS, 1>
+  // AVX2 lacks the registers for more, with grids and with sums that take two.
+  constexpr int COUNT = LANES == 8 && (E::INDICES || E::GROUP == 16) ? 2 : STREAMS;
+  const auto multiply = product.count == 1     ? multiply_integer_rows<E, COUNT, 1>
                         : product.count <= FEW ? multiply_integer_rows<E, 1, FEW>
                                                : multiply_integer_panels<E>;
   multiply(product, first_output, end_output);

@@ -29,7 +29,14 @@ class PageAttention {
     const int start = page * PAGE_TOKENS;
     for_row_tiles<QUERY_TILE>(tile_.count, [&]<int ROWS>(int first) {
       const int tokens = lesser(PAGE_TOKENS, tile_.queries[first + ROWS - 1].position + 1 - start);
-      if (tokens > 0) add_tokens<ROWS>(head, next, start, tokens, first);
+      if (tokens <= 0) return;
+      // Fewer queries leave registers for more columns, which hides the latency of the sums.
+      constexpr int WIDE = ROWS <= 2 || LANES == 16 ? 4 : 2;
+      if constexpr (WIDE * LANES > COLUMN_TILE) {
+        if (layout_.value_stride % (WIDE * LANES))
+          return add_tokens<ROWS, COLUMN_TILE / LANES>(head, next, start, tokens, first);
+      }
+      add_tokens<ROWS, WIDE>(head, next, start, tokens, first);
     });
   }
 
@@ -53,11 +60,9 @@ class PageAttention {
 
   // A step's few queries wait for memory, so the values are sent for while the keys are read, and
   // the `next` page's keys while the values are.
-  template <int ROWS>
+  template <int ROWS, int VECTORS>
   ALWAYS_INLINE void add_tokens(const uint8_t* head, const uint8_t* next, int start, int tokens,
                                 int first) {
-    // Fewer queries leave registers for more columns, which hides the latency of the sums.
-    constexpr int VECTORS = ROWS == QUERY_TILE ? 2 : lesser(4, COLUMN_TILE / LANES);
     constexpr int WIDTH = VECTORS * LANES;
     const int padded = (tokens + WIDTH - 1) / WIDTH * WIDTH;
     alignas(64) float scores[ROWS][PAGE_TOKENS];

@@ -25,7 +25,7 @@ ALWAYS_INLINE const uint8_t* row_data(const Matrix& matrix, int row) {
 template <int COUNT>
 class Streams {
  public:
-  static constexpr int AHEAD_BYTES = COUNT > 1 ? 2048 : 4096;
+  static constexpr int AHEAD_BYTES = COUNT > 2 ? 2048 : 4096;
 
   ALWAYS_INLINE Streams(const Matrix& matrix, int first_output, int end_output)
       : length((end_output - first_output + COUNT - 1) / COUNT),
@@ -73,6 +73,19 @@ ALWAYS_INLINE void deliver(const Product& product, int first_token, PanelPlace p
       const Floats before = accumulate ? load(target + v * LANES, lanes) : Floats{};
       store(target + v * LANES, sums[t][v] * scale + before, lanes);
     }
+  }
+}
+
+// Sends for some tokens' share of the panel below, in a matrix of T. Asking for all of it at once
+// would stall the products.
+template <class T>
+ALWAYS_INLINE void prefetch_share(const Product& product, PanelPlace place, int first_token,
+                                  int tokens) {
+  const uint8_t* start =
+      row_data(product.matrix, place.first_output) + place.first_column * sizeof(T);
+  const int end = (first_token + tokens) * PANEL_ROWS / product.count;
+  for (int row = first_token * PANEL_ROWS / product.count; row < end; ++row) {
+    prefetch(start, (PANEL_ROWS + row) * product.matrix.row_bytes, place.columns * sizeof(T));
   }
 }
 

@@ -104,6 +104,7 @@ ALWAYS_INLINE void add_outer_products(Floats (&sums)[ROWS][VECTORS], const float
                                       const T* right, size_t stride, int depth,
                                       const T* ahead = nullptr) {
   constexpr size_t STEP_BYTES = VECTORS * LANES * sizeof(T);
+#pragma GCC unroll 4
   for (int i = 0; i < depth; ++i, right += stride) {
     if (ahead) prefetch(ahead, i * STEP_BYTES, STEP_BYTES);
     Floats columns[VECTORS];
@@ -114,11 +115,11 @@ ALWAYS_INLINE void add_outer_products(Floats (&sums)[ROWS][VECTORS], const float
   }
 }
 
-// Covers `count` rows with calls body.operator()<N>(first) on N rows each: MOST, then fewer.
+// Covers `count` rows with calls body.operator()<N>(first) on N rows each: MOST, then the rest.
 template <int MOST, class Body>
 ALWAYS_INLINE void for_row_tiles(int count, Body body, int first = 0) {
   for (; first + MOST <= count; first += MOST) body.template operator()<MOST>(first);
-  if constexpr (MOST > 1) for_row_tiles<MOST / 2>(count, body, first);
+  if constexpr (MOST > 1) for_row_tiles<MOST - 1>(count, body, first);
 }
 
 }  // namespace

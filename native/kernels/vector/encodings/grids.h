@@ -53,7 +53,9 @@ struct RowsOfFour : OneBlock<BYTES, 32, -HIGHEST, HIGHEST> {
 #else
     return part_of([&](int group) {
       return gather_words([&](int i) {
-        const size_t index = of_run(group / 2)[i / 4 * 8 + group % 2 * 4 + i % 4];
+        // Loads are what this waits for, so one brings two indices.
+        const uint16_t* two = of_run(group / 2) + i / 4 * 8 + group % 2 * 4 + (i & 2);
+        const size_t index = uint16_t(read<uint32_t>(two) >> i % 2 * 16);
         return read<uint32_t>(book.rows + 4 * index);
       });
     });
@@ -101,8 +103,8 @@ constexpr EvenSigns EVEN_SIGNS;
 template <class SevenOf>
 ALWAYS_INLINE Part with_even_signs(uint8_t bias, Part values, Shorts sevens, SevenOf seven_of) {
   if constexpr (PIECES > 1) {
-    const Shorts of_pairs = (sevens ^ sevens << 1) & 0xAA;
-    return with_signs(bias, values, sevens | (of_pairs * 0x55 & 0x80));
+    const Bytes eighths = vector_of<Bytes>([](int i) { return __builtin_parity(i % 16) << 7; });
+    return with_signs(bias, values, sevens | Shorts(shuffle(eighths, Bytes(sevens ^ sevens >> 4))));
   }
   return part_of([&](int group) {
     const Bytes masks =
@@ -112,11 +114,13 @@ ALWAYS_INLINE Part with_even_signs(uint8_t bias, Part values, Shorts sevens, Sev
 }
 
 // Each run has a word with seven signs for each of its octets. They are STRIDE bytes apart from
-// `at` on, and `twice` has two copies of each.
+// `at` on, and they are also the odd words of `runs`.
 template <int STRIDE>
-ALWAYS_INLINE Part with_signs_of_runs(uint8_t bias, Part values, Words twice, const uint8_t* at) {
-  const Words two = twice >> vector_of<Words>([](int i) { return i % 2 * 14; });
-  const Shorts sevens = Shorts((two & 0x7F) | (two << 9 & 0x7F0000));
+ALWAYS_INLINE Part with_signs_of_runs(uint8_t bias, Part values, Bytes runs, const uint8_t* at) {
+  // Each octet takes the two bytes that its signs lie in.
+  const auto source = [](int i) { return i % 16 / 8 * 8 + 4 + i % 8 / 2 * 7 / 8 + i % 2; };
+  const Shorts raise = vector_of<Shorts>([](int i) { return 1 << (9 - i % 4 * 7 % 8); });
+  const Shorts sevens = Shorts(shuffle(runs, vector_of<Bytes>(source))) * raise >> 9;
   return with_even_signs(bias, values, sevens, [&](int octet) {
     return read<uint32_t>(at + octet / 4 * STRIDE) >> octet % 4 * 7 & 127;
   });
@@ -147,9 +151,7 @@ struct IQ2_XXS : RowsOfEight<66, 32, -43, 43, 0, 256> {
     return Shorts(interleave<uint8_t>(deinterleave(runs, runs).low, Bytes{}).low);
   }
   static ALWAYS_INLINE Part codes(Stored strip, int part) {
-    const Words runs = Words(octet_pairs(strip.data + 2, part));
-    const Words signs = permute<[](int i) { return i | 1; }>(runs, runs);
-    return with_signs_of_runs<8>(BIAS, rows(strip, part), signs,
+    return with_signs_of_runs<8>(BIAS, rows(strip, part), octet_pairs(strip.data + 2, part),
                                  strip.data + 6 + 16 * PIECES * part);
   }
   static ALWAYS_INLINE Eight scales(Stored strip) {
@@ -195,7 +197,7 @@ struct IQ2_S : RowsOfEight<82, 16, -43, 43, 0, 1024> {
 struct IQ3_XXS : RowsOfFour<98, 62, 256> {
   static ALWAYS_INLINE Part codes(Stored strip, int part) {
     const uint8_t* signs = strip.data + 66 + 8 * PIECES * part;
-    return with_signs_of_runs<4>(BIAS, rows(strip, part), each_word_twice(signs), signs);
+    return with_signs_of_runs<4>(BIAS, rows(strip, part), Bytes(each_word_twice(signs)), signs);
   }
   static ALWAYS_INLINE Eight scales(Stored strip) {
     EightWords words;

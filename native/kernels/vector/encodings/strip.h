@@ -8,6 +8,8 @@
 //   static PerGroup<GROUP> scales(Stored strip);
 //   static PerGroup<GROUP> offsets(Stored strip);  only if it has offsets
 //
+// It may have an `Unpacked` of its own for a few tokens, like integer_matmul.h's `UnpackedStrip`.
+//
 // A grid's indices are written well before they are used, since reading
 // them back at once stalls. Such an encoding has INDICES of them, finds them in `Stored`, and has
 //

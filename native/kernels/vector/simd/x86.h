@@ -361,7 +361,7 @@ struct DotSums {
 };
 #else
 constexpr int TILE_TOKENS = 4;
-constexpr int SIGNED_CODES = 0;
+constexpr int SIGNED_CODES = 0, NEGATABLE_CODES = -1;  // the latter are never -128
 
 constexpr int code_bias(int lowest, int highest) {
   const int bias = lowest < 0 ? std::bit_ceil(0u - lowest) : 0;
@@ -370,13 +370,13 @@ constexpr int code_bias(int lowest, int highest) {
 
 // How many pairs of products fit in 16 bits.
 constexpr int code_class(int lowest, int highest) {
-  if (lowest < 0) return SIGNED_CODES;
+  if (lowest < 0) return lowest > -128 ? NEGATABLE_CODES : SIGNED_CODES;
   return highest <= 16 ? 8 : highest <= 32 ? 4 : highest <= 64 ? 2 : 1;
 }
 
 template <int CLASS>
 ALWAYS_INLINE __m256i dot_pairs(__m256i codes, __m256i inputs) {
-  if constexpr (CLASS != SIGNED_CODES) return _mm256_maddubs_epi16(codes, inputs);
+  if constexpr (CLASS > 0) return _mm256_maddubs_epi16(codes, inputs);
   return _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
 }
 
@@ -387,7 +387,7 @@ ALWAYS_INLINE __m256i add_pairs(__m256i pairs) {
 // Sums of TERMS pairs of products, in 16 bits for as long as they fit.
 template <int CLASS, int TERMS>
 struct Dots {
-  static constexpr int MOST_SHORT = CLASS == SIGNED_CODES ? 1 : CLASS;
+  static constexpr int MOST_SHORT = CLASS > 0 ? CLASS : 1;
   __m256i sums;
 
   ALWAYS_INLINE __m256i wide() const { return TERMS <= MOST_SHORT ? add_pairs(sums) : sums; }
@@ -409,7 +409,9 @@ struct Dots {
 
 template <int CLASS>
 ALWAYS_INLINE Dots<CLASS, 1> dots_of(const Part (&codes)[PARTS], const int8_t* inputs, int i) {
-  return {dot_pairs<CLASS>(__m256i(codes[i / 4].groups[i % 4]), read<__m256i>(inputs + 32 * i))};
+  const __m256i own = __m256i(codes[i / 4].groups[i % 4]), given = read<__m256i>(inputs + 32 * i);
+  // If the signs can move to the codes instead, several rows share the inputs' magnitudes.
+  return {CLASS == NEGATABLE_CODES ? dot_pairs<CLASS>(given, own) : dot_pairs<CLASS>(own, given)};
 }
 
 template <int CLASS>
@@ -423,19 +425,36 @@ ALWAYS_INLINE Eight run_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
 }
 
 template <int CLASS>
-ALWAYS_INLINE Sixteen group_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
+ALWAYS_INLINE Dots<CLASS, 4> part_dots(const Part (&codes)[PARTS], const int8_t* inputs, int part) {
   const auto two = [&](int i) {
     return dots_of<CLASS>(codes, inputs, i).add_neighbours(dots_of<CLASS>(codes, inputs, i + 1));
   };
+  return two(4 * part).add_neighbours(two(4 * part + 2));
+}
+
+template <int CLASS>
+ALWAYS_INLINE Sixteen group_dots(const Part (&codes)[PARTS], const int8_t* inputs) {
   const auto part = [&](int i) {
-    return _mm256_cvtepi32_ps(two(i).add_neighbours(two(i + 2)).wide());
+    return _mm256_cvtepi32_ps(part_dots<CLASS>(codes, inputs, i).wide());
   };
-  return {part(0), part(4)};
+  return {part(0), part(1)};
+}
+
+// The same, times an integer for each group, which `factors` has twice in a row. That is free.
+template <int CLASS>
+ALWAYS_INLINE Sixteen group_dots(const Part (&codes)[PARTS], const int8_t* inputs,
+                                 const Shorts (&factors)[PARTS]) {
+  static_assert(CLASS >= 4);
+  const auto part = [&](int i) {
+    const __m256i shorts = part_dots<CLASS>(codes, inputs, i).sums;
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16(shorts, __m256i(factors[i])));
+  };
+  return {part(0), part(1)};
 }
 
 template <int CLASS>
 struct DotSums {
-  static constexpr int SHORT_STEPS = CLASS == SIGNED_CODES ? 1 : CLASS;
+  static constexpr int SHORT_STEPS = CLASS > 0 ? CLASS : 1;
   __m256i shorts{};
   __m256i sums{};
 
