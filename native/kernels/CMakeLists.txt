@@ -1,7 +1,7 @@
 nanobind_add_module(_kernels NB_STATIC NOMINSIZE NOSTRIP
   assistant.cpp attention.cpp gated_delta.cpp embedding.cpp moe.cpp module.cpp pool.cpp
   head_matrices.cpp indexer.cpp latent_attention.cpp matrix.cpp paged.cpp sparse_attention.cpp
-  runner.cpp sampler.cpp variants.cpp)
+  rope.cpp runner.cpp sampler.cpp variants.cpp)
 set(kernel_options -O2 -Wall -Wextra -fno-math-errno)
 target_include_directories(_kernels PRIVATE "${PROJECT_SOURCE_DIR}/src/headrace/experts")
 target_compile_options(_kernels PRIVATE ${kernel_options})

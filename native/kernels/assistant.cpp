@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "matrix.h"
+
 namespace headrace {
 
 Assistant::Assistant(Runner& runner, std::map<int, Experts> layers, int hidden)
@@ -34,11 +36,6 @@ void Assistant::apply(int layer, std::span<const Assist> assists,
   std::iota(order_.begin(), order_.end(), 0);
   std::ranges::sort(order_, {}, [&](int i) { return std::pair(assists[i].expert, i); });
 
-  Matrix halves{};
-  halves.columns = hidden_;
-  halves.row_bytes = hidden_ * sizeof *inputs;
-  halves.data = reinterpret_cast<const uint8_t*>(inputs);
-  halves.factor = 1;
   const auto widen = runner_.kernels.find(QuantType::F16)->expand;
 
   // An expert's rows are cut the same way whichever others come with them.
@@ -58,7 +55,7 @@ void Assistant::apply(int layer, std::span<const Assist> assists,
     const std::span<Row> rows(rows_, end - start);
     runner_.fill_inputs(runner_.workspace.inputs, rows, hidden_, [&](int row, float* floats) {
       const Assist& assist = assists[order_[start + row]];
-      widen(halves, assist.input_row, floats);
+      widen(matrix_of_halves(inputs + size_t(assist.input_row) * hidden_, 1, hidden_), 0, floats);
       rows[row].output = outputs + size_t(assist.output_row) * hidden_;
     });
     runner_.apply_units(jobs_, 1, false);

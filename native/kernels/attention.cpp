@@ -1,15 +1,14 @@
 #include "attention.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-
-#include "paged.h"
 
 namespace headrace {
 namespace {
 
 constexpr int LEAST_SEGMENT_PAGES = 4;
+// In pages times the width of a token's queries. A shorter task mostly waits for its first bytes.
+constexpr int LEAST_SEGMENT_WORK = 2048;
 
 PageLayout lay_out(const AttentionShape& shape, bool eight_bit) {
   const int value_stride = round_up(shape.head_dim, COLUMN_TILE);
@@ -25,29 +24,30 @@ int partial_floats(const PageLayout& layout) { return layout.value_stride + 2; }
 
 }  // namespace
 
-Attention::Attention(AttentionShape shape, bool eight_bit, Buffer pages, int page_count)
-    : shape_(std::move(shape)), layout_(lay_out(shape_, eight_bit)), page_count_(page_count) {
+Attention::Attention(AttentionShape shape, bool eight_bit, Buffer pages)
+    : shape_(std::move(shape)),
+      layout_(lay_out(shape_, eight_bit)),
+      pages_(pages.data),
+      page_count_(int(pages.bytes / layout_.page_bytes)) {
   const auto fits = [&](const std::optional<RMSNorm>& norm) {
     return !norm || int(norm->weights.size()) == shape_.head_dim;
   };
   require(shape_.head_dim <= MOST_HEAD_DIM, "attention heads are wider than 512");
   require(shape_.kv_heads > 0 && shape_.heads % shape_.kv_heads == 0 && fits(shape_.query_norm) &&
-              fits(shape_.key_norm) && 2 * int(shape_.frequencies.size()) <= shape_.head_dim,
+              fits(shape_.key_norm) && shape_.rope.dim() <= shape_.head_dim,
           "an attention block's sizes do not fit together");
   require(shape_.sinks.empty() || int(shape_.sinks.size()) == shape_.heads, "heads lack sinks");
-  shape_.axes.resize(shape_.frequencies.size());
-  require(std::ranges::all_of(shape_.axes, [](int axis) { return axis >= 0 && axis < 3; }),
-          "a rotary pair has no such axis");
   if (shape_.normalises_values) {
     value_norm_ = {std::vector(shape_.head_dim, 1.f), shape_.key_norm.value().epsilon};
   }
-  pages_ = pages.as<uint8_t>(page_count * layout_.page_bytes);
 }
 
 // A few rows make too few tasks, so a long context is also cut into segments. The cuts depend on
 // its length alone, never on the number of threads.
 int Attention::segment_pages(const Span& span) const {
-  return std::max(LEAST_SEGMENT_PAGES, divide_up(pages_of(span) - first_page(span), MOST_SEGMENTS));
+  const int width = shape_.heads / shape_.kv_heads * shape_.head_dim;
+  return std::max({LEAST_SEGMENT_PAGES, LEAST_SEGMENT_WORK / width,
+                   divide_up(pages_of(span) - first_page(span), MOST_SEGMENTS)});
 }
 
 int Attention::segments_of(const Span& span) const {
@@ -74,12 +74,7 @@ void Attention::check(const Spans& spans, Table projected, Table out) const {
               projected.width == shape_.heads * query_stride() + appended &&
               out.width == shape_.heads * shape_.head_dim,
           "attention's inputs or outputs have the wrong shape");
-  const auto exists = [&](int page) { return page >= 0 && page < page_count_; };
-  for (const Span& span : spans.all) {
-    require(int(span.pages.size()) >= pages_of(span) &&
-                std::all_of(span.pages.begin(), span.pages.begin() + pages_of(span), exists),
-            "a span lacks pages, or names one that does not exist");
-  }
+  check_pages(spans, page_count_);
 }
 
 void Attention::attend(Runner& runner, const Spans& given, Table projected, Table out) {
@@ -87,26 +82,11 @@ void Attention::attend(Runner& runner, const Spans& given, Table projected, Tabl
   check(spans, projected, out);
   const bool segmented = spans.rows <= SEGMENTED_ROWS;
   const int group = shape_.heads / shape_.kv_heads;
-  span_of_row_.clear();
   tasks_.clear();
   for (const Span& span : spans.all) {
-    span_of_row_.insert(span_of_row_.end(), span.length, &span);
-    const int queries = span.length * group;
-    for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
-      // Later queries see more, so they start first.
-      for (int first = (queries - 1) / QUERY_ROWS * QUERY_ROWS; first >= 0; first -= QUERY_ROWS) {
-        for (int segment = 0; segment < (segmented ? segments_of(span) : 1); ++segment) {
-          tasks_.push_back({&span, kv_head, first, std::min(QUERY_ROWS, queries - first), segment});
-        }
-      }
-    }
+    add_tasks(span, shape_.kv_heads, group, segmented ? segments_of(span) : 1, tasks_);
   }
-
-  // Neighbouring tokens' keys share cache lines, so a thread takes many rows together.
-  runner.for_rows(spans.rows, 128, [&](int row) {
-    const Span& span = *span_of_row_[row];
-    append(runner, span, row - span.first_row, projected[row]);
-  });
+  append(runner, spans, projected);
 
   Table results = out;
   if (segmented) {
@@ -123,7 +103,7 @@ void Attention::attend(Runner& runner, const Spans& given, Table projected, Tabl
       float* result = out[row] + head * shape_.head_dim;
       if (segmented) {
         const float* partials = results[row] + head * MOST_SEGMENTS * partial_floats(layout_);
-        merge_segments(kernels, partials, segments_of(*span_of_row_[row]), partial_floats(layout_),
+        merge_segments(kernels, partials, segments_of(spans.of_row(row)), partial_floats(layout_),
                        layout_.value_stride, {result, size_t(shape_.head_dim)});
       }
       const float* gate = projected[row] + head * query_stride() + shape_.head_dim;
@@ -132,23 +112,21 @@ void Attention::attend(Runner& runner, const Spans& given, Table projected, Tabl
   });
 }
 
-void Attention::append(const Runner& runner, const Span& span, int token, float* projected) const {
+void Attention::append(Runner& runner, const Spans& spans, Table projected) const {
+  // Neighbouring tokens' keys share cache lines, so a thread takes many rows together.
+  runner.for_rows(spans.rows, 128, [&](int row) {
+    const Span& span = spans.of_row(row);
+    append_token(runner, span, row - span.first_row, projected[row]);
+  });
+}
+
+void Attention::append_token(const Runner& runner, const Span& span, int token,
+                             float* projected) const {
   const int position = span.start + token, dim = shape_.head_dim;
-  const int pairs = int(shape_.frequencies.size());
-  float cosines[MOST_HEAD_DIM / 2], sines[MOST_HEAD_DIM / 2];
-  for (int i = 0; i < pairs; ++i) {
-    const int turns = span.rotary.empty() ? position : span.rotary[3 * token + shape_.axes[i]];
-    cosines[i] = shape_.rope_gain * float(std::cos(turns * shape_.frequencies[i]));
-    sines[i] = shape_.rope_gain * float(std::sin(turns * shape_.frequencies[i]));
-  }
+  const Rotation rotation(shape_.rope, span.positions(token));
   const auto orient = [&](float* head, const std::optional<RMSNorm>& norm) {
     if (norm) runner.normalise(*norm, head, head);
-    const int step = shape_.interleaved ? 2 : 1, apart = shape_.interleaved ? 1 : pairs;
-    for (int i = 0; i < pairs; ++i) {
-      const float x = head[i * step], y = head[i * step + apart];
-      head[i * step] = x * cosines[i] - y * sines[i];
-      head[i * step + apart] = x * sines[i] + y * cosines[i];
-    }
+    rotation.apply(head);
   };
 
   for (int head = 0; head < shape_.heads; ++head) {
@@ -188,8 +166,8 @@ void Attention::store(const Kernels& kernels, const float* values, uint8_t* at, 
   for (int i = 0; i < dim; ++i) std::memcpy(at + 2 * i * stride, &halves[i], 2);
 }
 
-void Attention::run(const Kernels& kernels, const Task& task, bool segmented, Table projected,
-                    Table results) const {
+void Attention::run(const Kernels& kernels, const AttentionTask& task, bool segmented,
+                    Table projected, Table results) const {
   const Span& span = *task.span;
   const int group = shape_.heads / shape_.kv_heads;
   Query queries[QUERY_ROWS];

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "runner.h"
-#include "spans.h"
+#include "paged.h"
+#include "rope.h"
 
 namespace headrace {
 
@@ -14,24 +14,21 @@ struct AttentionShape {
   int kv_heads;
   int head_dim;
   float score_scale;
-  std::vector<double> frequencies;
-  bool interleaved;
+  RoPE rope;
   std::optional<RMSNorm> query_norm;
   std::optional<RMSNorm> key_norm;
   bool gated;
   int window;
   int ring_pages;  // in each state slot; 0 where spans name their pages
-  float rope_gain = 1;
-  bool normalises_values = false;
-  std::vector<float> sinks{};
-  bool appends = true;
-  std::vector<int> axes{};  // which of a token's three positions turns each pair; empty for one
+  bool normalises_values;
+  std::vector<float> sinks;
+  bool appends;
 };
 
 class Attention {
  public:
-  // `pages` is this block's cache: `page_count` pages, which must outlive it.
-  Attention(AttentionShape shape, bool eight_bit, Buffer pages, int page_count);
+  // `pages` is this block's cache, which must outlive it.
+  Attention(AttentionShape shape, bool eight_bit, Buffer pages);
 
   // Appends the spans' keys and values, and writes the gated heads. Overwrites `projected`.
   void attend(Runner& runner, const Spans& spans, Table projected, Table out);
@@ -42,16 +39,6 @@ class Attention {
                      Table out);
 
  private:
-  // Some of a span's queries that share a key/value head, counted token by token, against one
-  // segment of its pages.
-  struct Task {
-    const Span* span;
-    int kv_head;
-    int first_query;
-    int queries;
-    int segment;
-  };
-
   int query_stride() const { return shape_.head_dim * (shape_.gated ? 2 : 1); }
   int first_seen(int position) const {
     return shape_.window ? std::max(0, position + 1 - shape_.window) : 0;
@@ -61,10 +48,11 @@ class Attention {
   int segments_of(const Span& span) const;
   const Spans& in_rings(const Spans& spans);
   void check(const Spans& spans, Table projected, Table out) const;
-  void append(const Runner& runner, const Span& span, int token, float* projected) const;
+  void append(Runner& runner, const Spans& spans, Table projected) const;
+  void append_token(const Runner& runner, const Span& span, int token, float* projected) const;
   void store(const Kernels& kernels, const float* values, uint8_t* at, size_t stride,
              float* scale) const;
-  void run(const Kernels& kernels, const Task& task, bool segmented, Table projected,
+  void run(const Kernels& kernels, const AttentionTask& task, bool segmented, Table projected,
            Table results) const;
 
   AttentionShape shape_;
@@ -73,8 +61,7 @@ class Attention {
   uint8_t* pages_;
   int page_count_;
   Spans ringed_;
-  std::vector<Task> tasks_;
-  std::vector<const Span*> span_of_row_;
+  std::vector<AttentionTask> tasks_;
 };
 
 }  // namespace headrace

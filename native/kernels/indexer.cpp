@@ -1,14 +1,15 @@
 #include "indexer.h"
 
-#include <cmath>
 #include <cstring>
 #include <functional>
 #include <numeric>
 
+#include "matrix.h"
+#include "paged.h"
+
 namespace headrace {
 namespace {
 
-constexpr int MOST_INDEX_HEADS = 32;
 constexpr int TASK_PAGES = 32;
 constexpr int START_HALVES = 8;
 
@@ -18,12 +19,8 @@ Indexer::Indexer(IndexerShape shape, Buffer pages)
     : shape_(std::move(shape)), dim_(int(shape_.key_norm.weights.size())) {
   require(shape_.heads <= MOST_INDEX_HEADS && dim_ > 0 && dim_ <= MOST_HEAD_DIM &&
               int(shape_.query_norm.weights.size()) == dim_ && shape_.top_blocks > 0 &&
-              2 * int(shape_.frequencies.size()) <= dim_ && shape_.block > 0 &&
-              PAGE_TOKENS % shape_.block == 0,
+              shape_.rope.dim() <= dim_ && shape_.block > 0 && PAGE_TOKENS % shape_.block == 0,
           "an indexer's sizes do not fit together");
-  require(shape_.axes.size() == shape_.frequencies.size() &&
-              std::ranges::all_of(shape_.axes, [](int axis) { return axis >= 0 && axis < 3; }),
-          "a rotary pair has no such axis");
   page_halves_ = size_t(PAGE_TOKENS + page_blocks()) * dim_ + page_blocks() * START_HALVES;
   page_count_ = int(pages.bytes / sizeof(uint16_t) / page_halves_);
   pages_ = pages.as<uint16_t>(page_count_ * page_halves_);
@@ -38,46 +35,29 @@ uint16_t* Indexer::start_of_block(const Token& token) const {
          token.position % PAGE_TOKENS / shape_.block * START_HALVES;
 }
 
-Matrix Indexer::keys(const uint16_t* first, int count) const {
-  Matrix matrix{};
-  matrix.quant_type = QuantType::F16;
-  matrix.outputs = count;
-  matrix.columns = matrix.tile_columns = dim_;
-  matrix.row_bytes = dim_ * sizeof(uint16_t);
-  matrix.data = reinterpret_cast<const uint8_t*>(first);
-  matrix.tile_rows = 1;
-  matrix.factor = 1;
-  return matrix;
-}
-
 void Indexer::choose(Runner& runner, const Spans& spans, Table projected, Table chosen) const {
   require(projected.rows == spans.rows && chosen.rows == spans.rows &&
               projected.width == (shape_.heads + 1) * dim_ && chosen.width == shape_.top_blocks + 1,
           "an indexer's inputs or outputs have the wrong shape");
-  const auto exists = [&](int page) { return page >= 0 && page < page_count_; };
+  check_pages(spans, page_count_);
   std::vector<Token> tokens;
   int most_pages = 0;
   for (const Span& span : spans.all) {
-    const int pages = divide_up(span.start + span.length, PAGE_TOKENS);
-    require(int(span.pages.size()) >= pages &&
-                std::all_of(span.pages.begin(), span.pages.begin() + pages, exists),
-            "a span lacks pages, or names one that does not exist");
-    most_pages = std::max(most_pages, pages);
+    most_pages = std::max(most_pages, pages_of(span));
     for (int i = 0; i < span.length; ++i) tokens.push_back({&span, span.start + i});
   }
 
   runner.for_rows(spans.rows, projected.width, [&](int row) {
     const Token& token = tokens[row];
+    const Positions positions = token.span->positions(row - token.span->first_row);
+    const Rotation rotation(shape_.rope, positions);
     float* head = projected[row];
     for (int i = 0; i < shape_.heads; ++i, head += dim_) {
       runner.normalise(shape_.query_norm, head, head);
+      rotation.apply(head);
     }
-    Rotary positions{token.position, token.position, token.position};
-    if (const Span& span = *token.span; !span.rotary.empty()) {
-      std::copy_n(&span.rotary[3 * (token.position - span.start)], 3, positions.begin());
-    }
-    rotate(projected[row], shape_.heads, positions);
     if (token.position % shape_.block == 0) {
+      std::fill_n(start_of_block(token), START_HALVES, 0);
       std::memcpy(start_of_block(token), &positions, sizeof(positions));
     }
     uint16_t* stored = key(token, token.position / PAGE_TOKENS, token.position % PAGE_TOKENS);
@@ -104,34 +84,20 @@ void Indexer::choose(Runner& runner, const Spans& spans, Table projected, Table 
   }
 }
 
-void Indexer::rotate(float* heads, int count, const Rotary& positions) const {
-  const int pairs = int(shape_.frequencies.size());
-  for (int pair = 0; pair < pairs; ++pair) {
-    const double angle = positions[shape_.axes[pair]] * shape_.frequencies[pair];
-    const float cosine = shape_.rope_gain * float(std::cos(angle));
-    const float sine = shape_.rope_gain * float(std::sin(angle));
-    for (int at = pair; at < count * dim_; at += dim_) {
-      const float x = heads[at], y = heads[at + pairs];
-      heads[at] = x * cosine - y * sine;
-      heads[at + pairs] = x * sine + y * cosine;
-    }
-  }
-}
-
 void Indexer::finish_block(const Runner& runner, const Token& last) const {
   const Kernels& kernels = runner.kernels;
   const int first = last.position + 1 - shape_.block;
   const int page = first / PAGE_TOKENS, slot = first % PAGE_TOKENS;
-  const Matrix stored = keys(key(last, page, slot), shape_.block);
+  const Matrix stored = matrix_of_halves(key(last, page, slot), shape_.block, dim_);
   float one[MOST_HEAD_DIM], mean[MOST_HEAD_DIM] = {};
   for (int i = 0; i < shape_.block; ++i) {
     kernels.find(QuantType::F16)->expand(stored, i, one);
     kernels.add_scaled(one, 1.f / shape_.block, dim_, mean);
   }
   runner.normalise(shape_.key_norm, mean, mean);
-  Rotary positions;
+  Positions positions;
   std::memcpy(&positions, start_of_block(last), sizeof(positions));
-  rotate(mean, 1, positions);
+  Rotation(shape_.rope, positions).apply(mean);
   kernels.to_halves(mean, dim_, key(last, page, PAGE_TOKENS + slot / shape_.block));
 }
 
@@ -150,7 +116,8 @@ void Indexer::score(const Kernels& kernels, const Token& token, const float* que
   const auto multiply = kernels.find(QuantType::F16)->multiply;
   for (int first = first_page * page_blocks(); first < end; first += page_blocks()) {
     const int count = std::min(page_blocks(), end - first);
-    const Matrix blocks = keys(key(token, first / page_blocks(), PAGE_TOKENS), count);
+    const Matrix blocks =
+        matrix_of_halves(key(token, first / page_blocks(), PAGE_TOKENS), count, dim_);
     multiply({blocks, rows, shape_.heads, 0, 1, false}, 0, count);
     std::fill_n(scores + first, count, 0.f);
     for (int head = 0; head < shape_.heads; ++head) {

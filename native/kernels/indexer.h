@@ -1,10 +1,8 @@
 // Chooses the blocks of tokens that sparse attention reads.
 #pragma once
 
-#include <array>
-
+#include "rope.h"
 #include "runner.h"
-#include "spans.h"
 
 namespace headrace {
 
@@ -13,9 +11,7 @@ struct IndexerShape {
   int heads;
   int block;
   int top_blocks;
-  std::vector<double> frequencies;
-  float rope_gain;
-  std::vector<int> axes;  // which of a token's three positions turns each pair
+  RoPE rope;
   RMSNorm query_norm;
   RMSNorm key_norm;
 };
@@ -29,7 +25,6 @@ class Indexer {
   void choose(Runner& runner, const Spans& spans, Table projected, Table chosen) const;
 
  private:
-  using Rotary = std::array<int, 4>;
   struct Token {
     const Span* span;
     int position;
@@ -38,9 +33,7 @@ class Indexer {
   int page_blocks() const { return PAGE_TOKENS / shape_.block; }
   int finished(const Token& token) const { return (token.position + 1) / shape_.block; }
   uint16_t* key(const Token& token, int page, int row) const;
-  Matrix keys(const uint16_t* first, int count) const;
   uint16_t* start_of_block(const Token& token) const;
-  void rotate(float* heads, int count, const Rotary& positions) const;
   void finish_block(const Runner& runner, const Token& last) const;
   void score(const Kernels& kernels, const Token& token, const float* queries, int first_page,
              float* scores) const;

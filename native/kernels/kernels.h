@@ -7,20 +7,21 @@
 
 namespace headrace {
 
-// backends/cpu/ sizes the buffers from these.
+// backends/cpu/ sizes the buffers and refuses models by these.
 constexpr int STRIP_WEIGHTS = 256;
 constexpr int UNIT_ROWS = 512;
 constexpr int COLUMN_TILE = 32;
 constexpr int MOST_SEGMENTS = 16;
 constexpr int SEGMENTED_ROWS = 32;
-constexpr int PAGE_TOKENS = 64;
+constexpr int MOST_HEAD_DIM = 512;
+constexpr int MOST_INDEX_HEADS = 32;
+constexpr int MOST_TAPS = 16;
 
+constexpr int PAGE_TOKENS = 64;
 constexpr int RUN_WEIGHTS = 32;
 constexpr int STRIP_RUNS = STRIP_WEIGHTS / RUN_WEIGHTS;
 constexpr int OUTPUT_TILE = 32;  // products are divided at multiples of this many outputs
 constexpr int QUERY_ROWS = 32;
-constexpr int MOST_HEAD_DIM = 512;
-constexpr int MOST_TAPS = 16;
 
 // The codes of checkpoint/quant_types.py.
 enum class QuantType : int {

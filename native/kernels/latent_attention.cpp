@@ -1,9 +1,5 @@
 #include "latent_attention.h"
 
-#include <cmath>
-
-#include "paged.h"
-
 namespace headrace {
 namespace {
 
@@ -24,7 +20,7 @@ LatentAttention::LatentAttention(LatentShape shape, bool eight_bit, Buffer pages
     : shape_(std::move(shape)),
       heads_(shape_.absorb.heads),
       rank_(shape_.absorb.outputs()),
-      rope_dim_(2 * int(shape_.frequencies.size())),
+      rope_dim_(shape_.rope.dim()),
       width_(rank_ + rope_dim_),
       layout_(lay_out(rank_, width_, eight_bit)),
       pages_(pages) {
@@ -40,36 +36,21 @@ void LatentAttention::check(const Spans& spans, Table queries, Table compressed,
               queries.width == heads_ * (shape_.absorb.inputs() + rope_dim_) &&
               compressed.width == width_ && absorbed.width == heads_ * width_,
           "latent attention's inputs have the wrong shape");
-  const auto exists = [&](int page) { return size_t(page) < pages_.bytes / layout_.page_bytes; };
-  for (const Span& span : spans.all) {
-    require(int(span.pages.size()) >= pages_of(span) &&
-                std::all_of(span.pages.begin(), span.pages.begin() + pages_of(span), exists),
-            "a span lacks pages, or names one that does not exist");
-  }
+  check_pages(spans, int(pages_.bytes / layout_.page_bytes));
 }
 
 void LatentAttention::attend(Runner& runner, const Spans& spans, Table queries, Table compressed,
                              Table absorbed, Table out) {
   check(spans, queries, compressed, absorbed);
   const bool segmented = spans.rows <= SEGMENTED_ROWS;
-  span_of_row_.clear();
   tasks_.clear();
-  for (const Span& span : spans.all) {
-    span_of_row_.insert(span_of_row_.end(), span.length, &span);
-    const int count = span.length * heads_;
-    // Later queries see more, so they start first.
-    for (int first = (count - 1) / QUERY_ROWS * QUERY_ROWS; first >= 0; first -= QUERY_ROWS) {
-      for (int segment = 0; segment < (segmented ? segments_of(span) : 1); ++segment) {
-        tasks_.push_back({&span, first, std::min(QUERY_ROWS, count - first), segment});
-      }
-    }
-  }
+  for (const Span& span : spans.all)
+    add_tasks(span, 1, heads_, segmented ? segments_of(span) : 1, tasks_);
 
   shape_.absorb.multiply(runner, queries, absorbed);
   runner.for_rows(spans.rows, absorbed.width, [&](int row) {
-    const Span& span = *span_of_row_[row];
-    const int position = span.start + row - span.first_row;
-    append(runner, span, position, queries[row], compressed[row], absorbed[row]);
+    const Span& span = spans.of_row(row);
+    append(runner, span, row - span.first_row, queries[row], compressed[row], absorbed[row]);
   });
 
   // Each head's weighted sum of latents takes the place of its query.
@@ -81,7 +62,7 @@ void LatentAttention::attend(Runner& runner, const Spans& spans, Table queries, 
     runner.for_rows(spans.rows * heads_, rank_, [&](int query) {
       const int row = query / heads_, head = query % heads_;
       merge_segments(runner.kernels, partials + partial_at(row, head, 0),
-                     segments_of(*span_of_row_[row]), rank_ + 1, rank_,
+                     segments_of(spans.of_row(row)), rank_ + 1, rank_,
                      {absorbed[row] + head * width_, size_t(rank_)});
     });
   }
@@ -89,20 +70,13 @@ void LatentAttention::attend(Runner& runner, const Spans& spans, Table queries, 
 }
 
 // Completes one token's absorbed queries, and writes its cache entry.
-void LatentAttention::append(const Runner& runner, const Span& span, int position,
+void LatentAttention::append(const Runner& runner, const Span& span, int token,
                              const float* queries, const float* compressed, float* absorbed) const {
-  const int pairs = rope_dim_ / 2, plain = shape_.absorb.inputs();
-  float cosines[MOST_HEAD_DIM / 2], sines[MOST_HEAD_DIM / 2];
-  for (int i = 0; i < pairs; ++i) {
-    cosines[i] = shape_.rope_gain * float(std::cos(position * shape_.frequencies[i]));
-    sines[i] = shape_.rope_gain * float(std::sin(position * shape_.frequencies[i]));
-  }
+  const int position = span.start + token, plain = shape_.absorb.inputs();
+  const Rotation rotation(shape_.rope, span.positions(token));
   const auto rotate = [&](const float* from, float* to) {
-    for (int i = 0; i < pairs; ++i) {
-      const int x = shape_.interleaved ? 2 * i : i, y = x + (shape_.interleaved ? 1 : pairs);
-      to[x] = from[x] * cosines[i] - from[y] * sines[i];
-      to[y] = from[x] * sines[i] + from[y] * cosines[i];
-    }
+    std::copy_n(from, rope_dim_, to);
+    rotation.apply(to);
   };
   for (int head = 0; head < heads_; ++head) {
     rotate(queries + head * (plain + rope_dim_) + plain, absorbed + head * width_ + rank_);
@@ -124,7 +98,7 @@ void LatentAttention::append(const Runner& runner, const Span& span, int positio
   scales[PAGE_TOKENS + slot] = round_to_int8(runner.kernels, entry, rank_, codes);
 }
 
-void LatentAttention::run(const Kernels& kernels, const Task& task, Table absorbed,
+void LatentAttention::run(const Kernels& kernels, const AttentionTask& task, Table absorbed,
                           float* partials) const {
   const Span& span = *task.span;
   Query queries[QUERY_ROWS];

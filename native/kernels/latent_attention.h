@@ -2,7 +2,8 @@
 #pragma once
 
 #include "head_matrices.h"
-#include "spans.h"
+#include "paged.h"
+#include "rope.h"
 
 namespace headrace {
 
@@ -11,9 +12,7 @@ struct LatentShape {
   HeadMatrices absorb;
   HeadMatrices expand;
   RMSNorm norm;
-  std::vector<double> frequencies;
-  bool interleaved;
-  float rope_gain;
+  RoPE rope;
   float score_scale;
 };
 
@@ -27,18 +26,11 @@ class LatentAttention {
               Table out);
 
  private:
-  // Some of a span's queries, counted token by token, against one segment of its pages.
-  struct Task {
-    const Span* span;
-    int first_query;
-    int queries;
-    int segment;
-  };
-
   void check(const Spans& spans, Table queries, Table compressed, Table absorbed) const;
-  void append(const Runner& runner, const Span& span, int position, const float* queries,
+  void append(const Runner& runner, const Span& span, int token, const float* queries,
               const float* compressed, float* absorbed) const;
-  void run(const Kernels& kernels, const Task& task, Table absorbed, float* partials) const;
+  void run(const Kernels& kernels, const AttentionTask& task, Table absorbed,
+           float* partials) const;
   // A segment's result is followed by the log of its mass.
   size_t partial_at(int row, int head, int segment) const {
     return ((size_t(row) * heads_ + head) * MOST_SEGMENTS + segment) * (rank_ + 1);
@@ -48,8 +40,7 @@ class LatentAttention {
   int heads_, rank_, rope_dim_, width_;
   PageLayout layout_;
   Buffer pages_;
-  std::vector<Task> tasks_;
-  std::vector<const Span*> span_of_row_;
+  std::vector<AttentionTask> tasks_;
 };
 
 }  // namespace headrace

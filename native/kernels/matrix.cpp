@@ -45,6 +45,18 @@ Codebook make_codebook(std::span<const int8_t> grid, int width) {
   return book;
 }
 
+Matrix matrix_of_halves(const uint16_t* data, int rows, int columns) {
+  Matrix matrix{};
+  matrix.quant_type = QuantType::F16;
+  matrix.outputs = rows;
+  matrix.columns = matrix.tile_columns = columns;
+  matrix.row_bytes = columns * sizeof *data;
+  matrix.data = reinterpret_cast<const uint8_t*>(data);
+  matrix.tile_rows = 1;
+  matrix.factor = 1;
+  return matrix;
+}
+
 void check_matrix(const Matrix& matrix) {
   require(supported_variants().back()->find(matrix.quant_type), "there is no kernel for it");
   require(

@@ -12,4 +12,7 @@ Codebook make_codebook(std::span<const int8_t> grid, int width);
 // Throws unless the kernels can read a matrix of this encoding, shape and scales.
 void check_matrix(const Matrix& matrix);
 
+// Rows of F16 that follow each other.
+Matrix matrix_of_halves(const uint16_t* data, int rows, int columns);
+
 }  // namespace headrace

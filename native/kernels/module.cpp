@@ -27,16 +27,9 @@ namespace {
 
 template <class T, size_t DIMENSIONS>
 using Array = nb::ndarray<T, nb::ndim<DIMENSIONS>, nb::c_contig, nb::device::cpu>;
-using Inputs = Array<const float, 2>;
-using Outputs = Array<float, 2>;
 using Vector = Array<const float, 1>;
 using Memory = Array<uint8_t, 1>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-template <class T>
-Table table(const Array<T, 2>& array) {
-  return {const_cast<float*>(array.data()), int(array.shape(0)), int(array.shape(1))};
-}
 
 template <class A>
 auto values(const A& array) {
@@ -112,6 +105,12 @@ void bind_weights(nb::module_& module) {
 }
 
 void bind_runner(nb::module_& module) {
+  const auto make_table = [](Table* self, const Array<float, 2>& array) {
+    *self = {array.data(), int(array.shape(0)), int(array.shape(1))};
+  };
+  nb::class_<Table>(module, "Table")
+      .def("__init__", make_table, "array"_a.noconvert(), nb::keep_alive<1, 2>());
+
   const auto make = [](Runner* self, const std::string& variant, int threads, Memory inputs,
                        Memory unit_inputs, Memory gate_up, Memory router, Memory expert_outputs,
                        Memory partials, Memory remainders) {
@@ -120,25 +119,14 @@ void bind_runner(nb::module_& module) {
                               buffer(remainders)};
     new (self) Runner(variant_named(variant), threads, workspace);
   };
-  const auto project = [](Runner& self, const Inputs& inputs, const RMSNorm* norm,
-                          const std::vector<Matrix>& matrices, const Outputs& out, float scale,
+  const auto project = [](Runner& self, Table inputs, const RMSNorm* norm,
+                          const std::vector<Matrix>& matrices, Table out, float scale,
                           bool accumulate) {
-    self.project(table(inputs), norm, matrices, table(out), scale, accumulate);
-  };
-  const auto mlp = [](Runner& self, const Inputs& inputs, const RMSNorm* norm, const Unit& unit,
-                      const Outputs& out, float scale, bool accumulate) {
-    self.mlp(table(inputs), norm, unit, table(out), scale, accumulate);
-  };
-  const auto normalise = [](Runner& self, const Inputs& inputs, const RMSNorm& norm,
-                            const Outputs& out) {
-    self.normalise(table(inputs), norm, table(out));
-  };
-  const auto add = [](Runner& self, const Inputs& inputs, float scale, const Outputs& out) {
-    self.add(table(inputs), scale, table(out));
+    self.project(inputs, norm, matrices, out, scale, accumulate);
   };
   const auto rows = [](Runner& self, const Matrix& matrix, int file, int64_t offset,
-                       const Array<const int, 1>& ids, const Outputs& out) {
-    return read_rows(self, matrix, file, offset, values(ids), table(out));
+                       const Array<const int, 1>& ids, Table out) {
+    return read_rows(self, matrix, file, offset, values(ids), out);
   };
   const auto draw = [](const Runner& self, const Vector& logits, double temperature, int64_t top_k,
                        double top_p, double min_p, double uniform) {
@@ -149,12 +137,13 @@ void bind_runner(nb::module_& module) {
            "router"_a, "expert_outputs"_a, "partials"_a, "remainders"_a, nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>(),
            nb::keep_alive<1, 8>(), nb::keep_alive<1, 9>(), nb::keep_alive<1, 10>())
-      .def("project", project, "inputs"_a, "norm"_a.none(), "matrices"_a, "out"_a.noconvert(),
-           "scale"_a, "accumulate"_a, WithoutGil())
-      .def("mlp", mlp, "inputs"_a, "norm"_a.none(), "unit"_a, "out"_a.noconvert(), "scale"_a,
+      .def("project", project, "inputs"_a, "norm"_a.none(), "matrices"_a, "out"_a, "scale"_a,
            "accumulate"_a, WithoutGil())
-      .def("normalise", normalise, WithoutGil())
-      .def("add", add, WithoutGil())
+      .def("mlp", &Runner::mlp, "inputs"_a, "norm"_a.none(), "unit"_a, "out"_a, "scale"_a,
+           "accumulate"_a, WithoutGil())
+      .def("normalise", nb::overload_cast<Table, const RMSNorm&, Table>(&Runner::normalise),
+           WithoutGil())
+      .def("add", &Runner::add, WithoutGil())
       .def("read_rows", rows, WithoutGil())
       .def("draw", draw, WithoutGil());
 }
@@ -171,33 +160,24 @@ void bind_mixers(nb::module_& module) {
         self.rows += length;
       });
 
+  nb::class_<RoPE>(module, "RoPE")
+      .def(nb::init<std::vector<double>, bool, float, std::vector<int>>());
+
   const auto make_attention =
       [](Attention* self, int heads, int kv_heads, int head_dim, float score_scale,
-         std::vector<double> frequencies, bool interleaved, std::optional<RMSNorm> query_norm,
-         std::optional<RMSNorm> key_norm, bool gated, int window, int ring_pages, float rope_gain,
-         bool normalises_values, std::vector<float> sinks, bool appends, std::vector<int> axes,
-         bool eight_bit, Memory pages, int page_count) {
-        new (self) Attention({heads, kv_heads, head_dim, score_scale, frequencies, interleaved,
-                              query_norm, key_norm, gated, window, ring_pages, rope_gain,
-                              normalises_values, sinks, appends, std::move(axes)},
-                             eight_bit, buffer(pages), page_count);
+         const RoPE& rope, std::optional<RMSNorm> query_norm, std::optional<RMSNorm> key_norm,
+         bool gated, int window, int ring_pages, bool normalises_values, std::vector<float> sinks,
+         bool appends, bool eight_bit, Memory pages) {
+        new (self) Attention({heads, kv_heads, head_dim, score_scale, rope, query_norm, key_norm,
+                              gated, window, ring_pages, normalises_values, sinks, appends},
+                             eight_bit, buffer(pages));
       };
-  const auto attend = [](Attention& self, Runner& runner, const Spans& spans,
-                         const Outputs& projected, const Outputs& out) {
-    self.attend(runner, spans, table(projected), table(out));
-  };
-  const auto attend_blocks = [](Attention& self, Runner& runner, const Spans& spans,
-                                const Outputs& projected, const Inputs& chosen, int block,
-                                const Outputs& out) {
-    self.attend_blocks(runner, spans, table(projected), table(chosen), block, table(out));
-  };
   nb::class_<Attention>(module, "Attention")
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "score_scale"_a,
-           "frequencies"_a, "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none(), "gated"_a,
-           "window"_a, "ring_pages"_a, "rope_gain"_a, "normalises_values"_a, "sinks"_a, "appends"_a,
-           "axes"_a, "eight_bit"_a, "pages"_a, "page_count"_a)
-      .def("run", attend, WithoutGil())
-      .def("run_sparse", attend_blocks, WithoutGil());
+           "rope"_a, "query_norm"_a.none(), "key_norm"_a.none(), "gated"_a, "window"_a,
+           "ring_pages"_a, "normalises_values"_a, "sinks"_a, "appends"_a, "eight_bit"_a, "pages"_a)
+      .def("run", &Attention::attend, WithoutGil())
+      .def("run_sparse", &Attention::attend_blocks, WithoutGil());
 
   const auto make_delta_rule = [](GatedDeltaNet* self, int key_heads, int value_heads, int key_dim,
                                   int value_dim, Vector convolution, Vector rates, Vector time_bias,
@@ -207,80 +187,57 @@ void bind_mixers(nb::module_& module) {
                               copied(rates), copied(time_bias), output_norm, tiled, sigmoid_gate},
                              buffer(states), slots);
   };
-  const auto advance = [](const GatedDeltaNet& self, Runner& runner, const Spans& spans,
-                          const Outputs& projected, const Outputs& out) {
-    self.advance(runner, spans, table(projected), table(out));
-  };
   nb::class_<GatedDeltaNet>(module, "GatedDeltaNet")
       .def("__init__", make_delta_rule, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a,
            "convolution"_a, "rates"_a, "time_bias"_a, "output_norm"_a, "tiled"_a, "sigmoid_gate"_a,
            "states"_a, "slots"_a)
-      .def("run", advance, WithoutGil());
+      .def("run", &GatedDeltaNet::advance, WithoutGil());
 }
 
 void bind_latent_attention(nb::module_& module) {
   nb::class_<HeadMatrices>(module, "HeadMatrices").def(nb::init<Matrix, int, int, int, bool>());
   const auto make = [](LatentAttention* self, const HeadMatrices& absorb,
-                       const HeadMatrices& expand, const RMSNorm& norm,
-                       std::vector<double> frequencies, bool interleaved, float rope_gain,
+                       const HeadMatrices& expand, const RMSNorm& norm, const RoPE& rope,
                        float score_scale, bool eight_bit, Memory pages) {
-    new (self)
-        LatentAttention({absorb, expand, norm, frequencies, interleaved, rope_gain, score_scale},
-                        eight_bit, buffer(pages));
-  };
-  const auto attend = [](LatentAttention& self, Runner& runner, const Spans& spans,
-                         const Inputs& queries, const Inputs& compressed, const Outputs& absorbed,
-                         const Outputs& out) {
-    self.attend(runner, spans, table(queries), table(compressed), table(absorbed), table(out));
+    new (self) LatentAttention({absorb, expand, norm, rope, score_scale}, eight_bit, buffer(pages));
   };
   nb::class_<LatentAttention>(module, "LatentAttention")
-      .def("__init__", make, "absorb"_a, "expand"_a, "norm"_a, "frequencies"_a, "interleaved"_a,
-           "rope_gain"_a, "score_scale"_a, "eight_bit"_a, "pages"_a)
-      .def("run", attend, WithoutGil());
+      .def("__init__", make, "absorb"_a, "expand"_a, "norm"_a, "rope"_a, "score_scale"_a,
+           "eight_bit"_a, "pages"_a)
+      .def("run", &LatentAttention::attend, WithoutGil());
 }
 
 void bind_indexer(nb::module_& module) {
-  const auto make = [](Indexer* self, int heads, int block, int top_blocks,
-                       std::vector<double> frequencies, float rope_gain, std::vector<int> axes,
+  const auto make = [](Indexer* self, int heads, int block, int top_blocks, const RoPE& rope,
                        const RMSNorm& query_norm, const RMSNorm& key_norm, Memory pages) {
-    new (self)
-        Indexer({heads, block, top_blocks, frequencies, rope_gain, axes, query_norm, key_norm},
-                buffer(pages));
-  };
-  const auto choose = [](const Indexer& self, Runner& runner, const Spans& spans,
-                         const Outputs& projected, const Outputs& chosen) {
-    self.choose(runner, spans, table(projected), table(chosen));
+    new (self) Indexer({heads, block, top_blocks, rope, query_norm, key_norm}, buffer(pages));
   };
   nb::class_<Indexer>(module, "Indexer")
-      .def("__init__", make, "heads"_a, "block"_a, "top_blocks"_a, "frequencies"_a, "rope_gain"_a,
-           "axes"_a, "query_norm"_a, "key_norm"_a, "pages"_a)
-      .def("run", choose, WithoutGil());
+      .def("__init__", make, "heads"_a, "block"_a, "top_blocks"_a, "rope"_a, "query_norm"_a,
+           "key_norm"_a, "pages"_a)
+      .def("run", &Indexer::choose, WithoutGil());
 }
 
 void bind_experts(nb::module_& module) {
-  const auto route = [](Dispatch& self, const MoE& moe, const Inputs& hidden, const RMSNorm* norm,
-                        const Inputs& router_inputs, const RMSNorm* router_norm,
-                        const Vector& row_heat) {
+  const auto route = [](Dispatch& self, const MoE& moe, Table hidden, const RMSNorm* norm,
+                        Table router_inputs, const RMSNorm* router_norm, const Vector& row_heat) {
     {
       nb::gil_scoped_release released;
-      self.route(moe, {table(hidden), norm}, {table(router_inputs), router_norm}, values(row_heat));
+      self.route(moe, {hidden, norm}, {router_inputs, router_norm}, values(row_heat));
     }
     return nb::make_tuple(to_numpy(self.experts()), to_numpy(self.heat()));
   };
-  const auto guess = [](Dispatch& self, const MoE& moe, const Inputs& hidden, const RMSNorm* norm) {
+  const auto guess = [](Dispatch& self, const MoE& moe, Table hidden, const RMSNorm* norm) {
     std::vector<int> experts;
     {
       nb::gil_scoped_release released;
-      experts = self.guess(moe, {table(hidden), norm});
+      experts = self.guess(moe, {hidden, norm});
     }
     return to_numpy(experts);
   };
   const auto apply = [](Dispatch& self, const Array<const int, 1>& indices,
                         const Array<const uint64_t, 2>& addresses) {
     self.apply(values(indices), values(addresses));
-  };
-  const auto add_to = [](Dispatch& self, const Outputs& hidden, float scale) {
-    self.add_to(table(hidden), scale);
   };
   nb::class_<Dispatch>(module, "Dispatch")
       .def(nb::init<Runner&>(), nb::keep_alive<1, 2>())
@@ -289,7 +246,7 @@ void bind_experts(nb::module_& module) {
       .def("guess", guess, "moe"_a, "inputs"_a, "norm"_a.none())
       .def("apply_shared", &Dispatch::apply_shared, WithoutGil())
       .def("apply", apply, WithoutGil())
-      .def("add_to", add_to, WithoutGil());
+      .def("add_to", &Dispatch::add_to, WithoutGil());
 
   nb::class_<Assistant>(module, "Assistant")
       .def(nb::init<Runner&, std::map<int, Experts>, int>(), nb::keep_alive<1, 2>())
@@ -305,6 +262,15 @@ NB_MODULE(_kernels, module) {
   // A backend that is still open when the interpreter exits is no fault.
   nb::set_leak_warnings(false);
   module.attr("ASSISTANT_ROWS") = Assistant::ROWS;
+  module.attr("COLUMN_TILE") = COLUMN_TILE;
+  module.attr("MOST_HEAD_DIM") = MOST_HEAD_DIM;
+  module.attr("MOST_INDEX_HEADS") = MOST_INDEX_HEADS;
+  module.attr("MOST_SEGMENTS") = MOST_SEGMENTS;
+  module.attr("MOST_TAPS") = MOST_TAPS;
+  module.attr("SEGMENTED_ROWS") = SEGMENTED_ROWS;
+  module.attr("STRIP_WEIGHTS") = STRIP_WEIGHTS;
+  module.attr("UNIT_ROWS") = UNIT_ROWS;
+  module.attr("ROUNDED_STRIP_BYTES") = sizeof(Strip);
   module.def("variants", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_variants()) names.push_back(kernels->name);

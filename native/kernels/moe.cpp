@@ -145,8 +145,7 @@ void Dispatch::group_by_expert(std::span<const float> row_heat) {
 }
 
 void Dispatch::apply_shared() {
-  require(moe_, "no batch has been routed");
-  if (!moe_->shared) return;
+  require(moe_ && moe_->shared, "no batch has been routed past a shared expert");
   for (int row = 0; row < outputs_.rows; ++row) {
     inputs_[row].output = outputs_[row] + moe_->router.top_k * moe_->router.gate.columns;
   }

@@ -4,6 +4,28 @@
 
 namespace headrace {
 
+void check_pages(const Spans& spans, int page_count) {
+  const auto exists = [&](int page) { return page >= 0 && page < page_count; };
+  for (const Span& span : spans.all) {
+    require(int(span.pages.size()) >= pages_of(span) &&
+                std::all_of(span.pages.begin(), span.pages.begin() + pages_of(span), exists),
+            "a span lacks pages, or names one that does not exist");
+  }
+}
+
+void add_tasks(const Span& span, int kv_heads, int group, int segments,
+               std::vector<AttentionTask>& tasks) {
+  const int queries = span.length * group;
+  for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
+    // Later queries see more, so they start first.
+    for (int first = (queries - 1) / QUERY_ROWS * QUERY_ROWS; first >= 0; first -= QUERY_ROWS) {
+      for (int segment = 0; segment < segments; ++segment) {
+        tasks.push_back({&span, kv_head, first, std::min(QUERY_ROWS, queries - first), segment});
+      }
+    }
+  }
+}
+
 float round_to_int8(const Kernels& kernels, const float* values, int count, uint8_t* codes,
                     size_t stride) {
   float magnitudes[MOST_HEAD_DIM] = {};

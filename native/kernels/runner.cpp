@@ -7,7 +7,9 @@ namespace {
 constexpr int TOKEN_BLOCK = 256;
 static_assert(TOKEN_BLOCK <= UNIT_ROWS);
 
-constexpr int64_t LEAST_TASK_PRODUCTS = 1 << 15;
+// A task starts by waiting for memory. With fewer threads each reads faster, so the wait costs
+// more.
+int64_t least_task_products(int threads) { return (1 << 18) / std::min(threads, 8); }
 
 int64_t products_per_output(const Product& product) {
   return int64_t{product.matrix.columns} * product.count;
@@ -57,6 +59,7 @@ void Runner::multiply(std::span<const Product> products) {
     left += products_per_output(product) * product.matrix.outputs;
   }
   // Tasks start long, which streams memory best, and end short, so that the threads end together.
+  const int64_t least = least_task_products(pool.threads());
   tasks_.clear();
   for (const Product& whole : products) {
     for (int first_token = 0; first_token < whole.count; first_token += TOKEN_BLOCK) {
@@ -65,7 +68,7 @@ void Runner::multiply(std::span<const Product> products) {
       product.count = std::min(TOKEN_BLOCK, whole.count - first_token);
       const int64_t per_output = products_per_output(product);
       for (int first = 0, end; first < product.matrix.outputs; first = end) {
-        const int64_t wanted = std::max(LEAST_TASK_PRODUCTS, left / (3 * pool.threads()));
+        const int64_t wanted = std::max(least, left / (3 * pool.threads() - 2));
         const int64_t tiles = std::max<int64_t>(1, wanted / per_output / OUTPUT_TILE);
         end = int(std::min<int64_t>(product.matrix.outputs, first + tiles * OUTPUT_TILE));
         tasks_.push_back({product, first, end});

@@ -52,12 +52,7 @@ void Attention::attend_blocks(Runner& runner, const Spans& spans, Table projecte
   require(chosen.rows == spans.rows && chosen.width > 0 && block > 0 && PAGE_TOKENS % block == 0 &&
               !shape_.window && shape_.sinks.empty(),
           "sparse attention's blocks do not fit it");
-  span_of_row_.clear();
-  for (const Span& span : spans.all) span_of_row_.insert(span_of_row_.end(), span.length, &span);
-  runner.for_rows(spans.rows, 128, [&](int row) {
-    const Span& span = *span_of_row_[row];
-    append(runner, span, row - span.first_row, projected[row]);
-  });
+  append(runner, spans, projected);
 
   const Kernels& kernels = runner.kernels;
   const int dim = shape_.head_dim, group = shape_.heads / shape_.kv_heads;
@@ -68,7 +63,7 @@ void Attention::attend_blocks(Runner& runner, const Spans& spans, Table projecte
     const int row = task / parts / shape_.kv_heads, kv_head = task / parts % shape_.kv_heads;
     const int skipped = task % parts * together, heads = std::min(together, group - skipped);
     const int first_head = kv_head * group + skipped;
-    const Span& span = *span_of_row_[row];
+    const Span& span = spans.of_row(row);
     const int length = span.start + row - span.first_row + 1;
     const int seen = std::min(length / block, chosen.width - 1) * block + length % block;
     const float* own_queries = projected[row] + first_head * query_stride();

@@ -58,7 +58,9 @@ def assert_agree(backends, spans, tolerance):
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8"])
-@pytest.mark.parametrize("shape", [(4, 2, 64, False), (7, 1, 96, True), (3, 3, 20, False)])
+@pytest.mark.parametrize(
+    "shape", [(4, 2, 64, False), (16, 2, 64, False), (7, 1, 96, True), (3, 3, 20, False)]
+)
 def test_attention(variant, tensors, shape, kv_type):
     block = attention(tensors, *shape)
     placement = placed(block, rows=256, pages=12, kv_type=kv_type)
@@ -70,7 +72,7 @@ def test_attention(variant, tensors, shape, kv_type):
         for spans in [
             [Span(0, 70, long, 0)],
             [Span(70, 183, long, 0), Span(0, 63, short, 1)],
-            # The second span straddles two segments; the first rows see none of the later one.
+            # With many heads the second span straddles two segments, and its first rows see one.
             [Span(63, 1, short, 1), Span(253, 6, long, 0)],
             [Span(259, 1, long, 0), Span(64, 1, short, 1)],
         ]:
@@ -82,7 +84,7 @@ def test_attention(variant, tensors, shape, kv_type):
 
 @pytest.mark.parametrize("window", [1, 37, 64, 330])
 def test_a_window_as_its_ring_turns(variant, tensors, window):
-    placement = placed(attention(tensors, 4, 2, 32, False, window), rows=200)
+    placement = placed(attention(tensors, 32, 2, 32, False, window), rows=200)
     with cpu_backend(placement) as cpu:
         backends, at = (cpu, ReferenceBackend(placement)), 0
         for length in 200, 1, 130, 31, 200, 5, 190, 1:

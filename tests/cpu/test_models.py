@@ -9,6 +9,7 @@ from support.cpu import cpu_backend, expert_sets
 from support.forward import logit_error, prompt_logits, reference_logits, runner_on, whole_placement
 from support.tiny_models import ARCHITECTURES, load_model, quick_model, random_tokens
 
+from headrace.backends.cpu._kernels import Table
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
@@ -108,7 +109,8 @@ def test_a_guess_is_the_routers_choice_with_the_most_weight_first(quantised):
     x = np.random.default_rng(0).standard_normal((1, moe.width()), np.float32)
     logits = read_floats(moe.router.gate.weight) @ x[0]
     with cpu_backend(whole_placement(quantised, 128)) as backend:
-        guess = backend.loaded.context.dispatch().guess(backend.loaded.moes[0]._moe(), x, None)
+        dispatch = backend.loaded.context.dispatch()
+        guess = dispatch.guess(backend.loaded.moes[0]._moe(), Table(x), None)
     assert guess.tolist() == np.argsort(-logits)[: moe.top_k].tolist()
 
 

@@ -9,6 +9,15 @@ from numpy.typing import NDArray
 from headrace.arrays import Bytes, Floats, Ints
 
 ASSISTANT_ROWS: int
+COLUMN_TILE: int
+MOST_HEAD_DIM: int
+MOST_INDEX_HEADS: int
+MOST_SEGMENTS: int
+MOST_TAPS: int
+ROUNDED_STRIP_BYTES: int
+SEGMENTED_ROWS: int
+STRIP_WEIGHTS: int
+UNIT_ROWS: int
 
 def variants() -> list[str]: ...
 
@@ -72,6 +81,11 @@ class MoE:
         shared_gate: Matrix | None,
     ) -> None: ...
 
+class Table:
+    """Rows as the kernels read and write them. It keeps its array alive."""
+
+    def __init__(self, array: Floats) -> None: ...
+
 class Runner:
     def __init__(
         self,
@@ -87,26 +101,26 @@ class Runner:
     ) -> None: ...
     def project(
         self,
-        inputs: Floats,
+        inputs: Table,
         norm: RMSNorm | None,
         matrices: Sequence[Matrix],
-        out: Floats,
+        out: Table,
         scale: float,
         accumulate: bool,
     ) -> None: ...
     def mlp(
         self,
-        inputs: Floats,
+        inputs: Table,
         norm: RMSNorm | None,
         unit: Unit,
-        out: Floats,
+        out: Table,
         scale: float,
         accumulate: bool,
     ) -> None: ...
-    def normalise(self, inputs: Floats, norm: RMSNorm, out: Floats, /) -> None: ...
-    def add(self, inputs: Floats, scale: float, out: Floats, /) -> None: ...
+    def normalise(self, inputs: Table, norm: RMSNorm, out: Table, /) -> None: ...
+    def add(self, inputs: Table, scale: float, out: Table, /) -> None: ...
     def read_rows(
-        self, matrix: Matrix, file: int, offset: int, ids: Ints, out: Floats, /
+        self, matrix: Matrix, file: int, offset: int, ids: Ints, out: Table, /
     ) -> int: ...
     def draw(
         self,
@@ -131,6 +145,11 @@ class Spans:
         /,
     ) -> None: ...
 
+class RoPE:
+    def __init__(
+        self, frequencies: Sequence[float], interleaved: bool, gain: float, axes: Sequence[int], /
+    ) -> None: ...
+
 class Attention:
     def __init__(
         self,
@@ -138,31 +157,27 @@ class Attention:
         kv_heads: int,
         head_dim: int,
         score_scale: float,
-        frequencies: Sequence[float],
-        interleaved: bool,
+        rope: RoPE,
         query_norm: RMSNorm | None,
         key_norm: RMSNorm | None,
         gated: bool,
         window: int,
         ring_pages: int,
-        rope_gain: float,
         normalises_values: bool,
         sinks: Sequence[float],
         appends: bool,
-        axes: Sequence[int],
         eight_bit: bool,
         pages: Bytes,
-        page_count: int,
     ) -> None: ...
-    def run(self, runner: Runner, spans: Spans, projected: Floats, out: Floats, /) -> None: ...
+    def run(self, runner: Runner, spans: Spans, projected: Table, out: Table, /) -> None: ...
     def run_sparse(
         self,
         runner: Runner,
         spans: Spans,
-        projected: Floats,
-        chosen: Floats,
+        projected: Table,
+        chosen: Table,
         block: int,
-        out: Floats,
+        out: Table,
         /,
     ) -> None: ...
 
@@ -172,14 +187,12 @@ class Indexer:
         heads: int,
         block: int,
         top_blocks: int,
-        frequencies: Sequence[float],
-        rope_gain: float,
-        axes: Sequence[int],
+        rope: RoPE,
         query_norm: RMSNorm,
         key_norm: RMSNorm,
         pages: Bytes,
     ) -> None: ...
-    def run(self, runner: Runner, spans: Spans, projected: Floats, chosen: Floats, /) -> None: ...
+    def run(self, runner: Runner, spans: Spans, projected: Table, chosen: Table, /) -> None: ...
 
 class HeadMatrices:
     def __init__(
@@ -192,9 +205,7 @@ class LatentAttention:
         absorb: HeadMatrices,
         expand: HeadMatrices,
         norm: RMSNorm,
-        frequencies: Sequence[float],
-        interleaved: bool,
-        rope_gain: float,
+        rope: RoPE,
         score_scale: float,
         eight_bit: bool,
         pages: Bytes,
@@ -203,10 +214,10 @@ class LatentAttention:
         self,
         runner: Runner,
         spans: Spans,
-        queries: Floats,
-        compressed: Floats,
-        absorbed: Floats,
-        out: Floats,
+        queries: Table,
+        compressed: Table,
+        absorbed: Table,
+        out: Table,
         /,
     ) -> None: ...
 
@@ -226,23 +237,23 @@ class GatedDeltaNet:
         states: Bytes,
         slots: int,
     ) -> None: ...
-    def run(self, runner: Runner, spans: Spans, projected: Floats, out: Floats, /) -> None: ...
+    def run(self, runner: Runner, spans: Spans, projected: Table, out: Table, /) -> None: ...
 
 class Dispatch:
     def __init__(self, runner: Runner, /) -> None: ...
     def route(
         self,
         moe: MoE,
-        inputs: Floats,
+        inputs: Table,
         norm: RMSNorm | None,
-        router_inputs: Floats,
+        router_inputs: Table,
         router_norm: RMSNorm | None,
         row_heat: Floats,
     ) -> tuple[Ints, Floats]: ...
-    def guess(self, moe: MoE, inputs: Floats, norm: RMSNorm | None) -> Ints: ...
+    def guess(self, moe: MoE, inputs: Table, norm: RMSNorm | None) -> Ints: ...
     def apply_shared(self) -> None: ...
     def apply(self, indices: Ints, addresses: NDArray[np.uint64], /) -> None: ...
-    def add_to(self, hidden: Floats, scale: float, /) -> None: ...
+    def add_to(self, hidden: Table, scale: float, /) -> None: ...
 
 class Assistant:
     def __init__(self, runner: Runner, layers: Mapping[int, Experts], hidden: int, /) -> None: ...

@@ -85,6 +85,7 @@ class CpuBackend:
         self.placement = placement
         self.on_lap: Callable[[Lap], None] | None = None
         self._prefetch = prefetch
+        self._last_step: Batch | None = None
         self._embeddings: dict[Embedding, EmbeddingFile] = {}
         self._files: dict[Path, FileIO] = {}
         self.loaded = Loaded(placement, threads)
@@ -139,7 +140,10 @@ class CpuBackend:
     ) -> list[Floats]:
         """The trace's outputs, which last until the next call."""
         bound = dict(zip(program.external, external, strict=False))
-        batch = Batch(spans, self.loaded.workspace(), bound, prefetches and self._prefetch)
+        prefetches = prefetches and self._prefetch
+        batch = Batch(spans, self.loaded.workspace(), bound, prefetches, self._last_step)
+        if not bound:
+            self._last_step = batch
         if program.workspace_bytes(batch.rows) > len(self.loaded.workspace()):
             raise ValueError("the batch is larger than the workspace was planned for")
         for value, rows in inputs.items():
@@ -154,6 +158,7 @@ class CpuBackend:
 
     def close(self) -> None:
         """End the threads and give back the memory."""
+        self._last_step = None
         self._embeddings.clear()
         while self._files:
             self._files.popitem()[1].close()

@@ -29,18 +29,28 @@ class Batch:
         workspace: Bytes,
         external: Mapping[Buffer, Floats],
         prefetches: bool,
+        last_step: "Batch | None",
     ) -> None:
         self.spans = spans
         self.rows = sum(span.length for span in spans)
         self.prefetches = prefetches
         self._workspace = workspace
         self._external = external
+        # Making these anew would take a good part of a small model's step.
+        self._tables: dict[Rows, _kernels.Table] = {}
+        if last_step and last_step.rows == self.rows and not external:
+            self._tables = last_step._tables
 
     def __getitem__(self, rows: Rows) -> Floats:
         buffer, width = rows
         if buffer in self._external:
             return self._external[buffer]
         return np.ndarray((self.rows, width), np.float32, self._workspace, buffer.offset(self.rows))
+
+    def table(self, rows: Rows) -> _kernels.Table:
+        if not (table := self._tables.get(rows)):
+            table = self._tables[rows] = _kernels.Table(self[rows])
+        return table
 
     @cached_property
     def native_spans(self) -> _kernels.Spans:

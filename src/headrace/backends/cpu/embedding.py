@@ -34,8 +34,8 @@ class EmbeddingFile:
     def rows(self, runner: _kernels.Runner, tokens: Sequence[int]) -> Floats:
         ids = self._row_ids(tokens)
         rows = np.empty((len(ids), self._table.shape[1]), np.float32)
-        offset = self._table.data.offset
-        if failure := runner.read_rows(self._matrix, self._file.fileno(), offset, ids, rows):
+        offset, out = self._table.data.offset, _kernels.Table(rows)
+        if failure := runner.read_rows(self._matrix, self._file.fileno(), offset, ids, out):
             cause = os.strerror(failure) if failure > 0 else "the file has become shorter"
             raise InferenceError(self._complaint(cause))
         return rows

@@ -21,11 +21,9 @@ Later = Callable[[], T]
 
 FLOAT_BYTES = 4
 CACHE_LINE = 64
-# These mirror native/kernels/kernels.h. The kernels refuse a buffer that is too small.
-STRIP_WEIGHTS = 256
-STRIP_BYTES = STRIP_WEIGHTS * FLOAT_BYTES + 448  # an input strip, as floats and rounded to 8 bits
-UNIT_ROWS = 512
-COLUMN_TILE = 32
+STRIP_BYTES = (
+    _kernels.STRIP_WEIGHTS * FLOAT_BYTES + _kernels.ROUNDED_STRIP_BYTES
+)  # inputs are kept in both forms
 
 
 class Scratch(NamedTuple):
@@ -86,12 +84,12 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def input_bytes(rows: int, width: int) -> int:
-    return rows * -(-width // STRIP_WEIGHTS) * STRIP_BYTES
+    return rows * -(-width // _kernels.STRIP_WEIGHTS) * STRIP_BYTES
 
 
 def unit_scratch(width: int, rows: int) -> Scratch:
     """What `rows` applications of MLPs need between their two halves."""
-    rows = min(rows, UNIT_ROWS)
+    rows = min(rows, _kernels.UNIT_ROWS)
     return Scratch(unit_inputs=input_bytes(rows, width), gate_up=rows * 2 * width * FLOAT_BYTES)
 
 

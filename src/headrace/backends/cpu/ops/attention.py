@@ -11,21 +11,25 @@ from headrace.backends.caches import RING_SPARE_TOKENS, as_bytes, page_dtype, ri
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.batch import Batch
 from headrace.backends.cpu.lowering import Call, Context, CpuLowering, CpuOp
-from headrace.backends.cpu.memory import COLUMN_TILE, FLOAT_BYTES, Scratch, round_up
+from headrace.backends.cpu.memory import FLOAT_BYTES, Scratch, round_up
 from headrace.backends.cpu.ops.stateful import CpuStore, run_in_parts
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.layers.caches import Full, Window
-from headrace.layers.ops import Attention
+from headrace.layers.ops import Attention, RoPE
 from headrace.layers.values import Value
 
-# These mirror native/kernels/kernels.h.
-MOST_HEAD_DIM, MOST_SEGMENTS, SEGMENTED_ROWS = 512, 16, 32
+
+def native_rope(rope: RoPE) -> _kernels.RoPE:
+    return _kernels.RoPE(rope.frequencies, rope.interleaved, rope.gain, rope.axes)
 
 
 class KVStore(CpuStore):
     def __init__(self, cache: Full | Window, context: Context) -> None:
         kv_type, self._cache = context.capacity.kv_type, cache
-        code, padded = "i1" if kv_type == "q8" else "<f2", round_up(cache.head_dim, COLUMN_TILE)
+        code, padded = (
+            "i1" if kv_type == "q8" else "<f2",
+            round_up(cache.head_dim, _kernels.COLUMN_TILE),
+        )
         fields = [
             ("keys", code, (cache.head_dim, PAGE_TOKENS)),
             ("values", code, (PAGE_TOKENS, padded)),
@@ -71,30 +75,26 @@ class CpuAttention(CpuOp[Attention]):
                 kv_heads=op.kv_heads,
                 head_dim=op.head_dim,
                 score_scale=op.score_scale,
-                frequencies=op.rope.frequencies,
-                interleaved=op.rope.interleaved,
+                rope=native_rope(op.rope),
                 query_norm=query_norm(),
                 key_norm=key_norm(),
                 gated=op.gated,
                 window=op.window,
                 ring_pages=store.ring,
-                rope_gain=op.rope.gain,
                 normalises_values=op.normalises_values,
                 sinks=sinks().tolist(),
                 appends=op.appends,
-                axes=op.rope.axes,
                 eight_bit=context.capacity.kv_type == "q8",
                 pages=store.memory(),
-                page_count=len(store.memory()) // store.page_bytes,
             )
         )
-        partial = (round_up(op.head_dim, COLUMN_TILE) + 2) * FLOAT_BYTES
-        segments = min(context.rows, SEGMENTED_ROWS) * op.heads * MOST_SEGMENTS
+        partial = (round_up(op.head_dim, _kernels.COLUMN_TILE) + 2) * FLOAT_BYTES
+        segments = min(context.rows, _kernels.SEGMENTED_ROWS) * op.heads * _kernels.MOST_SEGMENTS
         context.memory.scratch(Scratch(partials=segments * partial))
 
     @staticmethod
     def unsupported(op: Attention) -> str | None:
-        return f"attention heads of {op.head_dim}" if op.head_dim > MOST_HEAD_DIM else None
+        return f"attention heads of {op.head_dim}" if op.head_dim > _kernels.MOST_HEAD_DIM else None
 
     def lower(self, lowering: CpuLowering, value: Value) -> None:
         x, out = lowering.consume(value.inputs[0], value), lowering.write(value)
@@ -104,9 +104,9 @@ class CpuAttention(CpuOp[Attention]):
         def run(batch: Batch) -> None:
             attend = partial(self.kernel().run, runner())
             if self._store.ring:
-                run_in_parts(attend, self._store, batch, (batch[x], batch[out]), longest)
+                run_in_parts(attend, self._store, batch, (x, out), longest)
             else:
-                attend(batch.native_spans, batch[x], batch[out])
+                attend(batch.native_spans, batch.table(x), batch.table(out))
 
         def nbytes(batch: Batch) -> float:
             tokens = sum(min(span.end, window or span.end) for span in batch.spans)

@@ -40,7 +40,8 @@ def grouped_norm(op: GroupedRMSNorm, context: Context) -> Callable[[Floats, Floa
     )
 
     def run(x: Floats, out: Floats) -> None:
-        memory.runner().normalise(x.reshape(-1, op.group), plain(), out.reshape(-1, op.group))
+        groups, results = (_kernels.Table(rows.reshape(-1, op.group)) for rows in (x, out))
+        memory.runner().normalise(groups, plain(), results)
         if op.weight:
             out.reshape(-1, len(gain()))[:] *= gain()
 

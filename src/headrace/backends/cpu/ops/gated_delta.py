@@ -9,19 +9,16 @@ from headrace.backends.caches import as_bytes, recurrent_arrays
 from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.batch import Batch
 from headrace.backends.cpu.lowering import Call, Context, CpuLowering, CpuOp
-from headrace.backends.cpu.memory import CACHE_LINE, COLUMN_TILE, FLOAT_BYTES, round_up
-from headrace.backends.cpu.ops.attention import MOST_HEAD_DIM
+from headrace.backends.cpu.memory import CACHE_LINE, FLOAT_BYTES, round_up
 from headrace.backends.cpu.ops.stateful import CpuStore, run_in_parts
 from headrace.layers.ops import GatedDeltaNet
 from headrace.layers.values import Value
-
-MOST_TAPS = 16  # as in native/kernels/kernels.h
 
 
 class StateStore(CpuStore):
     def __init__(self, op: GatedDeltaNet, context: Context) -> None:
         self._op = op
-        self._padded = op.value_heads, op.key_dim, round_up(op.value_dim, COLUMN_TILE)
+        self._padded = op.value_heads, op.key_dim, round_up(op.value_dim, _kernels.COLUMN_TILE)
         floats = int(np.prod(self._padded)) + (op.taps - 1) * op.channels
         self.slot_bytes = round_up(floats * FLOAT_BYTES, CACHE_LINE)
         super().__init__(op.cache, context, self.slot_bytes)
@@ -40,7 +37,9 @@ class StateStore(CpuStore):
         """The convolution's inputs, and the matrices as [head, key_dim, tile, column]."""
         op, floats = self._op, self.unit(unit).view(np.float32)
         matrices, rest = np.split(floats, [np.prod(self._padded)])
-        tiles = matrices.reshape(op.value_heads, -1, op.key_dim, COLUMN_TILE).swapaxes(1, 2)
+        tiles = matrices.reshape(op.value_heads, -1, op.key_dim, _kernels.COLUMN_TILE).swapaxes(
+            1, 2
+        )
         return rest[: (op.taps - 1) * op.channels], tiles
 
 
@@ -71,7 +70,7 @@ class CpuGatedDelta(CpuOp[GatedDeltaNet]):
 
     @staticmethod
     def unsupported(op: GatedDeltaNet) -> str | None:
-        if max(op.key_dim, op.value_dim) > MOST_HEAD_DIM or op.taps > MOST_TAPS:
+        if max(op.key_dim, op.value_dim) > _kernels.MOST_HEAD_DIM or op.taps > _kernels.MOST_TAPS:
             return f"delta-rule heads of {op.key_dim} by {op.value_dim} with {op.taps} taps"
         return None
 
@@ -80,9 +79,7 @@ class CpuGatedDelta(CpuOp[GatedDeltaNet]):
         runner, store = self.context.memory.runner, self._store
 
         def run(batch: Batch) -> None:
-            run_in_parts(
-                partial(self._kernel().run, runner()), store, batch, (batch[x], batch[out])
-            )
+            run_in_parts(partial(self._kernel().run, runner()), store, batch, (x, out))
 
         # Each state is read, then written.
         lowering.emit(Call("delta rule", run, lambda b: 2 * len(b.spans) * store.slot_bytes))

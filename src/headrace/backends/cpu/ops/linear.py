@@ -21,7 +21,9 @@ class CpuLinear(CpuOp[Linear | MergedLinear]):
         out, scale, accumulates = lowering.target(value)
 
         def run(batch: Batch) -> None:
-            runner().project(batch[x], norm(), matrices(), batch[out], scale, accumulates)
+            runner().project(
+                batch.table(x), norm(), matrices(), batch.table(out), scale, accumulates
+            )
 
         lowering.emit(Call(lowering.label_of(value), run, lambda batch: self.op.dense_bytes))
 
@@ -40,6 +42,6 @@ class CpuMLP(CpuOp[MLP]):
         out, scale, accumulates = lowering.target(value)
 
         def run(batch: Batch) -> None:
-            runner().mlp(batch[x], norm(), unit(), batch[out], scale, accumulates)
+            runner().mlp(batch.table(x), norm(), unit(), batch.table(out), scale, accumulates)
 
         lowering.emit(Call("feed-forward", run, lambda batch: self.op.dense_bytes))

@@ -8,7 +8,6 @@ from headrace.backends.cpu.batch import Batch
 from headrace.backends.cpu.lowering import Call, Context, CpuLowering, CpuOp
 from headrace.backends.cpu.memory import (
     FLOAT_BYTES,
-    UNIT_ROWS,
     Scratch,
     input_bytes,
     unit_scratch,
@@ -42,7 +41,9 @@ class CpuMoE(CpuOp[MoE]):
                 inputs=input_bytes(rows, hidden),
                 router=rows * (len(op.experts) + 1) * FLOAT_BYTES,
                 expert_outputs=rows * (op.top_k + bool(width)) * hidden * FLOAT_BYTES,
-                remainders=input_bytes(min(rows, UNIT_ROWS), max(hidden, width)) if width else 0,
+                remainders=input_bytes(min(rows, _kernels.UNIT_ROWS), max(hidden, width))
+                if width
+                else 0,
             )
         )
 
@@ -58,13 +59,13 @@ class CpuMoE(CpuOp[MoE]):
         out, scale, accumulates = lowering.target(value)
 
         def run(batch: Batch) -> None:
-            inputs = batch[x], norm(), batch[routed], router_norm()
-            self._apply(*self._dispatch().route(self._moe(), *inputs, batch.heat), len(batch[x]))
+            inputs = batch.table(x), norm(), batch.table(routed), router_norm()
+            self._apply(*self._dispatch().route(self._moe(), *inputs, batch.heat), batch.rows)
             if not accumulates:
                 batch[out].fill(0)
-            self._dispatch().add_to(batch[out], scale)
-            if batch.prefetches:
-                self._prefetch(batch[routed])
+            self._dispatch().add_to(batch.table(out), scale)
+            if batch.prefetches and self._following:
+                self._prefetch(batch.table(routed), *self._following)
 
         lowering.emit(Call(LABEL, run))
 
@@ -75,19 +76,18 @@ class CpuMoE(CpuOp[MoE]):
         asked = perf_counter()
         groups = self._store.fetch(self.op.layer, experts, heat, self._clock)
         self.wait_seconds += perf_counter() - asked
-        dispatch.apply_shared()
+        if self.op.shared:
+            dispatch.apply_shared()
         asked = perf_counter()
         for indices, addresses in groups:
             self.wait_seconds += perf_counter() - asked
             dispatch.apply(indices, addresses)
             asked = perf_counter()
 
-    def _prefetch(self, x: Floats) -> None:
+    def _prefetch(self, x: _kernels.Table, following: "CpuMoE", norm: RMSNorm | None) -> None:
         """Run the next router early, so that the disk works while the next attention does. The
         less likely half of its choices gains nothing."""
-        if self._store and self._following:
-            following, norm = self._following
-            guesses = self._dispatch().guess(
-                following._moe(), x, self.context.weights.optional_norm(norm)()
-            )
-            self._store.prefetch(following.op.layer, guesses[: len(guesses) // 2])
+        assert self._store
+        native_norm = self.context.weights.optional_norm(norm)()
+        guesses = self._dispatch().guess(following._moe(), x, native_norm)
+        self._store.prefetch(following.op.layer, guesses[: len(guesses) // 2])

@@ -20,7 +20,9 @@ class CpuAdd(CpuOp[Add]):
         x, scale = lowering.read(value.inputs[1]), self.op.scale
         total = lowering.write(value, lowering.consume(value.inputs[0], value))
         runner = self.context.memory.runner
-        lowering.emit(Call(LABEL, lambda batch: runner().add(batch[x], scale, batch[total])))
+        lowering.emit(
+            Call(LABEL, lambda batch: runner().add(batch.table(x), scale, batch.table(total)))
+        )
 
 
 class CpuConcat(CpuOp[Concat]):
@@ -47,7 +49,10 @@ class CpuRMSNorm(CpuOp[RMSNorm]):
         def make() -> None:
             x, out = lowering.read(value.inputs[0]), lowering.write(value)
             lowering.emit_ahead(
-                Call(LABEL, lambda batch: runner().normalise(batch[x], norm(), batch[out]))
+                Call(
+                    LABEL,
+                    lambda batch: runner().normalise(batch.table(x), norm(), batch.table(out)),
+                )
             )
 
         lowering.on_demand[value] = make

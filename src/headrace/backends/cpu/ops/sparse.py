@@ -6,13 +6,11 @@ from headrace.backends.cpu import _kernels
 from headrace.backends.cpu.batch import Batch
 from headrace.backends.cpu.lowering import Call, Context, CpuLowering, CpuOp
 from headrace.backends.cpu.memory import FLOAT_BYTES, Scratch
-from headrace.backends.cpu.ops.attention import MOST_HEAD_DIM, SEGMENTED_ROWS, CpuAttention
+from headrace.backends.cpu.ops.attention import CpuAttention, native_rope
 from headrace.backends.cpu.ops.stateful import PlainStore
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.layers.sparse import Indexer, SparseAttention
 from headrace.layers.values import Op, Value
-
-MOST_INDEX_HEADS = 32  # as in native/kernels/indexer.cpp
 
 
 class CpuIndexer(CpuOp[Indexer]):
@@ -25,22 +23,24 @@ class CpuIndexer(CpuOp[Indexer]):
                 heads=op.heads,
                 block=op.cache.block,
                 top_blocks=op.top_blocks,
-                frequencies=op.rope.frequencies,
-                rope_gain=op.rope.gain,
-                axes=op.rope.axes,
+                rope=native_rope(op.rope),
                 query_norm=query_norm(),
                 key_norm=key_norm(),
                 pages=store.memory(),
             )
         )
         blocks = (context.capacity.context + PAGE_TOKENS) // op.cache.block
-        rows = min(context.rows, SEGMENTED_ROWS)
+        rows = min(context.rows, _kernels.SEGMENTED_ROWS)
         context.memory.scratch(Scratch(partials=2 * rows * blocks * FLOAT_BYTES))
 
     @staticmethod
     def unsupported(op: Indexer) -> str | None:
         dim, block = op.cache.head_dim, op.cache.block
-        fits = op.heads <= MOST_INDEX_HEADS and dim <= MOST_HEAD_DIM and PAGE_TOKENS % block == 0
+        fits = (
+            op.heads <= _kernels.MOST_INDEX_HEADS
+            and dim <= _kernels.MOST_HEAD_DIM
+            and PAGE_TOKENS % block == 0
+        )
         if fits and not op.rope.interleaved:
             return None
         return f"an indexer with {op.heads} heads of {dim} and blocks of {block}"
@@ -50,7 +50,7 @@ class CpuIndexer(CpuOp[Indexer]):
         runner = self.context.memory.runner
 
         def run(batch: Batch) -> None:
-            self._kernel().run(runner(), batch.native_spans, batch[x], batch[out])
+            self._kernel().run(runner(), batch.native_spans, batch.table(x), batch.table(out))
 
         lowering.emit(Call("indexer", run))
 
@@ -71,9 +71,11 @@ class CpuSparseAttention(CpuOp[SparseAttention]):
         def run(batch: Batch) -> None:
             kernel, spans = self._dense.kernel(), batch.native_spans
             if all(span.end <= op.most_tokens for span in batch.spans):
-                kernel.run(runner(), spans, batch[x], batch[out])
+                kernel.run(runner(), spans, batch.table(x), batch.table(out))
             else:
-                kernel.run_sparse(runner(), spans, batch[x], batch[chosen], op.block, batch[out])
+                kernel.run_sparse(
+                    runner(), spans, batch.table(x), batch.table(chosen), op.block, batch.table(out)
+                )
 
         lowering.emit(Call("attention", run))
 

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from headrace.arrays import Bytes, Floats
+from headrace.arrays import Bytes
 from headrace.backends.caches import between_snapshots, exported_bytes, units, use_of
 from headrace.backends.cpu import _kernels
-from headrace.backends.cpu.batch import Batch, native_spans
+from headrace.backends.cpu.batch import Batch, Rows, native_spans
 from headrace.backends.cpu.lowering import Context
 from headrace.backends.protocol import CacheStore
 from headrace.layers.caches import CacheSpec
@@ -47,18 +47,18 @@ class PlainStore(CpuStore):
 
 
 def run_in_parts(
-    run: Callable[[_kernels.Spans, Floats, Floats], None],
+    run: Callable[[_kernels.Spans, _kernels.Table, _kernels.Table], None],
     store: CacheStore,
     batch: Batch,
-    rows: tuple[Floats, Floats],
+    rows: tuple[Rows, Rows],
     longest: int = 0,
 ) -> None:
     """For a cache in state slots: a prompt's chunk stops for each snapshot, and after `longest`."""
     span = batch.spans[0]
     if not span.snapshots and not 0 < longest < span.length:
-        return run(batch.native_spans, *rows)
+        return run(batch.native_spans, *map(batch.table, rows))
     for part, slot in between_snapshots(span, longest):
         own = slice(part.start - span.start, part.end - span.start)
-        run(native_spans([part]), rows[0][own], rows[1][own])
+        run(native_spans([part]), *(_kernels.Table(batch[each][own]) for each in rows))
         if slot is not None:
             store.copy(span.state, slot)
