@@ -3,12 +3,13 @@
 One token meets a matrix too large for any cache, and more tokens meet fewer of its rows. The two
 take turns, each rounds its own inputs, and each figure is the best of its repeats. llama.cpp
 repacks the weights wherever it would in a model. One thread is timed by the processor time that it
-gets, and more by the clock. HEADRACE_KERNELS chooses the variant.
+gets, and more by the clock.
 """
 
 import argparse
 import ctypes
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.backends.cpu import kernel_variant
+from headrace.backends.cpu import VARIANT_SETTING, kernel_variant
 from headrace.backends.cpu.probe import COLUMNS, product, random_matrix
 from headrace.checkpoint.quant_types import WEIGHT_TYPES, QuantType
 from headrace.checkpoint.tensor import Tensor
@@ -117,18 +118,23 @@ def best_seconds(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("encodings", nargs="*", type=QuantType.__getitem__, help="default: all")
-    parser.add_argument("--llama", type=Path, help="llama.cpp's libggml-cpu.so")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 128])
+    parser.add_argument("--variants", nargs="+", default=[kernel_variant()], metavar="NAME")
+    parser.add_argument("--llama", type=Path, nargs="+", help="a libggml-cpu.so for each variant")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 128])
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--megabytes", type=int, default=128, help="size of the largest matrix")
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
-    peer = Ggml(args.llama) if args.llama else None
+    if args.llama and len(args.llama) != len(args.variants):
+        parser.error("--llama takes one library for each of --variants")
+    peers = dict(zip(args.variants, map(Ggml, args.llama or ()), strict=False))
+    columns = list(itertools.product(args.variants, args.tokens))
 
     rows, behind = [], []
     for quant_type in args.encodings or WEIGHT_TYPES:
         row = [quant_type.name]
-        for tokens in args.tokens:
+        for variant, tokens in columns:
+            os.environ[VARIANT_SETTING], peer = variant, peers.get(variant)
             outputs = min(
                 (args.megabytes << 20) // quant_type.nbytes(COLUMNS),
                 MOST_PRODUCTS_PER_THREAD * args.threads // (tokens * COLUMNS),
@@ -138,12 +144,13 @@ def main() -> None:
             work = matrix.nbytes if tokens == 1 else matrix.shape[0] * COLUMNS * tokens
             ratios = "".join(f" ({each / ours:.2f}x)" for each in theirs)
             row.append(figure(work / ours / 1e9) + ratios)
-            behind += [f"{quant_type.name} at {tokens}" for each in theirs if each < ours]
+            if any(each < ours for each in theirs):
+                behind.append(f"{quant_type.name} in {variant} at {tokens}")
         rows.append(row)
 
-    print(f"{processor_name()}, {kernel_variant()} kernels, --threads {args.threads}\n")
-    units = ("1 token, GB/s" if n == 1 else f"{n} tokens, G products/s" for n in args.tokens)
-    print(table(["Encoding", *units], rows))
+    print(f"{processor_name()}, --threads {args.threads}\n")
+    units = {n: "decode, GB/s" if n == 1 else f"{n} tokens, G/s" for n in args.tokens}
+    print(table(["Encoding", *(f"`{variant}` {units[n]}" for variant, n in columns)], rows))
     if behind:
         raise SystemExit(f"Behind llama.cpp: {', '.join(behind)}.")
 
