@@ -106,6 +106,11 @@ def test_a_snapshot_goes_to_another_backend_and_back(tiny, backend, kv_type):
         assert logit_error(prefill(own, tokens, snapshots=[(at, 3)]), expected) < 0.01
         saved = exported(own, span_of(own, 0, 0, at), 3)
         assert logit_error(resumed(other, saved, at, tokens), expected[at : at + 1]) < 0.01
+        in_ram = own.capacity.state_slots + 1
+        own.states.copy(3, in_ram)
+        own.states.copy(in_ram, 2)
+        for slot in (in_ram, 2):
+            assert np.array_equal(exported(own, span_of(own, 0, 0, at), slot)[-1], saved[-1])
         saved = exported(other, span_of(other, 1, 0, at + 1), 1)
         logits = resumed(own, saved, at + 1, tokens)
         assert logit_error(logits, expected[at + 1 : at + 2]) < 0.01

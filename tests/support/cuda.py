@@ -30,7 +30,15 @@ def gpu_runner(
     pages = sequences * -(-context // PAGE_TOKENS)
     step_rows = max(4, sequences)
     capacity = Capacity(
-        context, pages, sequences + 4, sequences, step_rows, chunk, context, kv_type
+        context,
+        pages,
+        sequences + 4,
+        sequences,
+        step_rows,
+        chunk,
+        context,
+        kv_type,
+        ram_state_slots=2,
     )
 
     first, *rest = (Placement(s, capacity) for s in model.stages(host_layers, *cuts, mtp=mtp))

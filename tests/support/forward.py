@@ -28,6 +28,7 @@ def whole_placement(model, context, *, sequences=1, state_slots=None, kv_type="f
         chunk=context,
         pass_tokens=context,
         kv_type=kv_type,
+        ram_state_slots=2,
     )
     return Placement(model.stages(mtp=mtp)[0], capacity)
 

@@ -35,7 +35,8 @@ def ring_pages(cache: Full | Window | Latent, capacity: Capacity) -> int:
 
 
 def units(cache: CacheSpec, capacity: Capacity) -> int:
-    return capacity.pages if cache.paged else capacity.state_slots
+    """In a store that is all in RAM."""
+    return capacity.pages if cache.paged else capacity.state_slots + capacity.ram_state_slots
 
 
 def use_of(cache: CacheSpec) -> Use:

@@ -30,7 +30,7 @@ class Capacity:
     chunk: int  # most tokens in one kernel call of a prompt
     pass_tokens: int  # most tokens of a prompt that go through the layers together
     kv_type: KvType = "f16"
-    ram_state_slots: int = 0  # beside a GPU, for more snapshots; the backends never see them
+    ram_state_slots: int = 0  # after those, and only for snapshots; even a GPU keeps them in RAM
     trail_slots: int = 8  # for a step's drafts, beside those of absent sequences
     lingering_pages: int | None = None  # that the prefix cache keeps for short sequences; None: all
 
@@ -61,6 +61,7 @@ class Footprint:
     least_slot_bytes: int  # below this the placement cannot run
     full_slot_bytes: int  # from this on every expert is resident
     host: int = 0  # RAM that a GPU backend needs besides the expert tiers
+    host_state: int = 0  # and for its `ram_state_slots`
 
     @property
     def fixed(self) -> int:

@@ -11,7 +11,7 @@ from headrace.arrays import Bytes, Floats
 from headrace.backends.placement import Capacity
 from headrace.backends.protocol import Backend, HostBackend, Span, Step
 from headrace.backends.sampling import SamplingMetadata
-from headrace.engine.cache.groups import CacheGroup, StateSlots
+from headrace.engine.cache.groups import CacheGroup
 from headrace.experts.counters import TierCounters
 from headrace.layers.ngrams import NgramEmbedding
 from headrace.layers.ops import Embedding
@@ -66,7 +66,7 @@ class ModelRunner:
         stores = {c: backend.stores[c] for backend, stage in self.stages for c in stage.caches}
         self.caches = tuple(stores)
         self.pages = CacheGroup({c: stores[c] for c in stores if c.paged}, capacity)
-        self.states = StateSlots({c: stores[c] for c in stores if not c.paged}, capacity)
+        self.states = CacheGroup({c: stores[c] for c in stores if not c.paged}, capacity)
 
     def prefill_stages(self, tokens: int) -> list[tuple[Backend, Stage]]:
         streamed = self.gpus[0].placement.streamed if self.gpus else ()

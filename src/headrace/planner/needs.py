@@ -87,7 +87,7 @@ class Needs:
 
     def layer_bytes(self, sizes: Sizes) -> list[int]:
         """About what each layer takes with all its experts, and then what follows the last."""
-        capacity = self._capacity(sizes)
+        capacity = self._capacity(replace(sizes, ram_states=0))
 
         def nbytes(ops: Iterable[Op]) -> int:
             return sum(
@@ -129,7 +129,7 @@ class Needs:
         drivers = sum(self.on_gpu(gpu).host for gpu in gpus)
         return replace(
             own,
-            state=own.state + sizes.ram_states * state,
+            state=own.state + sum(self.on_gpu(gpu).host_state for gpu in gpus),
             workspace=own.workspace + embeddings,
             runtime=own.runtime + self._process + engine + drivers,
             least_slot_bytes=own.least_slot_bytes + sum(least for least, _ in tiers),

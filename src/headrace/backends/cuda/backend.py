@@ -251,6 +251,7 @@ class CudaBackend:
         slot_bytes = min(placement.slot_bytes, needs.full_slot_bytes) // ALIGNMENT * ALIGNMENT
         arena = Arena(self._device, needs.fixed - needs.runtime + slot_bytes)
         self.loaded = loaded = Loaded(placement, arena)
+        opened.callback(loaded.snapshot_ram.close, self._device)
         pool_bytes = slot_bytes if moes else loaded.lendable
         pool = arena.take(pool_bytes)
         self._pool_end = pool + pool_bytes

@@ -10,6 +10,7 @@ from headrace.backends.cuda.offload import prefetch, slot_layout
 from headrace.backends.cuda.offload.dense_streaming import Overlay
 from headrace.backends.cuda.offload.host_tier import ASSIST_BYTES
 from headrace.backends.cuda.offload.slot_tables import SlotTables
+from headrace.backends.cuda.offload.snapshot_ram import SnapshotRam
 from headrace.backends.cuda.ops.attention.op import DeviceAttention
 from headrace.backends.cuda.ops.convolution.op import DeviceConvolution
 from headrace.backends.cuda.ops.gated_delta.op import DELTA_CHUNK, DeviceGatedDelta
@@ -95,13 +96,18 @@ class Loaded:
         self._placement = placement
         self._arena = arena
         stage, capacity = placement.stage, placement.capacity
-        self.context = context = Context(arena, Weights(arena), capacity, stage.moes, {})
+        self.snapshot_ram = SnapshotRam(capacity)
+        self.context = context = Context(
+            arena, Weights(arena), capacity, stage.moes, {}, self.snapshot_ram
+        )
         lower = _lowerer(stage.ops, context)
         self.steps = {trace: lower(trace, True) for trace in stage.steps}
         self.prefills = {trace: lower(trace, False) for trace in stage.prefills}
         self.overlays = {layer: Overlay(arena) for layer in placement.streamed}
         for layer, overlay in self.overlays.items():
-            own = Context(overlay, Weights(overlay), capacity, (), overlay.stores)
+            own = Context(
+                overlay, Weights(overlay), capacity, (), overlay.stores, SnapshotRam(capacity)
+            )
             self.prefills[layer] = _lowerer((v.op for v in layer.values), own)(layer, False)
         arena.take(max((overlay.used.total() for overlay in self.overlays.values()), default=0))
         self.buffers = steps.StepBuffers(arena, capacity, self.steps.values())
@@ -155,6 +161,7 @@ class Loaded:
             least_slot_bytes=min(least + prefetch.staging_bytes(stage.moes), full) + borrowed,
             full_slot_bytes=full + borrowed,
             host=HOST_BYTES + self._arena.pinned_bytes + tables,
+            host_state=self.snapshot_ram.slots * self.snapshot_ram.slot_bytes,
         )
 
 

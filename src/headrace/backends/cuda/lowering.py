@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from headrace.backends.cuda.batch import DeviceBatch
+from headrace.backends.cuda.offload.snapshot_ram import SnapshotRam
 from headrace.backends.cuda.ops.norm.launch import F16, F32, DType, Norm, SumAndNorm, copy_rows
 from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.weights import Weights
@@ -35,6 +36,7 @@ class Context:
     capacity: Capacity
     moes: tuple[MoE, ...]  # in the order of the expert slots' layers
     stores: dict[CacheSpec, CacheStore]
+    snapshot_ram: SnapshotRam
 
 
 class CudaLowering(Lowering[Launch]):

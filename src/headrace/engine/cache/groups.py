@@ -37,26 +37,3 @@ class CacheGroup:
         if len(data) != self.unit_bytes:
             raise ValueError(f"a unit of these caches has {self.unit_bytes} bytes, not {len(data)}")
         return np.split(data, self._starts[1:])
-
-
-class StateSlots(CacheGroup):
-    """The backends' slots, and numbered after them those in RAM, which hold only snapshots."""
-
-    def __init__(self, stores: dict[CacheSpec, CacheStore], capacity: Capacity) -> None:
-        super().__init__(stores, capacity)
-        self._first_in_ram = capacity.state_slots
-        self._in_ram = np.empty((capacity.ram_state_slots, self.unit_bytes), np.uint8)
-
-    def copy(self, source: int, target: int) -> None:
-        if target >= self._first_in_ram:
-            self.export(source, self._in_ram[target - self._first_in_ram])
-        elif source >= self._first_in_ram:
-            self.import_(target, self._in_ram[source - self._first_in_ram])
-        else:
-            super().copy(source, target)
-
-    def export(self, unit: int, out: Bytes) -> None:
-        if unit >= self._first_in_ram:
-            out[:] = self._in_ram[unit - self._first_in_ram]
-        else:
-            super().export(unit, out)

@@ -116,7 +116,8 @@ class Device:
         return array
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        _checked(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.main))
+        """Either may be in RAM."""
+        _checked(cu.cuMemcpyAsync(target, source, nbytes, self.main))
 
     def zero(self, address: int, nbytes: int) -> None:
         _checked(cu.cuMemsetD8Async(address, 0, nbytes, self.main))

@@ -41,7 +41,7 @@ class DeviceAttention(DeviceOp[Attention]):
     def __init__(self, op: Attention, context: Context) -> None:
         super().__init__(op, context)
         capacity, frequencies = context.capacity, op.rope.frequencies
-        pages = context.stores.get(op.cache) or DevicePages(op.cache, capacity, context.arena)
+        pages = context.stores.get(op.cache) or DevicePages(op.cache, context)
         assert isinstance(pages, DevicePages)
         self._pages = context.stores[op.cache] = pages
         self._appended_heads = op.kv_heads * op.appends

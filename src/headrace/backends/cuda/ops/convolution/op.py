@@ -5,7 +5,7 @@ from headrace.backends.cuda.batch import ROW, DeviceBatch
 from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
 from headrace.backends.cuda.ops.norm.launch import F32
 from headrace.backends.cuda.runtime.kernel import CudaKernel, ceil_div, template
-from headrace.backends.cuda.stores import PlainStore
+from headrace.backends.cuda.stores import plain_store
 from headrace.layers.ngrams import Convolution
 from headrace.layers.values import Value
 
@@ -17,7 +17,7 @@ class DeviceConvolution(DeviceOp[Convolution]):
     def __init__(self, op: Convolution, context: Context) -> None:
         super().__init__(op, context)
         self._states, self._weights = (
-            PlainStore(op.cache, context),
+            plain_store(op.cache, context),
             context.weights.floats(op.weight),
         )
         struct = template("Convolve", op.width(), op.taps, op.dilation)

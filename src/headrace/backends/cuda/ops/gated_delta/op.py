@@ -9,7 +9,6 @@ from headrace.backends.caches import as_bytes, between_snapshots, recurrent_arra
 from headrace.backends.cuda.batch import ROW, DeviceBatch
 from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
 from headrace.backends.cuda.ops.norm.launch import F16, F32
-from headrace.backends.cuda.runtime.arena import Ledger
 from headrace.backends.cuda.runtime.kernel import (
     Arguments,
     CudaKernel,
@@ -18,6 +17,7 @@ from headrace.backends.cuda.runtime.kernel import (
     ceil_div,
     template,
 )
+from headrace.backends.cuda.stores import UnitArray
 from headrace.backends.lowering import Buffer
 from headrace.backends.protocol import Span
 from headrace.checkpoint.values import read_floats
@@ -29,35 +29,27 @@ INPUT_RUN, INPUT_WARPS, OUTPUT_WARPS = 16, 4, 8
 SCAN_SLICE, DELTA_CHUNK = 32, 64
 
 
-class DeviceStates:
+class DeviceStates(UnitArray):
     """Laid out as `DeltaShape` says: each head's matrix, then its own channels' last inputs."""
 
-    def __init__(self, op: GatedDeltaNet, slots: int, arena: Ledger) -> None:
+    def __init__(self, op: GatedDeltaNet, context: Context) -> None:
         self._op = op
-        self._arena = arena
         self._matrix = op.value_dim * op.key_dim
         self.head_floats = self._matrix + (op.taps - 1) * (2 * op.key_dim + op.value_dim)
-        self.slot_bytes = 4 * op.value_heads * self.head_floats
-        self._first = arena.take(slots * self.slot_bytes, "state")
-
-    def address(self, slot: int) -> int:
-        return self._first + slot * self.slot_bytes
-
-    def copy(self, source: int, target: int) -> None:
-        self._arena.device.copy(self.address(target), self.address(source), self.slot_bytes)
+        super().__init__(op.cache, context, 4 * op.value_heads * self.head_floats)
 
     def export(self, unit: int) -> Bytes:
-        op, stored = self._op, self._arena.device.download(self.address(unit), self.slot_bytes)
+        op, stored = self._op, super().export(unit)
         matrices, own_inputs = self._views(stored.view(np.float32))
         recent = np.empty((op.taps - 1, op.channels), np.float32)
         recent[:, self._channels()] = own_inputs
         return as_bytes(recent, matrices)
 
     def import_(self, unit: int, data: Bytes) -> None:
-        stored = np.empty(self.slot_bytes // 4, np.float32)
+        stored = np.empty(self.unit_bytes // 4, np.float32)
         (matrices, own_inputs), given = self._views(stored), recurrent_arrays(self._op.cache, data)
         own_inputs[:], matrices[:] = given[0][:, self._channels()], given[1]
-        self._arena.device.upload(self.address(unit), stored)
+        super().import_(unit, stored.view(np.uint8))
 
     def _views(self, stored: Floats) -> tuple[Floats, Floats]:
         """As [head, key_dim, value_dim] and [tap, head, own channel]."""
@@ -89,7 +81,7 @@ class DeviceGatedDelta(DeviceOp[GatedDeltaNet]):
     def __init__(self, op: GatedDeltaNet, context: Context) -> None:
         super().__init__(op, context)
         arena, weights = context.arena, context.weights
-        self._states = DeviceStates(op, context.capacity.state_slots, arena)
+        self._states = DeviceStates(op, context)
         context.stores[op.cache] = self._states
 
         def rates() -> Floats:
@@ -145,7 +137,7 @@ class DeviceGatedDelta(DeviceOp[GatedDeltaNet]):
 
         def step(batch: DeviceBatch) -> None:
             grid = op.value_heads, batch.tokens, 1
-            traffic = 2 * batch.tokens * self._states.slot_bytes
+            traffic = 2 * batch.tokens * self._states.unit_bytes
             batch.launcher.launch("delta rule", self._step, grid, shared(batch), nbytes=traffic)
 
         if lowering.is_step:

@@ -51,7 +51,7 @@ class DeviceLatentAttention(DeviceOp[LatentAttention]):
     def __init__(self, op: LatentAttention, context: Context) -> None:
         super().__init__(op, context)
         capacity, frequencies = context.capacity, op.rope.frequencies
-        self._pages = context.stores[op.cache] = DevicePages(op.cache, capacity, context.arena)
+        self._pages = context.stores[op.cache] = DevicePages(op.cache, context)
         self._eight_bit = capacity.kv_type == "q8"
         self._matrices = {
             each: context.weights.matrix(Linear(each.weight)) for each in (op.absorb, op.expand)

@@ -14,7 +14,7 @@ from headrace.backends.cuda.runtime.kernel import (
     round_up,
     template,
 )
-from headrace.backends.cuda.stores import PlainStore
+from headrace.backends.cuda.stores import plain_store
 from headrace.backends.placement import PAGE_TOKENS
 from headrace.layers.sparse import Indexer
 from headrace.layers.values import Value
@@ -28,7 +28,7 @@ MOST_HEAD_DIM = 256
 class DeviceIndexer(DeviceOp[Indexer]):
     def __init__(self, op: Indexer, context: Context) -> None:
         super().__init__(op, context)
-        self._pages, frequencies = PlainStore(op.cache, context), op.rope.frequencies
+        self._pages, frequencies = plain_store(op.cache, context), op.rope.frequencies
         self._stride = round_up(ceil_div(context.capacity.context, op.cache.block), TILE_KEYS)
         self._tables = {
             "query_norm": context.weights.norm(op.query_norm),
