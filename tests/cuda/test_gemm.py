@@ -26,7 +26,9 @@ FORMATS = [
 ]
 
 
-def check(device, matrix, token_counts, epilogue="STORE", up=None, activation=SWIGLU, bias=None):
+def check(
+    device, matrix, token_counts, epilogue="STORE", up=None, activation=SWIGLU, bias=None, margin=2
+):
     rng = np.random.default_rng(0)
     rows, columns = matrix.shape
     arena, launcher = Arena(device, 64 << 20), Launcher(device, print)
@@ -41,7 +43,7 @@ def check(device, matrix, token_counts, epilogue="STORE", up=None, activation=SW
     for tokens, is_step in token_counts:
         inputs = rng.standard_normal((tokens, columns)).astype(np.float16)
         # A margin on each side shows a stray write.
-        before = rng.standard_normal((tokens + 1, rows + 2)).astype(
+        before = rng.standard_normal((tokens + 1, rows + margin)).astype(
             np.float16 if up else np.float32
         )
         output = put(arena, before)
@@ -133,7 +135,7 @@ def test_bulk_copies(new_device, tmp_path, quant_type, panels, tiles_each):
     assert all(kernel.struct.endswith("true>>") for kernel in kernels)
 
 
-@pytest.mark.parametrize("capability", [75, 80, 86, 90])
+@pytest.mark.parametrize("capability", [75, 80, 86])
 def test_a_prompt_on_each_kind_of_card(new_device, tmp_path, monkeypatch, capability):
     """With rows enough that a block takes several lots, and with items of one slice and of all."""
     file = TensorFile(tmp_path / "weights")
@@ -147,6 +149,38 @@ def test_a_prompt_on_each_kind_of_card(new_device, tmp_path, monkeypatch, capabi
         tile.cache_clear()
         check(device, file.matrix(300, 352, QuantType.Q8_0), [(137, False)])
         tile.cache_clear()
+
+
+def on_hopper(device, multiprocessors):
+    if not (isinstance(device, EmulatedDevice) or device.target.has_warpgroups):
+        pytest.skip("this GPU has no warpgroups")
+    device.target = TARGETS[90]._replace(multiprocessors=multiprocessors)
+    return closing(device)
+
+
+@pytest.mark.parametrize("margin", [2, 8])
+@pytest.mark.parametrize(
+    ("quant_type", "columns", "epilogue"),
+    [
+        (QuantType.Q4_K, 768, "GATE"),
+        (QuantType.Q8_0, 608, "ADD"),
+        (QuantType.BF16, 96, "STORE"),
+    ],
+)
+def test_warpgroups_go_from_job_to_job(new_device, tmp_path, quant_type, columns, epilogue, margin):
+    """With two panels of weights in flight, one and none, and results stored singly or together."""
+    file = TensorFile(tmp_path / "weights")
+    rows = 136 if epilogue == "GATE" else 264
+    matrix, up = (file.matrix(rows, columns, quant_type) for _ in range(2))
+    with on_hopper(new_device(), 3) as device:
+        up, bias = up if epilogue == "GATE" else None, file.vector(rows, 0, 1)
+        check(device, matrix, [(131, False)], epilogue, up, bias=bias, margin=margin)
+
+
+def test_warpgroups_take_transposed_weights(new_device, tmp_path):
+    file, kind = TensorFile(tmp_path / "weights"), QuantType.AWQ4
+    with on_hopper(new_device(), 1) as device:
+        check(device, file.matrix(64, 384, kind, scaling=SCALINGS[kind][0]), [(9, False)], margin=8)
 
 
 @pytest.mark.parametrize("columns", [96, 1056, 4128])

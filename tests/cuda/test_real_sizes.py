@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.cuda import gpu_runner, wide_model
-from support.emulation import EmulatedDevice
+from support.emulation import TARGETS, EmulatedDevice
 from support.forward import (
     logit_error,
     prefill,
@@ -98,3 +98,11 @@ def test_a_step_can_be_taken_back_and_a_sequence_copied(new_device, tmp_path):
             logit_error(step(runner, [span_of(runner, 0, 9, 1)], [tokens[9]]), expected[9:10])
             < 0.01
         )
+
+
+def test_experts_on_warpgroups(tmp_path):
+    tiny = TinyModel(tmp_path, "qwen35moe", QuantType.Q8_0, num_hidden_layers=1)
+    model, tokens, device = load_model(tiny.gguf), random_tokens(20), EmulatedDevice()
+    device.target = TARGETS[90]._replace(multiprocessors=3)
+    with gpu_runner(model, device) as runner:
+        assert logit_error(prefill(runner, tokens), reference_logits(model, tokens)) < 0.01

@@ -52,7 +52,7 @@ def test_steps_fit_the_shared_memory(capability):
 
 
 @pytest.mark.parametrize(
-    ("capability", "kib", "reserved"), [(75, 64, 0), (86, 100, 1), (90, 228, 1)]
+    ("capability", "kib", "reserved"), [(75, 64, 0), (80, 164, 1), (86, 100, 1)]
 )
 def test_two_blocks_of_a_prompt_share_a_multiprocessor(capability, kib, reserved):
     taken = sizes(TARGETS[capability], (1024,), is_step=False)

@@ -12,6 +12,7 @@ import platform
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -79,7 +80,7 @@ def _runtime():
     return runtime
 
 
-def _compile(kernels):
+def _compile(kernels, shared_limit):
     """A misaligned access stops the tests here, as it would stop a GPU."""
     _runtime()
     source = "#include <cstddef>\n"
@@ -88,9 +89,8 @@ def _compile(kernels):
         parts = {"declarations": compiler.declarations(kernel), "traits": compiler.traits(kernel)}
         source += WRAPPER.format(index=i, **parts)
     checks = "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
-    library = ctypes.CDLL(
-        _build(source, "-O0", f"-DSHARED_LIMIT={TARGET.shared_bytes - 16}", *checks)
-    )
+    source += f"// {shared_limit}"
+    library = ctypes.CDLL(_build(source, "-O0", f"-DSHARED_LIMIT={shared_limit - 16}", *checks))
     compiled = {}
     for i, kernel in enumerate(kernels):
         traits = (ctypes.c_int * (2 + len(kernel.fields))).in_dll(library, f"traits_{i}")
@@ -135,11 +135,15 @@ class EmulatedDevice:
     name = "emulated"
     target = TARGET
     main = None
-    compiled = {}  # noqa: RUF012 (shared, to spare the compiler)
+    _compiled = defaultdict(dict)  # noqa: RUF012 (shared, to spare the compiler)
 
     def __init__(self, ordinal=0):
         self._memory = []
         self._recording = None
+
+    @property
+    def compiled(self):
+        return self._compiled[self.target.shared_bytes]
 
     def close(self):
         self._memory.clear()
@@ -180,7 +184,7 @@ class EmulatedDevice:
     def load(self, kernels, report):
         new = {k for k in kernels if isinstance(k, CudaKernel) and k not in self.compiled}
         if new:
-            self.compiled.update(_compile(sorted(new)))
+            self.compiled.update(_compile(sorted(new), self.target.shared_bytes))
 
     def launch(self, kernel, grid, arguments, stream=None, *, overlap=False):
         def run():

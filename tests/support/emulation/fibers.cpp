@@ -47,10 +47,6 @@ const char* fault;
 void (*running_kernel)(const void*);
 const void* running_args;
 
-void yield() {
-  if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
-}
-
 void open_if_complete(Barrier& barrier) {
   ++progress;
   if (barrier.arrived < barrier.expected) return;
@@ -123,6 +119,12 @@ double high(unsigned pair) { return to_float(pair >> 16); }
 unsigned pack(double a, double b) { return round_to_half(a) | round_to_half(b) << 16; }
 
 }  // namespace
+
+void yield() {
+  if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+void note_progress() { ++progress; }
 
 int count_in_block(int vote) { return await(block, vote); }
 

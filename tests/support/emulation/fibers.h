@@ -14,6 +14,10 @@ int count_in_block(int vote);
 // Waits for the warp's other lanes, and returns what each offered. Valid until the next exchange.
 const LaneWords* exchange_in_warp(const void* own, int bytes);
 
+// For a thread that waits for another in its own way, and for that other.
+void yield();
+void note_progress();
+
 // A copy lands only when it is awaited, and poisons its target until then.
 void copy_async(void* target, const void* source, int bytes = 16);
 inline void copy_word_async(void* target, const void* source) { copy_async(target, source, 4); }

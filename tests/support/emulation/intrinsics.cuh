@@ -79,6 +79,9 @@ inline T atomicAdd(T* to, T x) {
   *to += x;
   return before;
 }
+inline void atomicAdd(float4* to, float4 x) {
+  *to = {to->x + x.x, to->y + x.y, to->z + x.z, to->w + x.w};
+}
 template <class T>
 inline void atomicMax(T* to, T x) {
   if (x > *to) *to = x;
@@ -97,7 +100,7 @@ inline T from_lane(T own, int lane) {
 }
 template <class T>
 inline T __shfl_sync(u32, T own, int lane) {
-  return from_lane(own, lane);
+  return from_lane(own, lane % 32);
 }
 template <class T>
 inline T __shfl_xor_sync(u32, T own, int mask) {
@@ -142,19 +145,27 @@ inline void mma(half2 (&sums)[2], half2 a0, half2 a1, half2 a2, half2 a3, half2 
   sums[0] = to_half2(wide[0], wide[1]), sums[1] = to_half2(wide[2], wide[3]);
 }
 
-template <int STRIDE>
+template <int TILES, int STRIDE>
 inline void warpgroup_mma(float (*sums)[4], half2 a0, half2 a1, half2 a2, half2 a3, const u8* b) {
-  for (int n = 0; n < 8; ++n) {
+  for (int n = 0; n < TILES; ++n) {
     const u32* words = reinterpret_cast<const u32*>(b + n * STRIDE) + threadIdx.x % 32;
     mma(sums[n], a0, a1, a2, a3, words[0], words[32]);
   }
+}
+inline void store_by_word(u8* to, uint4 x) {
+  u32* words = reinterpret_cast<u32*>(to) + threadIdx.x % 32;
+  words[0] = x.x, words[32] = x.y, words[64] = x.z, words[96] = x.w;
 }
 inline void publish_to_warpgroups() {}
 inline void begin_warpgroup() {}
 inline void commit_warpgroup() {}
 inline void await_warpgroup() {}
+template <int>
+inline void give_up_registers() {}
+template <int>
+inline void take_registers() {}
 
-// Bulk copies land at once. Every thread of a block waits for a phase at the same point.
+// Bulk copies land at once.
 struct Barrier {
   int parties, arrivals;
 };
@@ -163,10 +174,9 @@ inline void copy_bulk(void* target, const void* source, int bytes, Barrier*) {
   if (((u64)target | (u64)source | bytes) % 16) __builtin_trap();
   memcpy(target, source, bytes);
 }
-inline void arrive(Barrier* barrier) { ++barrier->arrivals; }
+inline void arrive(Barrier* barrier) { ++barrier->arrivals, note_progress(); }
 inline void await_phase(Barrier* barrier, int phase) {
-  __syncthreads();
-  if (barrier->arrivals != (phase + 1) * barrier->parties) __builtin_trap();
+  while (barrier->arrivals / barrier->parties % 2 == phase % 2) yield();
 }
 
 inline void prefetch(const void*) {}

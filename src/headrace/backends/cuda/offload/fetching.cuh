@@ -1,5 +1,6 @@
 // Reading from the host: missing experts into their slots, and the results of the CPU's share.
 #pragma once
+#include "outliers.cuh"
 #include "prefetch.cuh"
 
 // Bounds the waits for the host; see watchdog.py. After one has timed out, so do the step's others.
@@ -160,9 +161,9 @@ struct CollectAssists : Kernel {
     const headrace::Mailbox* mailbox;
     Watchdog watchdog;
     const int* assisted;
-    const uint4* host_results;
-    uint4* results;
-    i64 quads;  // 16-byte pieces in a row
+    const float4* host_results;
+    uint2* results;
+    i64 quads;  // in a row
   };
   static constexpr int THREADS = 512;
 
@@ -176,6 +177,6 @@ struct CollectAssists : Kernel {
     for (int row = blockIdx.x; row < count; row += gridDim.x)
       for (int i = threadIdx.x; i < args.quads; i += THREADS)
         args.results[args.assisted[row] * args.quads + i] =
-            __ldcv(args.host_results + row * args.quads + i);
+            to_wide_halves(__ldcv(args.host_results + row * args.quads + i));
   }
 };

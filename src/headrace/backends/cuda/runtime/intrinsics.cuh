@@ -155,28 +155,58 @@ DEVICE T reduce_in_warp(T x, Combine combine) {
 #define __reduce_add_sync(lanes, x) reduce_in_warp(x, [](auto a, auto b) { return a + b; })
 #endif
 
-// On sm_90, four warps start eight `mma` each at once. For the n-th, the lanes' words b0 lie in
+// On sm_90, four warps start TILES `mma` each at once. For the n-th, the lanes' words b0 lie in
 // order at `b + n * STRIDE` in shared memory, and then their words b1. Whoever wrote those must
 // have published them before a barrier. The registers are busy from `begin_warpgroup` until
 // `await_warpgroup`.
-#define FOUR_SUMS(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
-template <int STRIDE>
+#define SUMS_1(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
+#define SUMS_4(n) SUMS_1(n), SUMS_1(n + 1), SUMS_1(n + 2), SUMS_1(n + 3)
+#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 \
+  FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64                                                                                \
+  FIRST_32                                                                                      \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+      "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA(TOKENS, SUMS, OPERANDS, ...)                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #TOKENS "k16.f32.f16.f16 {" SUMS "}, " OPERANDS \
+               ", 1, 1, 1, 0;"                                                                     \
+               : __VA_ARGS__                                                                       \
+               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(place))
+template <int TILES, int STRIDE>
 DEVICE void warpgroup_mma(float (*sums)[4], half2 a0, half2 a1, half2 a2, half2 a3, const u8* b) {
-  const u32 place = (u32)__cvta_generic_to_shared(b) / 16 + (128 / 16 << 16);
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
-      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, "
-      "1, 1, 0;"
-      : FOUR_SUMS(0), FOUR_SUMS(1), FOUR_SUMS(2), FOUR_SUMS(3), FOUR_SUMS(4), FOUR_SUMS(5),
-        FOUR_SUMS(6), FOUR_SUMS(7)
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"((u64)(STRIDE / 16) << 32 | place));
+  static_assert(TILES == 4 || TILES == 8 || TILES == 16);
+  const u64 place =
+      (u64)(STRIDE / 16) << 32 | ((u32)__cvta_generic_to_shared(b) / 16 + (128 / 16 << 16));
+  if constexpr (TILES == 4) WGMMA(32, FIRST_16, "{%16, %17, %18, %19}, %20", SUMS_4(0));
+  else if constexpr (TILES == 8)
+    WGMMA(64, FIRST_32, "{%32, %33, %34, %35}, %36", SUMS_4(0), SUMS_4(4));
+  else
+    WGMMA(128, FIRST_64, "{%64, %65, %66, %67}, %68", SUMS_4(0), SUMS_4(4), SUMS_4(8), SUMS_4(12));
+}
+
+// The warp writes its lanes' first words in order, then their second words, and so on.
+DEVICE void store_by_word(u8* to, uint4 x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   (u32)__cvta_generic_to_shared(to + threadIdx.x % 32 * 16)),
+               "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+               : "memory");
 }
 
 DEVICE void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_warpgroup() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_warpgroup() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 DEVICE void await_warpgroup() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// A whole warpgroup changes how many registers its threads have.
+template <int LEFT>
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT));
+}
+template <int IN_ALL>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(IN_ALL));
+}
 
 // From sm_90 on, a unit of its own copies runs of aligned bytes. Unlike `copy_async`, these copies
 // do not hold up the other blocks of a multiprocessor while they wait for memory. A barrier's phase

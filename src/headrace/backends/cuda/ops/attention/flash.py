@@ -81,33 +81,40 @@ def flash_attention(
     total = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
     key = tl.arange(0, KEYS)
     within = key[:, None] * DIM + dimension[None, :]
-    for block in range(begin, end):
-        if RING:
-            page = tl.cast(ring + block // (PAGE // KEYS) % ring_pages, tl.int64)
-        else:
-            page = tl.load(own_pages + block // (PAGE // KEYS)).to(tl.int64)
-        entry = (page * (2 * KV_HEADS) + kv_head) * PAGE + block % (PAGE // KEYS) * KEYS
-        key_position = block * KEYS + key
-        stored = key_position < length  # the rest of a page is another sequence's leavings
-        keys = tl.load(pages + entry * DIM + within, stored[:, None] & in_head, other=0)
-        scores = tl.dot(query, tl.trans(keys.to(tl.float16))) * LOG2_SCALE
-        if EIGHT_BIT:
-            scores *= tl.load(page_scales + entry + key, stored, other=0.0)[None, :]
-        visible = key_position[None, :] <= position[:, None]
-        if WINDOW:
-            visible &= key_position[None, :] > position[:, None] - WINDOW
-        scores = tl.where(visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        fade = tl.exp2(peak - new_peak)
-        peak = new_peak
-        mass = mass * fade + tl.sum(weights, 1)
-        entry += KV_HEADS * PAGE
-        values = tl.load(pages + entry * DIM + within, stored[:, None] & in_head, other=0)
-        values = values.to(tl.float16)
-        if EIGHT_BIT:
-            values *= tl.load(page_scales + entry + key, stored, other=0.0).to(tl.float16)[:, None]
-        total = tl.dot(weights.to(tl.float16), values, total * fade[:, None])
+    # Most of a long prompt's keys are seen by all of a program's tokens, and need no mask.
+    edge = begin if SPLITS or WINDOW else first_position // KEYS
+    for MASKED in tl.static_range(SPLITS > 0 or WINDOW > 0, 2):
+        for block in range(edge if MASKED else begin, end if MASKED else edge):
+            if RING:
+                page = tl.cast(ring + block // (PAGE // KEYS) % ring_pages, tl.int64)
+            else:
+                page = tl.load(own_pages + block // (PAGE // KEYS)).to(tl.int64)
+            entry = (page * (2 * KV_HEADS) + kv_head) * PAGE + block % (PAGE // KEYS) * KEYS
+            key_position = block * KEYS + key
+            # The rest of a page is another sequence's leavings.
+            stored = key_position < length if MASKED else key >= 0
+            keys = tl.load(pages + entry * DIM + within, stored[:, None] & in_head, other=0)
+            scores = tl.dot(query, tl.trans(keys.to(tl.float16)))
+            if EIGHT_BIT:
+                scores *= tl.load(page_scales + entry + key, stored, other=0.0)[None, :]
+            if MASKED:
+                visible = key_position[None, :] <= position[:, None]
+                if WINDOW:
+                    visible &= key_position[None, :] > position[:, None] - WINDOW
+                scores = tl.where(visible, scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * LOG2_SCALE)
+            weights = tl.exp2(scores * LOG2_SCALE - new_peak[:, None])
+            fade = tl.exp2(peak - new_peak)
+            peak = new_peak
+            mass = mass * fade + tl.sum(weights, 1)
+            entry += KV_HEADS * PAGE
+            values = tl.load(pages + entry * DIM + within, stored[:, None] & in_head, other=0)
+            values = values.to(tl.float16)
+            if EIGHT_BIT:
+                values *= tl.load(page_scales + entry + key, stored, other=0.0).to(tl.float16)[
+                    :, None
+                ]
+            total = tl.dot(weights.to(tl.float16), values, total * fade[:, None])
 
     if SPLITS:
         part = flat_head * SPLITS + tl.program_id(2)

@@ -156,6 +156,13 @@ struct Grouped {
   static constexpr float GAIN = 1.0f;
 };
 
+// Then the lanes of a warp must take eight rows in a row.
+template <class QuantType>
+constexpr bool IS_TRANSPOSED = false;
+template <class Layout, class Scale, int GROUP_COLUMNS, ZeroPoints POINTS, int ROWS>
+constexpr bool IS_TRANSPOSED<Grouped<Layout, Scale, GROUP_COLUMNS, POINTS, ROWS>> =
+    Layout::TRANSPOSED;
+
 template <class Layout, class Scale, int GROUP_COLUMNS, ZeroPoints POINTS, int ROWS, int COLUMNS,
           int RUN>
 struct RowReader<Grouped<Layout, Scale, GROUP_COLUMNS, POINTS, ROWS>, COLUMNS, RUN> {

@@ -1,18 +1,13 @@
-// A matrix product for the many tokens of a prompt.
+// A matrix product for the many tokens of a prompt, on every GPU but Hopper (warpgroups.cuh).
 #pragma once
 #include "tile.cuh"
 
-enum TensorCores {
-  FLOAT_SUMS,
-  HALF_SUMS,   // a step is summed in float16, and the steps in float32
-  WARPGROUPS,  // four warps together, with activations straight from shared memory
-};
-
 // Bound by the tensor cores. Warps take different rows and share the activations, which pass
 // through BUFFERS buffers, each with one step's columns of SLICE tokens. With REPEATS a block goes
-// on to further rows without letting its copies run dry.
-template <class Tile, int WARPS, int ROW_TILES, int TOKENS, int SLICE, int BUFFERS,
-          TensorCores CORES, bool REPEATS>
+// on to further rows without letting its copies run dry. With HALF_SUMS a step is summed in
+// float16, and the steps in float32.
+template <class Tile, int WARPS, int ROW_TILES, int TOKENS, int SLICE, int BUFFERS, bool HALF_SUMS,
+          bool REPEATS>
 struct Gemm {
   static constexpr int STEPS = ceil_div(Tile::COLUMNS, STEP);
   static constexpr int TOKEN_TILES = TOKENS / 8, TOKEN_TILE_BYTES = 8 * STEP * 2;
@@ -21,8 +16,8 @@ struct Gemm {
   static constexpr int PLACES_AT = BUFFERS * BUFFER_BYTES + WARPS * WARP_BYTES;
   static constexpr int SHARED_BYTES = PLACES_AT + (Tile::ROUTING == DENSE ? 16 : 4 * TOKENS);
   static constexpr int COPIED_TOKENS = SLICE / WARPS;  // by each warp
-  static constexpr bool MAY_SPOIL = Tile::AFTER_GATE || CORES == HALF_SUMS;
-  static_assert(COPIED_TOKENS % (CORES == WARPGROUPS ? 8 : 2) == 0 && TOKENS % SLICE == 0);
+  static constexpr bool MAY_SPOIL = Tile::AFTER_GATE || HALF_SUMS;
+  static_assert(COPIED_TOKENS % 2 == 0 && TOKENS % SLICE == 0);
 
   using Sums = float[ROW_TILES][TOKEN_TILES][4];
   using Weights = typename Tile::Weights[ROW_TILES];
@@ -120,7 +115,6 @@ struct Gemm {
           const bool ends_step = first + SLICE >= item.count;
           previous = current, current = after(current);
           receive(current, refills && ends_step && first / SLICE < BUFFERS - 2);
-          if constexpr (CORES == WARPGROUPS) await_warpgroup();
         }
       }
       finish(args, item, sums, first_tile);
@@ -132,61 +126,31 @@ struct Gemm {
   static DEVICE void receive(int buffer, bool all) {
     all ? await_copies<0>() : await_copies<BUFFERS - 2>();
     __syncwarp();
-    if constexpr (CORES == WARPGROUPS) {
-      // They read each word of an operand from 128 bytes, in the order of the lanes.
-#pragma unroll
-      for (int i = 0; i < COPIED_TOKENS; i += 8) {
-        u8* const tile = shared_bytes + buffer + (warp() * COPIED_TOKENS + i) * STEP * 2;
-        uint4 x[4];
-#pragma unroll
-        for (int chunk = 0; chunk < 4; ++chunk)
-          x[chunk] = Tile::read_inputs(tile, lane() / 4, chunk);
-        __syncwarp();
-        u32* to = reinterpret_cast<u32*>(tile) + lane();
-#pragma unroll
-        for (const uint4& words : x)
-          to[0] = words.x, to[32] = words.y, to[64] = words.z, to[96] = words.w, to += 128;
-      }
-      publish_to_warpgroups();
-    }
   }
 
   // Several token tiles at a time give the tensor cores independent work; empty ones are skipped.
   static DEVICE void multiply(Sums& sums, const Weights& weights, const u8* inputs, int first_tile,
                               int tokens) {
-    constexpr int TOGETHER =
-        CORES == WARPGROUPS ? 8 : least(SLICE / 8, Tile::ROUTING == DENSE ? 4 : 2);
+    constexpr int TOGETHER = least(SLICE / 8, Tile::ROUTING == DENSE ? 4 : 2);
 #pragma unroll
     for (int first = 0; first < SLICE / 8; first += TOGETHER) {
       const int at = first_tile + first;
       const u8* tiles = inputs + first * TOKEN_TILE_BYTES;
-      if constexpr (CORES == WARPGROUPS) {
-        if (!first) begin_warpgroup();
+      if (first && 8 * at >= tokens) break;
+      half2 partial[ROW_TILES][TOGETHER][2] = {};
 #pragma unroll
-        for (int i = 0; i < GROUP / 2; i += 2)
+      for (int i = 0; i < 4 * TOGETHER; ++i) {
+        const int chunk = i / TOGETHER, n = i % TOGETHER;
+        const uint4 x = Tile::read_inputs(tiles + n * TOKEN_TILE_BYTES, lane() / 4, chunk);
 #pragma unroll
-          for (int r = 0; r < ROW_TILES; ++r)
-            warpgroup_mma<TOKEN_TILE_BYTES>(sums[r] + at, weights[r].top[i], weights[r].bottom[i],
-                                            weights[r].top[i + 1], weights[r].bottom[i + 1],
-                                            tiles + 128 * i);
-        if (first + TOGETHER == SLICE / 8) commit_warpgroup();
-      } else {
-        if (first && 8 * at >= tokens) break;
-        half2 partial[ROW_TILES][TOGETHER][2] = {};
+        for (int r = 0; r < ROW_TILES; ++r)
+          if constexpr (HALF_SUMS) weights[r].multiply(partial[r][n], chunk, x);
+          else weights[r].multiply(sums[r][at + n], chunk, x);
+      }
 #pragma unroll
-        for (int i = 0; i < 4 * TOGETHER; ++i) {
-          const int chunk = i / TOGETHER, n = i % TOGETHER;
-          const uint4 x = Tile::read_inputs(tiles + n * TOKEN_TILE_BYTES, lane() / 4, chunk);
-#pragma unroll
-          for (int r = 0; r < ROW_TILES; ++r)
-            if constexpr (CORES == HALF_SUMS) weights[r].multiply(partial[r][n], chunk, x);
-            else weights[r].multiply(sums[r][at + n], chunk, x);
-        }
-#pragma unroll
-        for (int i = 0; CORES == HALF_SUMS && i < 4 * TOGETHER * ROW_TILES; ++i) {
-          const int r = i / 4 / TOGETHER, n = i / 4 % TOGETHER;
-          sums[r][at + n][i % 4] += to_float((half)(partial[r][n][i % 4 / 2] >> i % 2 * 16));
-        }
+      for (int i = 0; HALF_SUMS && i < 4 * TOGETHER * ROW_TILES; ++i) {
+        const int r = i / 4 / TOGETHER, n = i / 4 % TOGETHER;
+        sums[r][at + n][i % 4] += to_float((half)(partial[r][n][i % 4 / 2] >> i % 2 * 16));
       }
     }
   }

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from headrace.backends.cuda.ops.gemm import dot, gemm, gemv
+from headrace.backends.cuda.ops.gemm import dot, gemm, gemv, warpgroups
 from headrace.backends.cuda.ops.gemm.tiling import Epilogue, Form, Routing, Shape, Tiling
 from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, Target, template
 from headrace.backends.cuda.runtime.launcher import Launcher
@@ -124,14 +124,14 @@ def tile(
     shapes: tuple[Shape, ...], tokens: int, is_step: bool, target: Target, finder: str = "Listed"
 ) -> Tiled:
     """One launch for all the shapes."""
+    nbytes = sum(shape.least_bytes_read for shape in shapes)
+    if target.has_warpgroups and target.is_roomy and not is_step:
+        kinds, products, jobs = _side_by_side(warpgroups.cut(shapes, tokens, target))
+        kernel = CudaKernel("warpgroups.cuh", template("Warpgroups", len(shapes), *kinds))
+        return Tiled(kernel, products, min(jobs, target.multiprocessors), nbytes)
     by_dots = dot.cut(shapes, target) if is_step and tokens == 1 else None
     warps, tilings = by_dots or (gemv if is_step else gemm).cut(shapes, tokens, target)
-    kinds = list(dict.fromkeys(tiling.struct for tiling in tilings))
-    *firsts, blocks = accumulate((tiling.blocks for tiling in tilings), initial=0)
-    products = [
-        (tiling, first, kinds.index(tiling.struct))
-        for tiling, first in zip(tilings, firsts, strict=True)
-    ]
+    kinds, products, blocks = _side_by_side(tilings)
     resident = max(1, min(tiling.warps_at_once for tiling in tilings) // warps)
     if (
         finder == "Announced"
@@ -141,8 +141,17 @@ def tile(
     ):
         resident += 1
     struct = template("Matmul", warps, resident, len(shapes), finder, *kinds)
-    kernel = CudaKernel("matmul.cuh", struct)
-    return Tiled(kernel, products, blocks, sum(shape.least_bytes_read for shape in shapes))
+    return Tiled(CudaKernel("matmul.cuh", struct), products, blocks, nbytes)
+
+
+def _side_by_side(tilings: list[Tiling]) -> tuple[list[str], list[tuple[Tiling, int, int]], int]:
+    kinds = list(dict.fromkeys(tiling.struct for tiling in tilings))
+    *firsts, blocks = accumulate((tiling.blocks for tiling in tilings), initial=0)
+    products = [
+        (tiling, first, kinds.index(tiling.struct))
+        for tiling, first in zip(tilings, firsts, strict=True)
+    ]
+    return kinds, products, blocks
 
 
 def _can_crowd(shape: Shape, warps: int) -> bool:
@@ -171,6 +180,7 @@ def multiply(
             "assignments": product.routed.assignments,
             "row_blocks": tiling.row_blocks,
             "first_block": first_block,
+            "blocks": tiling.blocks,
             "kind": kind,
         }
         for product, (tiling, first_block, kind) in zip(products, tiled.products, strict=True)

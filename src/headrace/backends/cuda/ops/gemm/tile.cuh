@@ -15,9 +15,10 @@
 constexpr int STEP = PANEL / 2;
 
 enum Epilogue {
-  STORE,  // output = scale * product, float32
-  ADD,    // output += scale * product, float32
-  GATE,   // output = activation(top product, bottom product), as in outliers.cuh
+  STORE,   // output = scale * product, float32
+  HALVES,  // the same, as in outliers.cuh
+  ADD,     // output += scale * product, float32
+  GATE,    // output = activation(top product, bottom product), as in outliers.cuh
 };
 
 enum Routing {
@@ -45,7 +46,7 @@ struct GemmArgs {
   i64 item_tokens;         // that a block takes of a dense product
   const int* assignments;  // token * top_k + choice, sorted by expert; null for a lone token's
   i64 row_blocks;
-  i64 first_block;
+  i64 first_block, blocks;
   i64 kind;
 
   DEVICE int assignment(int at) const { return assignments ? __ldcg(assignments + at) : at; }
@@ -102,6 +103,14 @@ struct Stream {
 template <bool INTERLEAVED>
 DEVICE int piece_of(int group, int chunk) {
   return INTERLEAVED ? 4 * chunk + group : 4 * group + chunk;
+}
+
+// Where a piece lies among a step's activations in shared memory. It stays in its 128-byte line,
+// or copies would be split up, and eight neighbouring lanes read different banks.
+template <bool INTERLEAVED>
+DEVICE int input_place(int token, int piece) {
+  return token * STEP * 2 +
+         16 * (piece ^ (INTERLEAVED ? token % 2 * 4 : token % 2 * 2 + piece / 8));
 }
 
 template <class QuantType, int COLUMNS, int RUN>
@@ -191,6 +200,7 @@ struct Tile {
   static constexpr Routing ROUTING = ROUTING_;
   static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
   static constexpr int OUTPUTS = EPILOGUE == GATE ? 8 : 16;
+  static constexpr int OUTPUT_BYTES = EPILOGUE == GATE || EPILOGUE == HALVES ? 2 : 4;
   // Plain floats are read where they lie, so neighbouring lanes take neighbouring chunks.
   static constexpr bool INTERLEAVED = !Top::STAGED && !Bottom::STAGED;
   static constexpr int TOP_BYTES = RowReader<Top, COLUMNS, RUN>::STAGE_BYTES;
@@ -239,12 +249,7 @@ struct Tile {
     return least(step * STEP + 8 * piece, COLUMNS - 8);
   }
 
-  // Where a piece lies among a step's activations in shared memory. It stays in its 128-byte line,
-  // or copies would be split up, and eight neighbouring lanes read different banks.
-  static DEVICE int place(int token, int piece) {
-    return token * STEP * 2 +
-           16 * (piece ^ (INTERLEAVED ? token % 2 * 4 : token % 2 * 2 + piece / 8));
-  }
+  static DEVICE int place(int token, int piece) { return input_place<INTERLEAVED>(token, piece); }
 
   static DEVICE uint4 read_inputs(const u8* staged, int token, int chunk) {
     const int first = place(token, piece_of<INTERLEAVED>(lane() % 4, 0));
@@ -311,22 +316,54 @@ struct Tile {
     return (float)args.scale * of.matrix.bias[item.expert * args.rows + of.row];
   }
 
-  // Writes one token's results for a top and a bottom row.
-  static DEVICE void finish(const GemmArgs& args, const WorkItem& item, int output_row, int row,
-                            float top, float bottom, int below = 8) {
-    if (row >= (int)args.rows) return;
+  static DEVICE void add_biases(const GemmArgs& args, const WorkItem& item, int row, int below,
+                                float& top, float& bottom) {
     if constexpr (BIASED) {
       top += bias(args, item, source<false>(args, row, below));
       bottom += bias(args, item, source<true>(args, row, below));
     }
+  }
+
+  // Writes one token's results for a top and a bottom row.
+  static DEVICE void finish(const GemmArgs& args, const WorkItem& item, int output_row, int row,
+                            float top, float bottom, int below = 8) {
+    if (row >= (int)args.rows) return;
+    add_biases(args, item, row, below, top, bottom);
     u8* output = args.output + output_row * args.output_stride;
     if constexpr (EPILOGUE == GATE) {
       reinterpret_cast<half*>(output)[row] = to_wide_half(Activation::apply(top, bottom));
     } else {
-      write(reinterpret_cast<float*>(output) + row, top);
-      if (row + below < (int)args.rows)
-        write(reinterpret_cast<float*>(output) + row + below, bottom);
+      write(output, row, top);
+      if (row + below < (int)args.rows) write(output, row + below, bottom);
     }
+  }
+
+  static DEVICE bool can_finish_two(const GemmArgs& args) {
+    return args.rows % 4 == 0 && ((u64)args.output | args.output_stride) % 16 == 0;
+  }
+
+  // The same for two such pairs whose outputs are neighbours, with one store and no branch. It
+  // leaves outliers and spoilt sums to `recompute`, and then returns false.
+  static DEVICE bool finish_two(const GemmArgs& args, const WorkItem& item, u8* to, int row,
+                                float2 first, float2 second, bool is_wanted) {
+    add_biases(args, item, row, 1, first.x, first.y);
+    add_biases(args, item, row + OUTPUTS / 8, 1, second.x, second.y);
+    bool is_sound;
+    if constexpr (EPILOGUE == GATE) {
+      const float low = Activation::apply(first.x, first.y),
+                  high = Activation::apply(second.x, second.y);
+      is_sound = fits_half(low) & fits_half(high);
+      if (is_wanted) *reinterpret_cast<half2*>(to) = to_half2(low, high);
+    } else if constexpr (EPILOGUE == HALVES) {
+      is_sound =
+          fits_half(first.x) & fits_half(first.y) & fits_half(second.x) & fits_half(second.y);
+      if (is_wanted)
+        *reinterpret_cast<uint2*>(to) = {to_half2(first.x, first.y), to_half2(second.x, second.y)};
+    } else {
+      is_sound = !(AFTER_GATE && is_spoilt(first.x));
+      if (is_wanted & is_sound) write(to, 0, float4{first.x, first.y, second.x, second.y});
+    }
+    return is_sound | !is_wanted;
   }
 
   template <class QuantType>
@@ -349,7 +386,8 @@ struct Tile {
   }
 
   // Takes the place of `finish` for spoilt sums (outliers.cuh).
-  static DEVICE void recompute(const GemmArgs& args, const WorkItem& item, int token, int row) {
+  static DEVICE void recompute(const GemmArgs& args, const WorkItem& item, int token, int row,
+                               int below = 8) {
     const half* input = args.input + input_offset(args, item, token);
     const float2 gain = gains(args, item);
     float top = 0, bottom = 0;
@@ -358,15 +396,17 @@ struct Tile {
       bottom = float_dot<Bottom>(source<true>(args, row, 8), item.slot, input);
     } else {
 #pragma unroll 1
-      for (int below = 0; below <= 8; below += 8)
-        top = bottom, bottom = float_dot<Top>(source<true>(args, row, below), item.slot, input);
+      for (int by = 0; by <= below; by += below)
+        top = bottom, bottom = float_dot<Top>(source<true>(args, row, by), item.slot, input);
     }
-    finish(args, item, output_row(args, item, token), row, gain.x * top, gain.y * bottom);
+    finish(args, item, output_row(args, item, token), row, gain.x * top, gain.y * bottom, below);
   }
 
   // Each output is added to once, so the atomic decides no order; it spares waiting for a load.
-  static DEVICE void write(float* to, float x) {
-    if constexpr (EPILOGUE == ADD) atomicAdd(to, x);
-    else *to = x;
+  template <class T>
+  static DEVICE void write(u8* output, int at, T x) {
+    if constexpr (EPILOGUE == ADD) atomicAdd(reinterpret_cast<T*>(output) + at, x);
+    else if constexpr (EPILOGUE == HALVES) reinterpret_cast<half*>(output)[at] = to_wide_half(x);
+    else reinterpret_cast<T*>(output)[at] = x;
   }
 };

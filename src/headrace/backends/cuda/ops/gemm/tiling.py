@@ -1,6 +1,6 @@
 """What a matrix product's kernel depends on, and how it is cut into blocks for a device.
 
-gemm.py, gemv.py and dot.py each do the cutting for one kernel. None of them touches a device.
+gemm.py, warpgroups.py, gemv.py and dot.py each cut for one kernel. None touches a device.
 """
 
 from typing import Literal, NamedTuple
@@ -10,9 +10,9 @@ from headrace.backends.cuda.runtime.kernel import ceil_div, round_up, template
 PANEL = 256
 PLAIN_FLOATS = "F32", "F16", "BF16"
 WIDE = "Q4_K", "Q5_K", "FP8", "ScaledFP8", "NVFP4", "FP4", "Grouped"  # as in dequantize.cuh
-STEP_ITEM_TOKENS = 4  # in one work item of an expert
+STEP_ITEM_TOKENS, PROMPT_ITEM_TOKENS = 4, 128  # in one work item of an expert
 
-Epilogue = Literal["STORE", "ADD", "GATE"]
+Epilogue = Literal["STORE", "HALVES", "ADD", "GATE"]
 Routing = Literal["DENSE", "TO_EXPERTS", "FROM_EXPERTS"]
 
 

@@ -93,7 +93,7 @@ class DeviceMoE(DeviceOp[MoE]):
             choices,
             router_inputs,
             scratch(2 * op.top_k * op.expert_width),
-            scratch(4 * op.top_k * value.width),
+            scratch(2 * op.top_k * value.width),
             shared,
         )
         lowering.emit(lambda batch: self._run(batch, buffers, guess, is_last=not following))
@@ -176,13 +176,15 @@ class DeviceMoE(DeviceOp[MoE]):
     def _apply_experts(
         self, batch: DeviceBatch, buffers: Buffers, routed: Routed, *, with_shared: bool
     ) -> None:
-        activated, row_bytes = batch[buffers.activated], 4 * self.op.width()
+        activated, row_bytes = batch[buffers.activated], 2 * self.op.width()
         gating = gate_and_up(
             self.op, self._gate, self._up, batch[buffers.choices.inputs], activated
         )
         launch(batch, "experts: gate and up", [gating._replace(routed=routed)])
         routed = routed._replace(routing="FROM_EXPERTS")
-        products = [Gemm(self._down, activated, batch[buffers.results], row_bytes, routed=routed)]
+        products = [
+            Gemm(self._down, activated, batch[buffers.results], row_bytes, "HALVES", routed=routed)
+        ]
         if (shared := buffers.shared) and with_shared:
             inputs, output = batch[shared.activated], batch[shared.results]
             products.append(Gemm(shared.matrices[2], inputs, output, 4 * shared.op.width()))

@@ -21,7 +21,7 @@ struct HostArgs {
 // One block, with a thread to each expert. The experts in use are taken `wave_size` at a time, so
 // that any number of them pass through any number of slots. A step also chooses here, and a
 // second block makes its guess.
-template <class R, bool IS_STEP, bool CACHED>
+template <class R, bool IS_STEP, bool CACHED, int LEAST_THREADS>
 struct Route : Kernel {
   static constexpr int EXPERTS = R::EXPERTS, TOP_K = R::TOP_K;
   struct Args {
@@ -40,7 +40,7 @@ struct Route : Kernel {
     HostArgs host;
     GuessArgs ahead;
   };
-  static constexpr int THREADS = most(CACHED || !IS_STEP ? 512 : 256, ceil_div(EXPERTS, 32) * 32);
+  static constexpr int THREADS = most(LEAST_THREADS, ceil_div(EXPERTS, 32) * 32);
   struct Shared {
     Ranked best[32];
     int sums[32];

@@ -10,9 +10,8 @@ from headrace.backends.cuda.offload.fetching import fetch_misses
 from headrace.backends.cuda.offload.host_tier import STEP_ASSISTS
 from headrace.backends.cuda.offload.slot_layout import first_segments
 from headrace.backends.cuda.offload.streaming import LayerStream
-from headrace.backends.cuda.ops.gemm.gemm import item_tokens
 from headrace.backends.cuda.ops.gemm.launch import Finder, Routed
-from headrace.backends.cuda.ops.gemm.tiling import STEP_ITEM_TOKENS
+from headrace.backends.cuda.ops.gemm.tiling import PROMPT_ITEM_TOKENS, STEP_ITEM_TOKENS
 from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, ceil_div, template
 from headrace.backends.cuda.weights import Weights
 from headrace.backends.lowering import Buffer
@@ -203,7 +202,9 @@ class Routing:
                 "segments": self._segments,
             },
         }
-        struct = template("Route", self._router, batch.is_step, host is not None)
+        struct = template(
+            "Route", self._router, batch.is_step, host is not None, _route_threads(batch)
+        )
         grid = 1 + batch.prefetches, 1, 1
         batch.launcher.launch("route", CudaKernel("routing.cuh", struct), grid, arguments)
 
@@ -213,5 +214,12 @@ def _slots(batch: DeviceBatch) -> ExpertSlots:
     return batch.slots
 
 
+def _route_threads(batch: DeviceBatch) -> int:
+    """In a step, a warp chooses for one token at a time."""
+    if _slots(batch).host:
+        return 512
+    return 256 if batch.is_step and batch.tokens <= 8 else 1024
+
+
 def _item_tokens(batch: DeviceBatch) -> int:
-    return STEP_ITEM_TOKENS if batch.is_step else item_tokens(batch.launcher.target)
+    return STEP_ITEM_TOKENS if batch.is_step else PROMPT_ITEM_TOKENS

@@ -1,5 +1,6 @@
 // Brings a token's residual stream up to date and normalises it for what comes next.
 #pragma once
+#include "outliers.cuh"
 #include "work_item.cuh"
 
 // What may happen to a sum before it is stored. The additions take another row.
@@ -15,7 +16,7 @@ struct SumAndNorm : Kernel {
   struct Args {
     const float4* residual;  // null for zeros
     float4* total;
-    const float4* expert_results;  // [token, choice, WIDTH]
+    const uint2* expert_results;  // [token, choice, WIDTH], as in outliers.cuh
     const float* expert_weights;
     const float4* addend;  // null for none
     const float* gates;    // of the addend; null for none
@@ -45,10 +46,14 @@ struct SumAndNorm : Kernel {
   }
 
   static DEVICE float4 mixed(const Args& args, i64 token, int at) {
+    uint2 results[most(1, TOP_K)];
+#pragma unroll
+    for (int i = 0; i < TOP_K; ++i)
+      results[i] = args.expert_results[(token * TOP_K + i) * QUADS + at];
     float4 sum{};
 #pragma unroll
-    for (i64 choice = token * TOP_K; choice < token * TOP_K + TOP_K; ++choice)
-      add(sum, args.expert_weights[choice], args.expert_results[choice * QUADS + at]);
+    for (int i = 0; i < TOP_K; ++i)
+      add(sum, args.expert_weights[token * TOP_K + i], from_wide_halves(results[i]));
     if (args.addend) {
       const float gate = args.gates ? sigmoid(args.gates[token * args.gate_stride]) : 1.0f;
       add(sum, gate, args.addend[token * QUADS + at]);
