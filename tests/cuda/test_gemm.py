@@ -177,6 +177,15 @@ def test_warpgroups_go_from_job_to_job(new_device, tmp_path, quant_type, columns
         check(device, matrix, [(131, False)], epilogue, up, bias=bias, margin=margin)
 
 
+@pytest.mark.parametrize(("rows", "panels"), [(24, 8), (24, 9), (100, 32), (2310, 8)])
+def test_a_large_card_shares_out_a_wide_step(new_device, tmp_path, rows, panels):
+    matrix = TensorFile(tmp_path / "weights").matrix(rows, 256 * panels, QuantType.Q4_K)
+    with on_hopper(new_device(), 3) as device:
+        if rows > 1000 and isinstance(device, EmulatedDevice):
+            pytest.skip("too slow to emulate")
+        check(device, matrix, [(40, True)])
+
+
 def test_warpgroups_take_transposed_weights(new_device, tmp_path):
     file, kind = TensorFile(tmp_path / "weights"), QuantType.AWQ4
     with on_hopper(new_device(), 1) as device:

@@ -47,7 +47,7 @@ def sizes(target, token_counts, is_step):
 @pytest.mark.parametrize("capability", [75, 86, 90])
 def test_steps_fit_the_shared_memory(capability):
     target = TARGETS[capability]
-    taken = sizes(target, (1, 4, 8, 16, 32), is_step=True)
+    taken = sizes(target, (1, 4, 8, 16, 32, 64), is_step=True)
     assert not [kernel for kernel, nbytes in taken.items() if nbytes > target.shared_bytes]
 
 

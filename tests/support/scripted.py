@@ -115,6 +115,9 @@ class FakePrefill:
         self._stream = {}  # by position
         self._histories = {}
 
+    def room_for_embeddings(self, tokens):
+        return None
+
     def run(self, trace, chunk, inputs):
         backend = self._backend
         assert self in backend.prefills
@@ -152,7 +155,7 @@ class FakeBackend:
         self.most_prefills = 2
         self.stores = FakeStores(self)
 
-    def lookup(self, embedding, tokens):
+    def lookup(self, embedding, tokens, out=None):
         return np.array(tokens, np.float32).reshape(-1, 1)
 
     def histories(self, trace, spans, rows):

@@ -89,6 +89,9 @@ class Prefill(Protocol):
     All chunks pass a layer, in order, before any starts the next. Steps may come in between.
     """
 
+    def room_for_embeddings(self, tokens: int) -> Floats | None:
+        """Where `run` reads the next chunk's fastest, if that matters."""
+
     def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
         """The trace's output, if it has one, becomes the chunk's stream."""
 
@@ -133,7 +136,10 @@ class Backend(Protocol):
 class HostBackend(Backend, Protocol):
     """A backend on the CPU. It runs the first layers, if any, and every lookup."""
 
-    def lookup(self, embedding: Embedding, tokens: Sequence[int]) -> Floats: ...
+    def lookup(
+        self, embedding: Embedding, tokens: Sequence[int], out: Floats | None = None
+    ) -> Floats:
+        """`out` is memory that it may use for the result."""
 
     def forward(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> Floats:
         """Run a step's layers ahead of the GPU's."""

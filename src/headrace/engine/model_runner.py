@@ -76,13 +76,19 @@ class ModelRunner:
         return [(gpu, replace(own, layers=streamed + own.layers)), *others]
 
     def lookups(
-        self, trace: Trace, tokens: Sequence[int], spans: Sequence[Span] = (), texts: Texts = ()
+        self,
+        trace: Trace,
+        tokens: Sequence[int],
+        spans: Sequence[Span] = (),
+        texts: Texts = (),
+        out: Floats | None = None,
     ) -> dict[Value, Floats]:
-        """Only n-grams need the `spans` that the tokens fill, and their `texts`."""
-        rows = {}
+        """Only n-grams need the `spans` that the tokens fill, and their `texts`. `out` is room for
+        the first lookup."""
+        rows: dict[Value, Floats] = {}
         for value in trace.lookups:
             if isinstance(value.op, Embedding):
-                rows[value] = self.host.lookup(value.op, tokens)
+                rows[value] = self.host.lookup(value.op, tokens, None if rows else out)
             elif isinstance(value.op, NgramEmbedding):
                 rows[value] = self._ngrams(value.op, tokens, spans, texts)
         return rows

@@ -113,7 +113,8 @@ class PrefillJob:
         runner, text = self._runner, self.generation.tokens
         for chunk in self._shortened(chunks):
             # Read only now, so that it overlaps the GPU's work on the chunk before.
-            inputs = runner.lookups(layer, text[chunk.start : chunk.end], [chunk], [text])
+            room = None if layer.input else prefill.room_for_embeddings(chunk.length)
+            inputs = runner.lookups(layer, text[chunk.start : chunk.end], [chunk], [text], room)
             if chunk.images and layer.input is None:
                 yield from self._insert_images(chunk, inputs[layer.lookups[0]])
             if before and layer.input:

@@ -44,6 +44,9 @@ class CpuPrefill:
         self._span = span
         self._stream = np.empty((span.length, backend.placement.stage.stream_width), np.float32)
 
+    def room_for_embeddings(self, tokens: int) -> None:
+        return None
+
     def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
         program, stream = self._backend.loaded.prefills[trace], self._rows(chunk.start, chunk.end)
         is_last = chunk.end == self._span.end
@@ -98,10 +101,12 @@ class CpuBackend:
             self.close()
             raise
 
-    def lookup(self, embedding: Embedding, tokens: Sequence[int]) -> Floats:
+    def lookup(
+        self, embedding: Embedding, tokens: Sequence[int], out: Floats | None = None
+    ) -> Floats:
         if embedding not in self._embeddings:
             self._embeddings[embedding] = EmbeddingFile(embedding, self._files)
-        return self._embeddings[embedding].rows(self.loaded.memory.runner(), tokens)
+        return self._embeddings[embedding].rows(self.loaded.memory.runner(), tokens, out)
 
     def forward(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> Floats:
         return self.run(self.loaded.steps[trace], trace, spans, inputs)[0]

@@ -31,11 +31,11 @@ class EmbeddingFile:
         except OSError as error:
             raise ModelError(self._complaint(error.strerror)) from error
 
-    def rows(self, runner: _kernels.Runner, tokens: Sequence[int]) -> Floats:
+    def rows(self, runner: _kernels.Runner, tokens: Sequence[int], out: Floats | None) -> Floats:
         ids = self._row_ids(tokens)
-        rows = np.empty((len(ids), self._table.shape[1]), np.float32)
-        offset, out = self._table.data.offset, _kernels.Table(rows)
-        if failure := runner.read_rows(self._matrix, self._file.fileno(), offset, ids, out):
+        rows = np.empty((len(ids), self._table.shape[1]), np.float32) if out is None else out
+        offset, table = self._table.data.offset, _kernels.Table(rows)
+        if failure := runner.read_rows(self._matrix, self._file.fileno(), offset, ids, table):
             cause = os.strerror(failure) if failure > 0 else "the file has become shorter"
             raise InferenceError(self._complaint(cause))
         return rows

@@ -124,6 +124,7 @@ class CudaBackend:
         graphs, rows = Graphs(device, graph_dedup), buckets(placement.capacity.step_rows)
         self.steps = StepGraphs(self.launcher, graphs, rows, self.loaded, self.slots, self.sampler)
         self._caught_up = device.new_event()
+        self.inputs_sent = device.new_event()
         self.chunks_done = [device.new_event() for _ in range(CHUNKS_IN_FLIGHT)]
         self._prefill: CudaPrefill | None = None
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from headrace.backends.cuda import steps
 from headrace.backends.cuda.batch import ROW
 from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp, Launch
@@ -117,6 +119,13 @@ class Loaded:
                 arena, capacity, [self.steps[stage.mtp_catch_up]]
             )
             self.hidden = steps.HiddenRows(arena, capacity, stage.mtp_step.outputs[1].width)
+        # From ordinary memory, a chunk's would take a tenth as long as all its layers.
+        width = max((each.lookups[0].width for each in self.prefills if not each.input), default=0)
+        self.embeddings = (
+            arena.pinned(4 * capacity.chunk * max(width, 1))
+            .view(np.float32)
+            .reshape(capacity.chunk, -1)
+        )
         self.sampler = stage.head and SamplerBuffers(
             arena, stage.head.outputs[0].width, capacity.step_rows
         )

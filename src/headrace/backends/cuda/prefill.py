@@ -59,6 +59,10 @@ class CudaPrefill:
         pages = span.pages[: ceil_div(span.end, PAGE_TOKENS)]
         self._device.upload(self._page_table, np.array(pages, np.int32))
 
+    def room_for_embeddings(self, tokens: int) -> Floats:
+        self._device.await_event(self._backend.inputs_sent)
+        return self._backend.loaded.embeddings[:tokens]
+
     def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
         self._raise_failure()
         streamed, span = self._backend.streamed, self._span
@@ -99,6 +103,8 @@ class CudaPrefill:
         )
         for value, rows in inputs.items():
             self._device.upload(batch[program.inputs[value]], rows)
+        if inputs:
+            self._device.record(self._backend.inputs_sent)
         for kernel in program.kernels:
             kernel(batch)
         for output in program.outputs:

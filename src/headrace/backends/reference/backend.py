@@ -36,6 +36,9 @@ class ReferencePrefill:
         self._start = span.start
         self._stream = np.empty((span.length, backend.placement.stage.stream_width), np.float32)
 
+    def room_for_embeddings(self, tokens: int) -> None:
+        return None
+
     def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
         stream = self._rows(chunk.start, chunk.end)
         given = {trace.input: stream, **inputs} if trace.input else inputs
@@ -69,7 +72,9 @@ class ReferenceBackend:
                 rows[value] = self.ops.apply(value.op, spans, *(rows[x] for x in value.inputs))
         return [rows[value] for value in trace.outputs]
 
-    def lookup(self, embedding: Embedding, tokens: Sequence[int]) -> Floats:
+    def lookup(
+        self, embedding: Embedding, tokens: Sequence[int], out: Floats | None = None
+    ) -> Floats:
         return read_rows(embedding.table, embedding.row_ids(tokens)) * np.float32(embedding.scale)
 
     def forward(self, trace: Trace, spans: Sequence[Span], inputs: Inputs) -> Floats:

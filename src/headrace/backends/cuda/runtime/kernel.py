@@ -97,7 +97,7 @@ def field_names(value: Any, path: str = "") -> Iterator[str]:
 def field_values(arguments: Arguments | list[Any]) -> list[float]:
     values: list[float] = []
     for value in arguments if isinstance(arguments, list) else arguments.values():
-        if isinstance(value, dict | list):
+        if type(value) in (dict, list):  # several times faster than isinstance
             values += field_values(value)
         else:
             values.append(value)

@@ -1,6 +1,7 @@
 """Cutting a step's products for gemv.cuh and gemv_float.cuh."""
 
 import math
+from typing import NamedTuple
 
 from headrace.backends.cuda.ops.gemm.tiling import (
     PANEL,
@@ -15,6 +16,15 @@ from headrace.backends.cuda.runtime.kernel import Target, ceil_div, power_of_two
 FEW_TILES, MANY_TILES = 3, 12
 
 
+class Block(NamedTuple):
+    """Some of `Gemv`'s parameters."""
+
+    warps: int
+    split: int
+    row_tiles: int
+    tokens: int
+
+
 def cut(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, list[Tiling]]:
     needed = [shape for shape in shapes if not shape.is_extra]
 
@@ -24,16 +34,21 @@ def cut(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, li
         return sum(shape.tiles * _items(shape, tokens) for shape in alike) / target.multiprocessors
 
     def cut_one(shape: Shape, room: int) -> Tiling:
+        if wide:
+            return _gemv_float(shape, tokens, warps) or _gemv(shape, tokens, wide, room, target)
         split = min(most_split, _split(shape, tokens, warps, tiles_each(shape)))
         row_tiles = _row_tiles(shape, tokens, tiles_each(shape))
         while _stage_bytes(shape, tokens, warps, split, row_tiles) >= target.shared_bytes - 1024:
             row_tiles, split = (row_tiles - 1, split) if row_tiles > 1 else (1, split // 2)
         thin = _gemv_float(shape, tokens, warps)
-        return thin or _gemv(shape, tokens, warps, split, row_tiles, room, target)
+        return thin or _gemv(
+            shape, tokens, Block(warps, split, row_tiles, _held(shape, tokens)), room, target
+        )
 
     largest = max(needed, key=lambda shape: shape.least_bytes_read)
     crowding = tiles_each(largest)
-    warps = most_split = _warps(largest, tokens, crowding, target)
+    wide = _wide_block(largest, tokens, crowding, target)
+    warps = most_split = wide.warps if wide else _warps(largest, tokens, crowding, target)
     # Such a launch fits the shared memory whole, if its blocks are few enough.
     is_one_wave = (
         largest.is_dense and FEW_TILES <= crowding < MANY_TILES and _is_bulk(largest, 2, target)
@@ -54,7 +69,19 @@ def cut(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, li
 def cut_beside(shape: Shape, warps: int, target: Target) -> Tiling:
     """A lone token's lesser product, in a launch of dot.cuh's."""
     split = _split(shape, 1, warps, 0)
-    return _gemv_float(shape, 1, warps) or _gemv(shape, 1, warps, split, 1, 0, target)
+    return _gemv_float(shape, 1, warps) or _gemv(shape, 1, Block(warps, split, 1, 1), 0, target)
+
+
+def _wide_block(shape: Shape, tokens: int, tiles_each: float, target: Target) -> Block | None:
+    """Beyond 16 tokens, reading the activations can take a block longer than its weights."""
+    if not (target.is_roomy and shape.is_dense and tokens > 16 and shape.panels >= 8):
+        return None
+    each = tiles_each / ceil_div(tokens, 32)
+    if each < 1:  # the tokens are shared out as well as the rows
+        return Block(8, 8, 1, 16) if shape.panels == 8 else Block(8, 4, 1 + (tokens > 32), 16)
+    if each <= FEW_TILES and shape.panels >= 32:
+        return Block(12, 4, 1, 32)
+    return Block(8, 1, 2, 64) if tokens > 32 and each >= 4 * MANY_TILES else None
 
 
 def _is_bulk(shape: Shape, split: int, target: Target) -> bool:
@@ -119,14 +146,15 @@ def _split(shape: Shape, tokens: int, warps: int, tiles_each: float) -> int:
     return split
 
 
-def _gemv(
-    shape: Shape, tokens: int, warps: int, split: int, row_tiles: int, room: int, target: Target
-) -> Tiling:
-    held, row_blocks = _held(shape, tokens), ceil_div(shape.tiles, warps // split * row_tiles)
+def _gemv(shape: Shape, tokens: int, block: Block, room: int, target: Target) -> Tiling:
+    warps, split, row_tiles, held = block
+    row_blocks = ceil_div(shape.tiles, warps // split * row_tiles)
+    items = ceil_div(tokens, held) if shape.is_dense else shape.item_count
     is_bulk = _is_bulk(shape, split, target)
-    struct = template("Gemv", shape.struct, warps, split, row_tiles, held, room, is_bulk)
+    struct = template("Gemv", shape.struct, *block, room, is_bulk)
     warps_at_once = {1: 32, 2: 20, 3: 8}[row_tiles] if held <= 8 else 20 - 4 * row_tiles
-    return Tiling(struct, row_blocks, row_blocks * _items(shape, tokens), held, warps_at_once)
+    warps_at_once //= ceil_div(held, 32)
+    return Tiling(struct, row_blocks, row_blocks * items, held, warps_at_once)
 
 
 def _gemv_float(shape: Shape, tokens: int, warps: int) -> Tiling | None:
