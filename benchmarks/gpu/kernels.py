@@ -42,7 +42,7 @@ def main() -> None:
 
         def launch(form, tokens: int) -> None:
             product = Gemm(Matrix(form, codes, scales, zeros=codes), inputs, outputs, 4 * form.rows)
-            multiply(launcher, "", [product], tokens, is_step=tokens == 1)
+            multiply(launcher, "", [product], tokens, "step" if tokens == 1 else "prompt")
 
         def seconds(form, tokens: int) -> float:
             first, last = device.new_event(timed=True), device.new_event(timed=True)

@@ -53,8 +53,8 @@ def matrix_kernels(folder, target, work):
         for scaling in SCALINGS.get(quant_type, [None]):
             form = form_of(file.matrix(32, 2048, quant_type, scaling=scaling))._replace(rows=5120)
             product = Gemm(Matrix(form._replace(nbytes=form.nbytes * 160), 0), 0, 0, 0)
-            for tokens, is_step in work:
-                run = partial(multiply, launcher, "", [product], tokens, is_step=is_step)
+            for tokens, kind in work:
+                run = partial(multiply, launcher, "", [product], tokens, kind)
                 yield launcher.rehearse(run)[0].kernel
 
 
@@ -84,7 +84,7 @@ def test_one_kernel_of_each_kind_compiles(tmp_path):
 @pytest.mark.parametrize("capability", TARGETS)
 def test_every_kernel_compiles(tmp_path, capability):
     target = TARGETS[capability]
-    kernels = list(matrix_kernels(tmp_path, target, [(1, True), (8, True), (64, False)]))
+    kernels = list(matrix_kernels(tmp_path, target, [(1, "step"), (8, "step"), (64, "prompt")]))
     wide = wide_model(tmp_path, QuantType.Q8_0)
     kernels += kernels_of(wide, target, slots=0.9, sequences=32)
     kernels += kernels_of(wide, target, kv_type="q8")

@@ -37,10 +37,10 @@ def check(
     arena.load()
     plain = Gemm(loaded[matrix], 0, 0, 0, epilogue, 0.5, loaded.get(up), activation=activation)
     needed = launcher.rehearse(
-        lambda: [multiply(launcher, "", [plain], n, is_step=s) for n, s in token_counts]
+        lambda: [multiply(launcher, "", [plain], n, s) for n, s in token_counts]
     )
     device.load([launch.kernel for launch in needed], print)
-    for tokens, is_step in token_counts:
+    for tokens, kind in token_counts:
         inputs = rng.standard_normal((tokens, columns)).astype(np.float16)
         # A margin on each side shows a stray write.
         before = rng.standard_normal((tokens + 1, rows + margin)).astype(
@@ -50,7 +50,7 @@ def check(
         product = plain._replace(
             inputs=put(arena, inputs), output=output, output_stride=before.strides[0]
         )
-        multiply(launcher, "test", [product], tokens, is_step=is_step)
+        multiply(launcher, "test", [product], tokens, kind)
         result = device.download(output, before.nbytes).view(before.dtype).reshape(before.shape)
 
         offsets = read_floats(bias) if bias else 0
@@ -71,7 +71,7 @@ def test_encoding(new_device, tmp_path, quant_type, scaling):
     shape = odd_shape(quant_type, scaling, 141 if scaling == "block" else 21, 2)
     matrix = file.matrix(*shape, quant_type, scaling=scaling)
     with closing(new_device()) as device:
-        check(device, matrix, [(1, True), (3, True), (11, False)])
+        check(device, matrix, [(1, "step"), (3, "step"), (11, "prompt")])
 
 
 @pytest.mark.parametrize("epilogue", ["ADD", "GATE"])
@@ -80,11 +80,17 @@ def test_epilogues_at_every_batch_size(new_device, tmp_path, epilogue):
     matrix = file.matrix(133, 256, QuantType.Q4_K)
     up = file.matrix(133, 256, QuantType.Q6_K) if epilogue == "GATE" else None
     with closing(new_device()) as device:
-        check(device, matrix, [(1, True), (16, True), (40, True), (70, False)], epilogue, up)
+        check(
+            device,
+            matrix,
+            [(1, "step"), (16, "step"), (40, "step"), (70, "prompt"), (45, "short prompt")],
+            epilogue,
+            up,
+        )
 
 
 def test_biases_and_gelu(new_device, tmp_path):
-    file, counts = TensorFile(tmp_path / "weights"), [(3, True), (9, False)]
+    file, counts = TensorFile(tmp_path / "weights"), [(3, "step"), (9, "prompt")]
     gate, up = (file.matrix(29, 256, QuantType.Q8_0) for _ in range(2))
     with closing(new_device()) as device:
         check(device, gate, counts, "ADD", bias=file.vector(29, 0, 1))
@@ -103,20 +109,20 @@ def test_tilings_for_few_and_many_rows(new_device, tmp_path, tiles_each):
             QuantType.NVFP4,
             scaling=SCALINGS[QuantType.NVFP4][0],
         )
-        check(device, matrix, [(2, True), (7, True), (19, True)])
+        check(device, matrix, [(2, "step"), (7, "step"), (19, "step")])
 
 
 def test_plain_floats_of_few_and_many_rows(new_device, tmp_path):
     file = TensorFile(tmp_path / "weights")
     with closing(new_device()) as device:
-        check(device, file.matrix(7, 2336, QuantType.F32), [(1, True), (19, True)])
-        check(device, file.matrix(520, 160, QuantType.BF16), [(3, True)])
+        check(device, file.matrix(7, 2336, QuantType.F32), [(1, "step"), (19, "step")])
+        check(device, file.matrix(520, 160, QuantType.BF16), [(3, "step")])
 
 
 def test_rows_longer_than_the_pipeline(new_device, tmp_path):
     file = TensorFile(tmp_path / "weights")
     with closing(new_device()) as device:
-        check(device, file.matrix(16, 27 * 256, QuantType.Q8_0), [(2, True), (2, False)])
+        check(device, file.matrix(16, 27 * 256, QuantType.Q8_0), [(2, "step"), (2, "prompt")])
 
 
 @pytest.mark.parametrize("quant_type", [QuantType.Q4_K, QuantType.Q6_K, QuantType.Q8_0], ids=str)
@@ -131,7 +137,7 @@ def test_bulk_copies(new_device, tmp_path, quant_type, panels, tiles_each):
             pytest.skip("this GPU has no bulk copies")
         rows = int(16 * tiles_each * device.target.multiprocessors)
         matrix = file.matrix(rows, 256 * panels, quant_type)
-        kernels = check(device, matrix, [(2, True), (7, True)])
+        kernels = check(device, matrix, [(2, "step"), (7, "step")])
     assert all(kernel.struct.endswith("true>>") for kernel in kernels)
 
 
@@ -147,7 +153,7 @@ def test_a_prompt_on_each_kind_of_card(new_device, tmp_path, monkeypatch, capabi
         device.target = device.target._replace(multiprocessors=1)
         monkeypatch.setattr(gemm, "LEAST_WAVES", 1)
         tile.cache_clear()
-        check(device, file.matrix(300, 352, QuantType.Q8_0), [(137, False)])
+        check(device, file.matrix(300, 352, QuantType.Q8_0), [(137, "prompt")])
         tile.cache_clear()
 
 
@@ -174,7 +180,7 @@ def test_warpgroups_go_from_job_to_job(new_device, tmp_path, quant_type, columns
     matrix, up = (file.matrix(rows, columns, quant_type) for _ in range(2))
     with on_hopper(new_device(), 3) as device:
         up, bias = up if epilogue == "GATE" else None, file.vector(rows, 0, 1)
-        check(device, matrix, [(131, False)], epilogue, up, bias=bias, margin=margin)
+        check(device, matrix, [(131, "prompt")], epilogue, up, bias=bias, margin=margin)
 
 
 @pytest.mark.parametrize(("rows", "panels"), [(24, 8), (24, 9), (100, 32), (2310, 8)])
@@ -183,13 +189,15 @@ def test_a_large_card_shares_out_a_wide_step(new_device, tmp_path, rows, panels)
     with on_hopper(new_device(), 3) as device:
         if rows > 1000 and isinstance(device, EmulatedDevice):
             pytest.skip("too slow to emulate")
-        check(device, matrix, [(40, True)])
+        check(device, matrix, [(40, "step")])
 
 
 def test_warpgroups_take_transposed_weights(new_device, tmp_path):
     file, kind = TensorFile(tmp_path / "weights"), QuantType.AWQ4
     with on_hopper(new_device(), 1) as device:
-        check(device, file.matrix(64, 384, kind, scaling=SCALINGS[kind][0]), [(9, False)], margin=8)
+        check(
+            device, file.matrix(64, 384, kind, scaling=SCALINGS[kind][0]), [(9, "prompt")], margin=8
+        )
 
 
 @pytest.mark.parametrize("columns", [96, 1056, 4128])
@@ -199,8 +207,8 @@ def test_a_lone_token_by_short_and_long_rows(new_device, tmp_path, columns):
     gate, up = (file.matrix(117, columns, each) for each in (QuantType.Q8_0, QuantType.Q4_1))
     with closing(new_device()) as device:
         device.target = device.target._replace(shared_bytes=60 << 10, multiprocessors=1)
-        kernels = check(device, gate, [(1, True)], "ADD") + check(
-            device, gate, [(1, True)], "GATE", up
+        kernels = check(device, gate, [(1, "step")], "ADD") + check(
+            device, gate, [(1, "step")], "GATE", up
         )
     assert all("Dot<" in kernel.struct for kernel in kernels)
 

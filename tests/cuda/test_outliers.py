@@ -96,10 +96,10 @@ def test_outliers_meet_every_encoding(new_device, tmp_path, quant_type):
         arena, launcher = Arena(device, 4 << 20), Launcher(device, print)
         loaded = Weights(arena).matrix(Linear(matrix))
         arena.load()
-        for tokens, is_step in (1, True), (18, True), (18, False):
+        for tokens, kind in (1, "step"), (18, "step"), (18, "prompt"):
             output = put(arena, np.ones((18, 32), np.float32))
             product = Gemm(loaded, put(arena, inputs), output, 4 * 32, "ADD", after_gate=True)
-            multiply(launcher, "test", [product], tokens, is_step=is_step)
+            multiply(launcher, "test", [product], tokens, kind)
             result = device.download(output, 4 * 32 * tokens).view(np.float32).reshape(-1, 32)
             assert token_errors(result, expected[:tokens]).max() < 2e-3
 
@@ -115,6 +115,6 @@ def test_a_prompts_partial_sums_may_pass_65504(new_device, tmp_path):
         loaded, output = Weights(arena).matrix(Linear(matrix)), arena.take(4 * expected.size)
         arena.load()
         product = Gemm(loaded, put(arena, inputs), output, 4 * 24)
-        multiply(Launcher(device, print), "test", [product], 9, is_step=False)
+        multiply(Launcher(device, print), "test", [product], 9, work="prompt")
         result = device.download(output, 4 * expected.size).view(np.float32).reshape(9, 24)
     assert token_errors(result, expected).max() < 2e-3

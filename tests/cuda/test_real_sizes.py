@@ -102,7 +102,7 @@ def test_a_step_can_be_taken_back_and_a_sequence_copied(new_device, tmp_path):
 
 def test_experts_on_warpgroups(tmp_path):
     tiny = TinyModel(tmp_path, "qwen35moe", QuantType.Q8_0, num_hidden_layers=1)
-    model, tokens, device = load_model(tiny.gguf), random_tokens(20), EmulatedDevice()
+    model, tokens, device = load_model(tiny.gguf), random_tokens(132), EmulatedDevice()
     device.target = TARGETS[90]._replace(multiprocessors=3)
-    with gpu_runner(model, device) as runner:
+    with gpu_runner(model, device, chunk=130) as runner:
         assert logit_error(prefill(runner, tokens), reference_logits(model, tokens)) < 0.01

@@ -10,6 +10,7 @@ from support.emulation import EmulatedDevice
 from support.forward import prefill, span_of, step
 from support.tiny_models import load_model, random_tokens
 
+from headrace.backends.cuda import batch
 from headrace.backends.cuda.ops.moe import routing
 from headrace.experts.counters import Tier
 
@@ -100,7 +101,8 @@ def test_layers_stream_from_ram_slots(tmp_path, monkeypatch, new_device, chunk):
         assert streamed[first_of_layer_1] > streamed[0]
 
 
-def test_dropping_changes_no_logit(model, new_device):
+def test_dropping_changes_no_logit(model, new_device, monkeypatch):
+    monkeypatch.setattr(batch, "short_prompt_tokens", lambda target: 0)  # they round differently
     logits, _ = run(model, new_device(), 0.7)
     with gpu_runner(model, new_device(), **SIZES | {"chunk": 32}) as apart:
         assert np.array_equal(logits[: len(TOKENS)], prefill(apart, TOKENS))

@@ -33,9 +33,9 @@ def products(decoder, tokens):
             yield Shape(form, form, "GATE", "TO_EXPERTS", 8, min(8 * tokens, 256))
 
 
-def sizes(target, token_counts, is_step):
+def sizes(target, token_counts, work):
     kernels = {
-        tile((shape,), tokens, is_step, target).kernel
+        tile((shape,), tokens, work, target).kernel
         for decoder in PANEL_BYTES
         for tokens in token_counts
         for shape in products(decoder, tokens)
@@ -47,7 +47,7 @@ def sizes(target, token_counts, is_step):
 @pytest.mark.parametrize("capability", [75, 86, 90])
 def test_steps_fit_the_shared_memory(capability):
     target = TARGETS[capability]
-    taken = sizes(target, (1, 4, 8, 16, 32, 64), is_step=True)
+    taken = sizes(target, (1, 4, 8, 16, 32, 64), work="step")
     assert not [kernel for kernel, nbytes in taken.items() if nbytes > target.shared_bytes]
 
 
@@ -55,5 +55,5 @@ def test_steps_fit_the_shared_memory(capability):
     ("capability", "kib", "reserved"), [(75, 64, 0), (80, 164, 1), (86, 100, 1)]
 )
 def test_two_blocks_of_a_prompt_share_a_multiprocessor(capability, kib, reserved):
-    taken = sizes(TARGETS[capability], (1024,), is_step=False)
+    taken = sizes(TARGETS[capability], (1024,), work="prompt")
     assert not [kernel for kernel, nbytes in taken.items() if nbytes > (kib // 2 - reserved) << 10]

@@ -112,7 +112,7 @@ class Needs:
             return 2
         lent = footprint.full_slot_bytes - slot_layout.full_bytes(gpu.moes)
         room = vram - footprint.fixed - lent - prefetch.staging_bytes(gpu.moes)
-        return min(2, room // max(slot_layout.full_bytes([moe]) for moe in gpu.moes))
+        return slot_layout.layers_held(gpu.moes, room // slot_layout.universal_bytes(gpu.moes))
 
     def _ram(self, sizes: Sizes) -> Footprint:
         """The whole process, with the slots of the CPU's layers and those behind the GPUs."""

@@ -18,6 +18,7 @@ from headrace.backends.cuda.offload.expert_slots import ExpertSlots
 from headrace.backends.cuda.offload.host_tier import HostTier
 from headrace.backends.cuda.offload.slot_layout import cut_slots, full_bytes, least_bytes
 from headrace.backends.cuda.offload.spare_pages import TakingStore
+from headrace.backends.cuda.ops.gemm.tiling import short_prompt_tokens
 from headrace.backends.cuda.ops.sampling.launch import DeviceSampler, DeviceStepSampler
 from headrace.backends.cuda.prefill import CHUNKS_IN_FLIGHT, CudaPrefill
 from headrace.backends.cuda.runtime.arena import Arena
@@ -307,7 +308,8 @@ class CudaBackend:
         longest = Span(0, self.placement.capacity.pass_tokens, (), 0)
         chunk = min(self.placement.capacity.chunk, longest.length)
         prefill = CudaPrefill(self, longest, chunk, self._pool_end, 0)
-        for trace, tokens in product(self.loaded.prefills, (1, chunk)):
+        least_long = min(short_prompt_tokens(self.launcher.target) + 1, chunk)
+        for trace, tokens in product(self.loaded.prefills, (1, least_long, chunk)):
             prefill.launch(trace, Span(0, tokens, (), 0), {})
 
     def _age(self, tokens: int) -> int:

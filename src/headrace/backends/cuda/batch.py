@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from headrace.arrays import Ints
+from headrace.backends.cuda.ops.gemm.tiling import Work, short_prompt_tokens
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.lowering import Buffer
 from headrace.backends.protocol import Span
@@ -54,6 +55,13 @@ class DeviceBatch:
     @property
     def is_step(self) -> bool:
         return self.chunk is None
+
+    @property
+    def work(self) -> Work:
+        if self.is_step:
+            return "step"
+        is_short = self.tokens <= short_prompt_tokens(self.launcher.target)
+        return "short prompt" if is_short else "prompt"
 
     def __getitem__(self, buffer: Buffer | None) -> int:
         """Its address, or null."""

@@ -120,11 +120,10 @@ class Loaded:
             )
             self.hidden = steps.HiddenRows(arena, capacity, stage.mtp_step.outputs[1].width)
         # From ordinary memory, a chunk's would take a tenth as long as all its layers.
-        width = max((each.lookups[0].width for each in self.prefills if not each.input), default=0)
+        first = next(iter(placement.streamed or stage.layers))
+        width = 1 if first.input else first.lookups[0].width
         self.embeddings = (
-            arena.pinned(4 * capacity.chunk * max(width, 1))
-            .view(np.float32)
-            .reshape(capacity.chunk, -1)
+            arena.pinned(4 * capacity.chunk * width).view(np.float32).reshape(capacity.chunk, -1)
         )
         self.sampler = stage.head and SamplerBuffers(
             arena, stage.head.outputs[0].width, capacity.step_rows

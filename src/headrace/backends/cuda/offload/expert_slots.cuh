@@ -6,7 +6,6 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int TICKS_PER_TOKEN = 16;
 constexpr int HALF_LIFE = HALF_LIFE_TOKENS * TICKS_PER_TOKEN;
 
 struct alignas(16) Slot {

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.arrays import Bytes
-from headrace.experts.heat import HALF_LIFE
+from headrace.experts.heat import HALF_LIFE, TICKS_PER_TOKEN
 from headrace.layers.ops import MoE
 
-TICKS_PER_TOKEN = 16
 POPULARITY_HALF_LIFE = 1000  # tokens
 POPULARITY_TOKENS = 2  # a floor is the uses expected in so many
 ENTRY = np.dtype([("slot", "i4"), ("warmth", "u4")])

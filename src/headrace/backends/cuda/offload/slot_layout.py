@@ -43,7 +43,7 @@ def expert_sizes(moes: Sequence[MoE]) -> list[int]:
 def least_bytes(moes: Sequence[MoE], tokens: int = 1) -> int:
     """Room for the experts that so many tokens use in one layer."""
     used = max((min(len(moe.experts), tokens * moe.top_k) for moe in moes), default=0)
-    return min(used * max((part_offsets(moe)[-1] for moe in moes), default=0), full_bytes(moes))
+    return min(used * universal_bytes(moes), full_bytes(moes))
 
 
 def full_bytes(moes: Sequence[MoE]) -> int:
@@ -60,7 +60,18 @@ class SlotLayout:
 
     def fits_two_layers(self, moes: Sequence[MoE]) -> bool:
         """Whether one layer can arrive while another runs."""
-        return self.universal >= _two_layers(moes)
+        return layers_held(moes, self.universal) == 2
+
+
+def layers_held(moes: Sequence[MoE], universal: int) -> int:
+    """By so many universal slots. Two are as good as all."""
+    if universal >= _two_layers(moes):
+        return 2
+    return int(universal >= max(len(moe.experts) for moe in moes))
+
+
+def universal_bytes(moes: Sequence[MoE]) -> int:
+    return max((part_offsets(moe)[-1] for moe in moes), default=0)
 
 
 def _two_layers(moes: Sequence[MoE]) -> int:

@@ -19,7 +19,7 @@ from headrace.backends.placement import PAGE_TOKENS
 from headrace.checkpoint import codebooks
 from headrace.checkpoint.quant_types import QuantType
 from headrace.errors import DeviceError
-from headrace.experts.heat import HALF_LIFE
+from headrace.experts.heat import HALF_LIFE, TICKS_PER_TOKEN
 from headrace.platform.extras import install
 from headrace.platform.gpu_problems import toolkit_major
 
@@ -28,6 +28,7 @@ BACKEND = Path(__file__).parents[1]
 SOURCES = (*sorted(BACKEND.rglob("*.cuh")), BACKEND.parents[1] / "experts" / "mailbox.h")
 CONSTANTS = f"""#pragma once
 constexpr int PAGE_TOKENS = {PAGE_TOKENS}, HALF_LIFE_TOKENS = {HALF_LIFE};
+constexpr int TICKS_PER_TOKEN = {TICKS_PER_TOKEN};
 """
 ENTRY = """
 #include "{header}"

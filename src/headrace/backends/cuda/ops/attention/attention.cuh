@@ -1,6 +1,6 @@
 // What comes before and after flash attention (flash.py).
 #pragma once
-#include "common.cuh"
+#include "heads.cuh"
 
 // Normalises and rotates queries and keys, and appends keys and values to their page. A warp takes
 // one head of one token. A page is [keys or values, head, token, DIM]. Where an earlier layer
@@ -30,16 +30,6 @@ struct PrepareAttention : Kernel {
   static constexpr int QUERY_STRIDE = GATED ? 2 * DIM : DIM;
   static constexpr int WIDTH = HEADS * QUERY_STRIDE + 2 * KV_HEADS * DIM;
 
-  template <bool WEIGHTED = true>
-  static DEVICE void normalise(float (&x)[EACH], const float* weights, float epsilon) {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) squares += x[i] * x[i];
-    const float gain = rsqrtf(lane_sum(squares) / DIM + epsilon);
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) x[i] *= WEIGHTED ? gain * weights[32 * i + lane()] : gain;
-  }
-
   static DEVICE void rotate(float (&x)[EACH], const float* frequencies, float gain, int first_axis,
                             int down = 0, int across = 0) {
     float* head = &shared<float>() + warp() * DIM;
@@ -50,9 +40,7 @@ struct PrepareAttention : Kernel {
       int position = first_axis;
       if (DOWN_PAIRS && pair % 3 == 1 && pair / 3 < DOWN_PAIRS) position += down;
       if (ACROSS_PAIRS && pair % 3 == 2 && pair / 3 < ACROSS_PAIRS) position += across;
-      // Whole turns come off in float64, where a late position loses no precision.
-      const double turns = (double)position * frequencies[pair] * 0.15915494309189535;
-      const float angle = 6.283185307179586f * (float)(turns - rint(turns));
+      const float angle = rotary_angle(position, frequencies[pair]);
       const float cosine = gain * __cosf(angle), sine = gain * __sinf(angle);
       const int first = INTERLEAVED ? 2 * pair : pair, second = first + (INTERLEAVED ? 1 : PAIRS);
       const float a = head[first], b = head[second];
@@ -62,22 +50,6 @@ struct PrepareAttention : Kernel {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < EACH; ++i) x[i] = head[32 * i + lane()];
-  }
-
-  static DEVICE void store(const float (&x)[EACH], half* to) {
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) to[32 * i + lane()] = to_half(x[i]);
-  }
-
-  static DEVICE void store(const float (&x)[EACH], signed char* to, float* scale) {
-    u32 largest = 0;  // as bits, so that NaN wins and is not lost
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) largest = most(largest, __float_as_uint(fabsf(x[i])));
-    const float step = __uint_as_float(__reduce_max_sync(ALL_LANES, largest)) / 127;
-#pragma unroll
-    for (int i = 0; i < EACH; ++i)
-      to[32 * i + lane()] = step > 0 ? (signed char)rintf(x[i] / step) : 0;
-    if (lane() == 0) *scale = step;
   }
 
   static DEVICE int page_of(const Args& args, const Row& row) {
@@ -102,18 +74,19 @@ struct PrepareAttention : Kernel {
     for (int i = 0; i < EACH; ++i) x[i] = from[32 * i + lane()];
     if (kv_head < KV_HEADS) {
       if (const float* norm = kv_head < 0 ? args.query_norm : args.key_norm)
-        normalise(x, norm, (float)args.epsilon);
+        normalise_head(x, norm, (float)args.epsilon);
       const int lag = DOWN_PAIRS || ACROSS_PAIRS ? row.lag : 0;
       rotate(x, args.frequencies, (float)args.rope_gain, row.position - lag, row.down, row.across);
     } else if constexpr (NORMALISES_VALUES) {
-      normalise<false>(x, nullptr, (float)args.epsilon);
+      normalise_head<false>(x, nullptr, (float)args.epsilon);
     }
     const i64 entry =
         ((i64)page * 2 * KV_HEADS + kv_head) * PAGE_TOKENS + row.position % PAGE_TOKENS;
-    if (kv_head < 0) store(x, args.queries + (token * HEADS + head) * DIM);
+    if (kv_head < 0) store_head(x, args.queries + (token * HEADS + head) * DIM);
     else if (EIGHT_BIT)
-      store(x, reinterpret_cast<signed char*>(args.pages) + entry * DIM, args.page_scales + entry);
-    else store(x, reinterpret_cast<half*>(args.pages) + entry * DIM);
+      store_head(x, reinterpret_cast<signed char*>(args.pages) + entry * DIM,
+                 args.page_scales + entry);
+    else store_head(x, reinterpret_cast<half*>(args.pages) + entry * DIM);
   }
 };
 
@@ -125,6 +98,7 @@ struct MergeAttention : Kernel {
     const float* log_masses;  // [token, head, split], base 2; minus infinity for an empty split
     const float* projected;
     half* output;
+    i64 output_stride;  // from head to head
   };
   static constexpr int WARPS = least(SPLITS, 8);
   static constexpr int THREADS = 32 * WARPS;
@@ -169,6 +143,7 @@ struct MergeAttention : Kernel {
       sum += exp2f(all.peaks[w] - peak) * all.sums[w][lane()];
       mass += exp2f(all.peaks[w] - peak) * all.masses[w];
     }
-    args.output[head * DIM + dimension] = to_half(mass == 0 ? 0.0f : gate * sum / mass);
+    args.output[head * args.output_stride + dimension] =
+        to_half(mass == 0 ? 0.0f : gate * sum / mass);
   }
 };

@@ -34,6 +34,7 @@ def flash_attention(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    MASKS_ALL: tl.constexpr,
     OVERLAPPED: tl.constexpr,
 ) -> None:
     """A program takes (token, head) pairs that share a key head.
@@ -82,8 +83,8 @@ def flash_attention(
     key = tl.arange(0, KEYS)
     within = key[:, None] * DIM + dimension[None, :]
     # Most of a long prompt's keys are seen by all of a program's tokens, and need no mask.
-    edge = begin if SPLITS or WINDOW else first_position // KEYS
-    for MASKED in tl.static_range(SPLITS > 0 or WINDOW > 0, 2):
+    edge = begin if MASKS_ALL else first_position // KEYS
+    for MASKED in tl.static_range(MASKS_ALL, 2):
         for block in range(edge if MASKED else begin, end if MASKED else edge):
             if RING:
                 page = tl.cast(ring + block // (PAGE // KEYS) % ring_pages, tl.int64)

@@ -134,6 +134,7 @@ class DeviceAttention(DeviceOp[Attention]):
                     "log_masses": batch[buffers.log_masses],
                     "projected": projected,
                     "output": batch[buffers.output],
+                    "output_stride": op.head_dim,
                 },
             )
 
@@ -174,6 +175,7 @@ class DeviceAttention(DeviceOp[Attention]):
         if splits:
             queries = max(16, power_of_two_above(group))
             warps = 8 if queries == 128 else 4
+        spills = padded > 256 or self._eight_bit or not target.is_roomy  # with a second loop
         constants = {
             "KV_HEADS": op.kv_heads,
             "GROUP": group,
@@ -190,6 +192,7 @@ class DeviceAttention(DeviceOp[Attention]):
             "QUERIES": queries,
             "KEYS": keys,
             "SPLITS": splits,
+            "MASKS_ALL": bool(splits or op.window) or spills,
             "OVERLAPPED": bool(splits) and target.overlaps_kernels,
         }
         pages, output = "*i8" if self._eight_bit else "*fp16", "*fp32" if splits else "*fp16"

@@ -32,7 +32,7 @@ def cut(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, li
         each //= 2
     tilings = []
     for shape, count in zip(shapes, groups, strict=True):
-        items = ceil_div(tokens, each) if shape.is_dense else shape.item_count
+        items = shape.items(tokens, each)
         passes = count * items // (LEAST_WAVES * RESIDENT * target.multiprocessors)
         repeats = shape.panels <= SHORT_PANELS
         row_blocks = ceil_div(count, 1 << max(0, passes.bit_length() - 1)) if repeats else count

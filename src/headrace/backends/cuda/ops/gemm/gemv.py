@@ -1,4 +1,4 @@
-"""Cutting a step's products for gemv.cuh and gemv_float.cuh."""
+"""Cutting the products of a step, or of a short prompt, for gemv.cuh and gemv_float.cuh."""
 
 import math
 from typing import NamedTuple
@@ -31,7 +31,10 @@ def cut(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, li
     def tiles_each(like: Shape) -> float:
         """The launch's dense tiles, or its experts' tiles, for each multiprocessor."""
         alike = (shape for shape in needed if shape.is_dense == like.is_dense)
-        return sum(shape.tiles * _items(shape, tokens) for shape in alike) / target.multiprocessors
+        return (
+            sum(shape.tiles * shape.items(tokens, _held(shape, tokens)) for shape in alike)
+            / target.multiprocessors
+        )
 
     def cut_one(shape: Shape, room: int) -> Tiling:
         if wide:
@@ -64,6 +67,18 @@ def cut(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, li
         blocks = sum(cut_one(shape, 0).blocks for shape in needed)
         room = max(0, target.room(ceil_div(blocks, target.multiprocessors)))
     return warps, [cut_one(shape, room) for shape in shapes]
+
+
+def cut_short_prompt(
+    shapes: tuple[Shape, ...], tokens: int, target: Target
+) -> tuple[int, list[Tiling]]:
+    """With the same kernels at every length, so that none is compiled during a request."""
+    many = MANY_TILES * target.multiprocessors
+    warps, tilings = cut(tuple(shape._replace(item_count=many) for shape in shapes), 32, target)
+    return warps, [
+        tiling._replace(blocks=tiling.row_blocks * shape.items(tokens, tiling.item_tokens))
+        for shape, tiling in zip(shapes, tilings, strict=True)
+    ]
 
 
 def cut_beside(shape: Shape, warps: int, target: Target) -> Tiling:
@@ -100,10 +115,6 @@ def _is_bulk(shape: Shape, split: int, target: Target) -> bool:
 def _held(shape: Shape, tokens: int) -> int:
     """How many tokens a block takes."""
     return min(power_of_two_above(tokens), 32 if shape.is_dense else STEP_ITEM_TOKENS)
-
-
-def _items(shape: Shape, tokens: int) -> int:
-    return ceil_div(tokens, _held(shape, tokens)) if shape.is_dense else shape.item_count
 
 
 def _stage_bytes(shape: Shape, tokens: int, warps: int, split: int, row_tiles: int) -> int:
@@ -149,12 +160,11 @@ def _split(shape: Shape, tokens: int, warps: int, tiles_each: float) -> int:
 def _gemv(shape: Shape, tokens: int, block: Block, room: int, target: Target) -> Tiling:
     warps, split, row_tiles, held = block
     row_blocks = ceil_div(shape.tiles, warps // split * row_tiles)
-    items = ceil_div(tokens, held) if shape.is_dense else shape.item_count
     is_bulk = _is_bulk(shape, split, target)
     struct = template("Gemv", shape.struct, *block, room, is_bulk)
     warps_at_once = {1: 32, 2: 20, 3: 8}[row_tiles] if held <= 8 else 20 - 4 * row_tiles
     warps_at_once //= ceil_div(held, 32)
-    return Tiling(struct, row_blocks, row_blocks * items, held, warps_at_once)
+    return Tiling(struct, row_blocks, row_blocks * shape.items(tokens, held), held, warps_at_once)
 
 
 def _gemv_float(shape: Shape, tokens: int, warps: int) -> Tiling | None:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from headrace.backends.cuda.ops.gemm import dot, gemm, gemv, warpgroups
-from headrace.backends.cuda.ops.gemm.tiling import Epilogue, Form, Routing, Shape, Tiling
+from headrace.backends.cuda.ops.gemm.tiling import Epilogue, Form, Routing, Shape, Tiling, Work
 from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, Target, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.checkpoint.quant_types import GROUPED_TYPES, QuantType
@@ -121,16 +121,17 @@ class Tiled(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def tile(
-    shapes: tuple[Shape, ...], tokens: int, is_step: bool, target: Target, finder: str = "Listed"
+    shapes: tuple[Shape, ...], tokens: int, work: Work, target: Target, finder: str = "Listed"
 ) -> Tiled:
     """One launch for all the shapes."""
     nbytes = sum(shape.least_bytes_read for shape in shapes)
-    if target.has_warpgroups and target.is_roomy and not is_step:
+    if work == "prompt" and target.has_warpgroups and target.is_roomy:
         kinds, products, jobs = _side_by_side(warpgroups.cut(shapes, tokens, target))
         kernel = CudaKernel("warpgroups.cuh", template("Warpgroups", len(shapes), *kinds))
         return Tiled(kernel, products, min(jobs, target.multiprocessors), nbytes)
-    by_dots = dot.cut(shapes, target) if is_step and tokens == 1 else None
-    warps, tilings = by_dots or (gemv if is_step else gemm).cut(shapes, tokens, target)
+    by_dots = dot.cut(shapes, target) if work == "step" and tokens == 1 else None
+    cut = {"step": gemv.cut, "short prompt": gemv.cut_short_prompt, "prompt": gemm.cut}[work]
+    warps, tilings = by_dots or cut(shapes, tokens, target)
     kinds, products, blocks = _side_by_side(tilings)
     resident = max(1, min(tiling.warps_at_once for tiling in tilings) // warps)
     if (
@@ -157,15 +158,15 @@ def _side_by_side(tilings: list[Tiling]) -> tuple[list[str], list[tuple[Tiling, 
 def _can_crowd(shape: Shape, warps: int) -> bool:
     """With fewer registers, a small gate product fits beside the kernels that route and fetch."""
     spills = not {shape.top.decoder, shape.bottom.decoder}.isdisjoint(("Q3_K", "Q5_K"))
-    return shape.routing == "TO_EXPERTS" and warps == 8 and not spills
+    return shape.routing == "TO_EXPERTS" and warps == 8 and shape.panels <= 8 and not spills
 
 
 def multiply(
-    launcher: Launcher, label: str, products: Sequence[Gemm], tokens: int, *, is_step: bool
+    launcher: Launcher, label: str, products: Sequence[Gemm], tokens: int, work: Work
 ) -> None:
     """Run the products in one launch. Only the first may be over experts."""
     shapes, finder = tuple(product.shape for product in products), products[0].routed.finder
-    tiled = tile(shapes, tokens, is_step, launcher.target, finder.struct)
+    tiled = tile(shapes, tokens, work, launcher.target, finder.struct)
     each = [
         {
             "top": product.matrix.arguments,

@@ -15,7 +15,7 @@ from headrace.layers.values import Value
 
 
 def launch(batch: DeviceBatch, label: str, products: Sequence[Gemm]) -> None:
-    multiply(batch.launcher, label, products, batch.tokens, is_step=batch.is_step)
+    multiply(batch.launcher, label, products, batch.tokens, batch.work)
 
 
 def gate_and_up(op: MLP | MoE, gate: Matrix, up: Matrix, inputs: int, output: int) -> Gemm:

@@ -5,7 +5,7 @@ gemm.py, warpgroups.py, gemv.py and dot.py each cut for one kernel. None touches
 
 from typing import Literal, NamedTuple
 
-from headrace.backends.cuda.runtime.kernel import ceil_div, round_up, template
+from headrace.backends.cuda.runtime.kernel import Target, ceil_div, round_up, template
 
 PANEL = 256
 PLAIN_FLOATS = "F32", "F16", "BF16"
@@ -14,6 +14,12 @@ STEP_ITEM_TOKENS, PROMPT_ITEM_TOKENS = 4, 128  # in one work item of an expert
 
 Epilogue = Literal["STORE", "HALVES", "ADD", "GATE"]
 Routing = Literal["DENSE", "TO_EXPERTS", "FROM_EXPERTS"]
+Work = Literal["step", "short prompt", "prompt"]
+
+
+def short_prompt_tokens(target: Target) -> int:
+    """Up to here, the kernels for prompts have too few blocks to fill the GPU."""
+    return 128 if target.is_roomy else 32
 
 
 class Form(NamedTuple):
@@ -68,6 +74,10 @@ class Shape(NamedTuple):
     @property
     def panels(self) -> int:
         return ceil_div(self.top.columns, PANEL)
+
+    def items(self, tokens: int, each: int) -> int:
+        """How many lots of tokens there are, where a dense product's have `each`."""
+        return ceil_div(tokens, each) if self.is_dense else self.item_count
 
     @property
     def tile_bytes(self) -> int:

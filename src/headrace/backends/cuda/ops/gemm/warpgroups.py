@@ -22,6 +22,5 @@ def _most_row_tiles(shape: Shape) -> int:
 
 def _jobs(shape: Shape, tokens: int, row_tiles: int, each: int) -> Tiling:
     row_blocks = ceil_div(shape.tiles, CONSUMERS * row_tiles)
-    items = ceil_div(tokens, each) if shape.is_dense else shape.item_count
     struct = template("Jobs", shape.struct, row_tiles)
-    return Tiling(struct, row_blocks, row_blocks * items, each, CONSUMERS)
+    return Tiling(struct, row_blocks, row_blocks * shape.items(tokens, each), each, CONSUMERS)

@@ -173,9 +173,11 @@ class DeviceLatentAttention(DeviceOp[LatentAttention]):
         launch("attention", flash, (ceil_div(op.heads, queries), batch.tokens, splits), arguments)
         launch(
             "attention: merge",
-            CudaKernel("latent.cuh", template("MergeLatent", op.cache.rank, splits)),
+            CudaKernel(
+                "attention.cuh", template("MergeAttention", op.heads, op.cache.rank, splits, 0)
+            ),
             (batch.tokens * op.heads, op.cache.rank // 32, 1),
-            {**parts, "output": absorbed, "output_stride": op.cache.width},
+            {**parts, "projected": 0, "output": absorbed, "output_stride": op.cache.width},
         )
 
     def _splits(self, rows: int) -> int:

@@ -222,4 +222,4 @@ def _route_threads(batch: DeviceBatch) -> int:
 
 
 def _item_tokens(batch: DeviceBatch) -> int:
-    return STEP_ITEM_TOKENS if batch.is_step else PROMPT_ITEM_TOKENS
+    return PROMPT_ITEM_TOKENS if batch.work == "prompt" else STEP_ITEM_TOKENS

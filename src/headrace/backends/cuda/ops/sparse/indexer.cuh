@@ -47,7 +47,7 @@ struct PrepareIndex : Kernel {
       const int position = row.position, slot = position % PAGE_TOKENS;
       const i64 number = args.page_table[row.first_page + position / PAGE_TOKENS];
       half* page = args.pages + number * PAGE_HALVES;
-      Head::store(x, page + slot * DIM);
+      store_head(x, page + slot * DIM);
       uint4& start = reinterpret_cast<uint4*>(page + PAGE_KEYS * DIM)[slot / BLOCK];
       if (position % BLOCK == 0 && lane() == 0) start = turns;
       if ((position + 1) % BLOCK) return;
@@ -65,10 +65,10 @@ struct PrepareIndex : Kernel {
       }
       to = page + (PAGE_TOKENS + slot / BLOCK) * DIM;
     }
-    Head::normalise(x, head == HEADS ? args.key_norm : args.query_norm, (float)args.epsilon);
+    normalise_head(x, head == HEADS ? args.key_norm : args.query_norm, (float)args.epsilon);
     Head::rotate(x, args.frequencies, (float)args.rope_gain, turns.x, turns.y - turns.x,
                  turns.z - turns.x);
-    Head::store(x, to);
+    store_head(x, to);
   }
 };
 
