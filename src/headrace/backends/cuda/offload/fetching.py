@@ -1,11 +1,11 @@
 """Bringing the experts that a layer has missed into their slots (fetching.cuh)."""
 
 from headrace.backends.cuda.batch import DeviceBatch
-from headrace.backends.cuda.offload.streaming import FETCH_BLOCKS
 from headrace.backends.cuda.runtime.kernel import CudaKernel, template
 
 LOCATE = CudaKernel("fetching.cuh", "LocateExperts")
-STEP_FETCH_BLOCKS = 64  # a step waits for its misses, and more blocks empty staging buffers sooner
+# A step waits for its misses, and more blocks empty staging buffers sooner.
+STEP_BLOCKS, PROMPT_BLOCKS = 64, 32
 
 
 def fetch_misses(batch: DeviceBatch, layer: int) -> None:
@@ -32,7 +32,7 @@ def fetch_misses(batch: DeviceBatch, layer: int) -> None:
     batch.launcher.launch(
         "transfer: missing experts",
         CudaKernel("fetching.cuh", template("Fetch", slots.host.serves_fetches)),
-        (STEP_FETCH_BLOCKS if batch.is_step else FETCH_BLOCKS, 1, 1),
+        (STEP_BLOCKS if batch.is_step else PROMPT_BLOCKS, 1, 1),
         {
             "moves": slots.tables.moves,
             "first_entry": layer * slots.experts,

@@ -42,14 +42,14 @@ struct AdmitLayer : Kernel {
 };
 
 // Carries out AdmitLayer's moves, on a stream of its own.
-template <bool DEMOTES>
+template <int WARPS, bool DEMOTES>
 struct FetchLayer : Kernel {
   struct Args {
     const Moves* moves;
     Link link;
     Cut cut;
   };
-  static constexpr int WARPS = 4, THREADS = 32 * WARPS;
+  static constexpr int THREADS = 32 * WARPS;
 
   static DEVICE void run(const Args& args) {
     const int count = args.moves->count;

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from headrace.backends.cuda.offload.expert_slots import ExpertSlots
     from headrace.backends.cuda.offload.host_tier import HostTier
 
-# A few blocks fill the link and leave the GPU to a prompt.
-FETCH_BLOCKS = 32
+# Enough warps to fill the link, in few blocks: a prompt's largest kernels cannot share a
+# multiprocessor with one.
+FETCH_BLOCKS, FETCH_WARPS = 8, 16
 DROP = CudaKernel("streaming.cuh", "DropUnchosen")
 
 
@@ -31,7 +32,9 @@ class LayerStream:
         self._launcher, self._device = launcher, launcher.device
         self._slots, self._host, self._moes = slots, host, slots.moes
         self._link = link
-        self._fetch = CudaKernel("streaming.cuh", template("FetchLayer", host.serves_fetches))
+        self._fetch = CudaKernel(
+            "streaming.cuh", template("FetchLayer", FETCH_WARPS, host.serves_fetches)
+        )
         self._planned = self._device.new_event()
         self._arrived = [self._device.new_event() for _ in range(2)]
         self._leases: dict[int, Lease] = {}
@@ -46,6 +49,11 @@ class LayerStream:
             self._admit(layer, clock)
         if layer + 1 not in self._arriving and layer + 1 < len(self._moes):
             self._admit(layer + 1, clock)
+
+    @property
+    def multiprocessors(self) -> int:
+        """That it may be using."""
+        return FETCH_BLOCKS if self._arriving else 0
 
     def drop_unchosen(self, layer: int, chosen: int, count: int) -> None:
         """Spare the link all but the `count` experts at `chosen`, a whole prompt's choices."""

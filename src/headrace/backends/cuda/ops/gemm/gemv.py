@@ -31,21 +31,17 @@ def cut(shapes: tuple[Shape, ...], tokens: int, target: Target) -> tuple[int, li
     def tiles_each(like: Shape) -> float:
         """The launch's dense tiles, or its experts' tiles, for each multiprocessor."""
         alike = (shape for shape in needed if shape.is_dense == like.is_dense)
-        return (
-            sum(shape.tiles * shape.items(tokens, _held(shape, tokens)) for shape in alike)
-            / target.multiprocessors
-        )
+        tiles = sum(shape.tiles * shape.items(tokens, _held(shape, tokens)) for shape in alike)
+        return tiles / target.multiprocessors
 
     def cut_one(shape: Shape, room: int) -> Tiling:
-        if wide:
-            return _gemv_float(shape, tokens, warps) or _gemv(shape, tokens, wide, room, target)
         split = min(most_split, _split(shape, tokens, warps, tiles_each(shape)))
         row_tiles = _row_tiles(shape, tokens, tiles_each(shape))
         while _stage_bytes(shape, tokens, warps, split, row_tiles) >= target.shared_bytes - 1024:
             row_tiles, split = (row_tiles - 1, split) if row_tiles > 1 else (1, split // 2)
-        thin = _gemv_float(shape, tokens, warps)
-        return thin or _gemv(
-            shape, tokens, Block(warps, split, row_tiles, _held(shape, tokens)), room, target
+        block = Block(warps, split, row_tiles, _held(shape, tokens))
+        return _gemv_float(shape, tokens, warps) or _gemv(
+            shape, tokens, wide or block, room, target
         )
 
     largest = max(needed, key=lambda shape: shape.least_bytes_read)

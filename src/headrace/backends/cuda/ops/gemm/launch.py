@@ -121,14 +121,19 @@ class Tiled(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def tile(
-    shapes: tuple[Shape, ...], tokens: int, work: Work, target: Target, finder: str = "Listed"
+    shapes: tuple[Shape, ...],
+    tokens: int,
+    work: Work,
+    target: Target,
+    finder: str = "Listed",
+    busy: int = 0,
 ) -> Tiled:
     """One launch for all the shapes."""
     nbytes = sum(shape.least_bytes_read for shape in shapes)
     if work == "prompt" and target.has_warpgroups and target.is_roomy:
         kinds, products, jobs = _side_by_side(warpgroups.cut(shapes, tokens, target))
         kernel = CudaKernel("warpgroups.cuh", template("Warpgroups", len(shapes), *kinds))
-        return Tiled(kernel, products, min(jobs, target.multiprocessors), nbytes)
+        return Tiled(kernel, products, min(jobs, max(1, target.multiprocessors - busy)), nbytes)
     by_dots = dot.cut(shapes, target) if work == "step" and tokens == 1 else None
     cut = {"step": gemv.cut, "short prompt": gemv.cut_short_prompt, "prompt": gemm.cut}[work]
     warps, tilings = by_dots or cut(shapes, tokens, target)
@@ -162,11 +167,12 @@ def _can_crowd(shape: Shape, warps: int) -> bool:
 
 
 def multiply(
-    launcher: Launcher, label: str, products: Sequence[Gemm], tokens: int, work: Work
+    launcher: Launcher, label: str, products: Sequence[Gemm], tokens: int, work: Work, busy: int = 0
 ) -> None:
-    """Run the products in one launch. Only the first may be over experts."""
+    """Run the products in one launch. Only the first may be over experts. Other kernels may hold
+    `busy` multiprocessors."""
     shapes, finder = tuple(product.shape for product in products), products[0].routed.finder
-    tiled = tile(shapes, tokens, work, launcher.target, finder.struct)
+    tiled = tile(shapes, tokens, work, launcher.target, finder.struct, busy)
     each = [
         {
             "top": product.matrix.arguments,

@@ -15,7 +15,9 @@ from headrace.layers.values import Value
 
 
 def launch(batch: DeviceBatch, label: str, products: Sequence[Gemm]) -> None:
-    multiply(batch.launcher, label, products, batch.tokens, batch.work)
+    stream = batch.slots and batch.slots.stream
+    busy = stream.multiprocessors if stream else 0
+    multiply(batch.launcher, label, products, batch.tokens, batch.work, busy)
 
 
 def gate_and_up(op: MLP | MoE, gate: Matrix, up: Matrix, inputs: int, output: int) -> Gemm:

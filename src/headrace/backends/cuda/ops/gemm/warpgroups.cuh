@@ -7,7 +7,7 @@
 #include "dequantize_grouped.cuh"
 
 constexpr int CONSUMERS = 8, PRODUCERS = 4;  // warps
-constexpr int JOB_TOKENS = 128;
+constexpr int JOB_TOKENS = 128;              // PROMPT_ITEM_TOKENS in tiling.py
 
 // Each stage holds one step's columns of a job's tokens.
 struct Ring {
@@ -23,8 +23,7 @@ struct Ring {
   static DEVICE Barrier* empty(u32 turn) { return full(turn) + STAGES; }
 };
 
-// A warp copies two tiles of eight tokens in each half of a stage. Two turns later they have
-// landed.
+// A warp copies two tiles of eight tokens in each half of a stage, and publishes them two turns on.
 struct Producer {
   static constexpr int HALF = JOB_TOKENS / 2, OWN = HALF / PRODUCERS;
   u32 turn = 0;
@@ -84,8 +83,8 @@ struct Producer {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const int piece = 8 * side + lane() % 8;
-        const half* from = opaque(args.input + Tile::input_column(step, piece_of<Tile::INTERLEAVED>(
-                                                                            piece / 4, piece % 4)));
+        const int source = piece_of<Tile::INTERLEAVED>(piece / 4, piece % 4);
+        const half* from = opaque(args.input + Tile::input_column(step, source));
         u8* const to = tiles + input_place<false>(lane() / 8, piece);
 #pragma unroll
         for (int i = 0; i < EACH; ++i)
