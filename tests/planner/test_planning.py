@@ -34,6 +34,11 @@ def test_with_room_to_spare_everything_is_resident_and_nothing_gives(moe):
     assert made.host.slot_bytes == made.ram.footprint.full_slot_bytes
 
 
+def test_a_gpu_that_holds_every_expert_reads_short_prompts_in_steps(moe):
+    choices = {}, {"exact": True}, {"vram": 16 * GIB}
+    assert [plan(moe, DESKTOP, **options).capacity.step_rows for options in choices] == [32, 8, 8]
+
+
 def test_snapshots_for_many_chats_take_spare_ram_and_little_of_the_experts(moe):
     beside_a_gpu = plan(moe, DESKTOP, vram=16 * GIB)
     assert (beside_a_gpu.capacity.state_slots, beside_a_gpu.capacity.ram_state_slots) == (5, 60)

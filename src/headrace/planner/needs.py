@@ -46,6 +46,7 @@ class Sizes:
     streams: bool = False  # the host's layers through the GPU, for long prompts
     cuts: tuple[int, ...] = ()  # the first layer of each GPU after the first
     batch_drafts: int = 0  # that a full batch's step has rows and state slots for
+    least_step_rows: int = LEAST_STEP_ROWS
 
 
 class Needs:
@@ -143,7 +144,7 @@ class Needs:
     def _capacity(self, sizes: Sizes) -> Capacity:
         # Each draft leaves a recurrent state behind.
         caches, sequences = self.whole.caches, self.engine_args.sequences
-        step_rows = max(sequences + sizes.batch_drafts, LEAST_STEP_ROWS)
+        step_rows = max(sequences + sizes.batch_drafts, sizes.least_step_rows)
         trail_slots = max(self.most_drafts, sizes.batch_drafts) * _has(caches, Recurrent)
         return Capacity(
             context=sizes.context,

@@ -33,6 +33,7 @@ MORE_SNAPSHOTS = (60, 28, 12, 4, 0)
 MORE_SNAPSHOTS_SHARE = 1 / 16
 # A batch's drafts take only spare memory. Rows beyond these cost nearly as much as more steps.
 DRAFTS_EACH, MOST_DRAFTED_ROWS = (3, 2, 1), 64
+WIDE_STEP_ROWS = 32
 
 
 class Search:
@@ -250,7 +251,7 @@ class Search:
         counts = [wanted >> halvings for halvings in range(wanted.bit_length() + 1)]
         richer = [replace(sizes, spare_states=count) for count in counts]
         sizes = self._affordable(sizes, richer, SNAPSHOT_SHARE) or sizes
-        sizes = self._with_batch_drafts(sizes)
+        sizes = self._with_wide_steps(self._with_batch_drafts(sizes))
         return self._with_more_snapshots(sizes) if asked is None else sizes
 
     def _with_batch_drafts(self, sizes: Sizes) -> Sizes:
@@ -260,6 +261,14 @@ class Search:
         counts = (min(each * sequences, MOST_DRAFTED_ROWS - sequences) for each in DRAFTS_EACH)
         richer = [replace(sizes, batch_drafts=count) for count in counts]
         return self._affordable(sizes, richer, 0) or sizes
+
+    def _with_wide_steps(self, sizes: Sizes) -> Sizes:
+        """A short prompt then takes one graph, where a pass would wait for the host's launches.
+        The two round differently, so under `--exact` the budget may not decide."""
+        is_on_gpu = self._vram and not sizes.host_layers and self._holds_all(sizes)
+        if not is_on_gpu or self._needs.engine_args.exact:
+            return sizes
+        return self._affordable(sizes, [replace(sizes, least_step_rows=WIDE_STEP_ROWS)], 0) or sizes
 
     def _with_more_snapshots(self, sizes: Sizes) -> Sizes:
         footprint = self._needs.ram(sizes)
