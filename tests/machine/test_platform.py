@@ -1,8 +1,10 @@
+import mmap
 import os
 import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from support.fake_machine import container, large_host, write_files
 
@@ -72,7 +74,8 @@ def test_without_linux_there_are_portable_figures_or_none(tmp_path, monkeypatch)
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_this_process_is_measured():
     before = process_memory().resident
-    held = b"x" * (64 * MIB)
+    held = mmap.mmap(-1, 64 * MIB)  # the heap may have as much free and resident
+    np.frombuffer(held, np.uint8).fill(1)
     after = process_memory().resident
     assert after - before == pytest.approx(len(held), rel=0.25)
     assert peak_resident_bytes() >= after - MIB

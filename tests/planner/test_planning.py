@@ -125,7 +125,7 @@ def test_layers_that_share_a_cache_never_go_to_the_cpu(tmp_path):
 
 
 def test_the_context_gives_way_before_layers_leave_the_gpu(dense):
-    whole = plan(dense, DESKTOP, context=16384, chunk=512, spare_states=0).vram.planned
+    whole = plan(dense, DESKTOP, context=16384, chunk=512, spare_states=0, exact=True).vram.planned
     made = plan(dense, DESKTOP, vram=whole)
     assert (made.host_layers, made.capacity.context) == (0, 16384)
 
