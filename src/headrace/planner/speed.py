@@ -24,6 +24,7 @@ TINY_CACHE_HITS = 0.6  # for each token's experts that it holds, where that is a
 CPU_DECODE_EFFICIENCY, CPU_PREFILL_EFFICIENCY = 0.95, 0.75
 CPU_STEP_SECONDS_PER_OP = 10e-6
 GPU_STEP_SECONDS_PER_OP, GPU_CHUNK_SECONDS_PER_LAYER = 2.5e-6, 300e-6
+LOOKUP_SECONDS = 8e-6  # in each layer, where the GPU lacks some experts
 MAILBOX_SECONDS = 25e-6  # in each layer, where the host must say where RAM has an expert
 UNHIDDEN_MISSES = 0.75  # prefetching hides the rest behind computing
 CPU_SHARE_SLOWDOWN = 2  # of a miss that the CPU computes, against a hit in its own layers
@@ -114,13 +115,18 @@ def _gpu_step(work: _Work, stage: PlannedStage, plan: Plan, rates: Rates) -> flo
     seconds += work.ops * GPU_STEP_SECONDS_PER_OP
     if not (missed := work.missed_by_a_token(stage.expert_bytes(PROMPT))):
         return seconds
+    layers = len(work.moes)
+    seconds += layers * LOOKUP_SECONDS
     if stage.host_slot_bytes < work.expert_bytes:
-        seconds += len(work.moes) * MAILBOX_SECONDS
+        seconds += layers * MAILBOX_SECONDS
     from_disk = work.missed_by_a_token(stage.expert_bytes(PROMPT) + stage.host_slot_bytes)
     fetching = missed / rates.gpu.link * UNHIDDEN_MISSES
     if plan.cpu_share is None:
         computing = _cpu_reading(work.experts, rates) * missed / work.token_bytes
-        fetching = min(fetching, CPU_SHARE_SLOWDOWN * computing)
+        # A layer's first miss has no other to share the time with.
+        each = sum(moe.top_k for moe in work.moes) * missed / work.token_bytes / layers
+        later = 1 - (1 - exp(-each)) / each
+        fetching -= later * max(0, fetching - CPU_SHARE_SLOWDOWN * computing)
     return seconds + fetching + _from_disk(from_disk, rates)
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 COPIES, ROUNDS = 4, 4
 LINK_BYTES, MEMORY_BYTES = 64 << 20, 128 << 20
 # What prompts reach on a multiprocessor in a cycle: on an H100, and projected for GeForce cards.
-DATA_CENTRE_MULTIPLY_ADDS, OTHER_MULTIPLY_ADDS = 370, 200
+DATA_CENTRE_MULTIPLY_ADDS, OTHER_MULTIPLY_ADDS = 450, 200
 
 
 class GpuRates(NamedTuple):
