@@ -48,7 +48,8 @@ class DeviceAttention(DeviceOp[Attention]):
         self._sinks = context.weights.floats(op.sinks) if op.sinks else 0
         self._eight_bit = capacity.kv_type == "q8"
         self._staged_pages = self._pages.ring + ceil_div(capacity.chunk, PAGE_TOKENS) + 1
-        seen = min(capacity.context, op.window or capacity.context)
+        # A window seldom starts where a page does.
+        seen = min(capacity.context, op.window + PAGE_TOKENS if op.window else capacity.context)
         self._most_splits = power_of_two_above(ceil_div(seen, PAGE_TOKENS))
         self._gate_stride = 2 * (op.heads + self._appended_heads) * op.head_dim * op.gated
         norm = op.query_norm or op.key_norm

@@ -153,14 +153,10 @@ DEVICE u32 split_nibbles(const Words<4>& codes, int quad) {
   return codes[quad % 4] >> quad / 4 * 4 & each_byte(15);
 }
 
-// The entries, of a table of 16 bytes, that the four lowest nibbles number.
-DEVICE u32 look_up_nibbles(u32 nibbles, u32 t0, u32 t1, u32 t2, u32 t3) {
+// Replaces each of four bytes, 0 to 15, by that entry of a table of 16 bytes.
+DEVICE u32 look_up(u32 bytes, u32 t0, u32 t1, u32 t2, u32 t3) {
+  const u32 nibbles = __byte_perm(bytes | bytes >> 4, 0, 0x0020);
   const u32 low = __byte_perm(t0, t1, nibbles & 0x7777),
             high = __byte_perm(t2, t3, nibbles & 0x7777);
   return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
-}
-
-// Replaces each of four bytes, 0 to 15, by that entry of the table.
-DEVICE u32 look_up(u32 bytes, u32 t0, u32 t1, u32 t2, u32 t3) {
-  return look_up_nibbles(__byte_perm(bytes | bytes >> 4, 0, 0x0020), t0, t1, t2, t3);
 }

@@ -111,18 +111,35 @@ struct GGML_NVFP4 : Blocks<64, 36> {
   }
 };
 
-// Twice the value of each E2M1 code, plus 12.
-#define E2M1_WORDS 0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608
+// The four E2M1 codes in a word's early or late half, each as the high byte of a float16 whose low
+// byte is zero.
+DEVICE u32 e2m1_high_bytes(u32 codes, bool late) {
+  const u32 sizes = __byte_perm(0x3e3c3800, 0x46444240, (codes & 0x77777777) >> 16 * late);
+  return sizes | (__byte_perm(codes << 4, codes, late ? 0x7362 : 0x5140) & each_byte(0x80));
+}
 
 // A power-of-two scale byte, then 32 E2M1 codes.
 struct MXFP4 : Blocks<32, 17> {
-  static DEVICE void dequantize(At at, auto& out) {
-    const u8* from = block(at);
-    const half2 scale = both(0.5f * E8M0::value(from));
-    const auto codes = load_words<4, 1>(from + 1);
+  static DEVICE void dequantize(At at, Dequantized& out) {
+    const half2 scale = both(E8M0::value(block(at)));
+    const auto codes = load_words<4, 1>(block(at) + 1);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const u32 bytes = e2m1_high_bytes(codes[i / 2], i % 2);
+      out[i] = multiply2(__byte_perm(bytes, 0, 0x2404), scale);
+      out[i + 8] = multiply2(__byte_perm(bytes, 0, 0x3414), scale);
+    }
+  }
+
+  // The table has twice the value of each code, plus 12.
+  static DEVICE void dequantize(At at, Integers& out) {
+    const half2 scale = both(0.5f * E8M0::value(block(at)));
+    const auto codes = load_words<4, 1>(block(at) + 1);
 #pragma unroll
     for (int q = 0; q < 8; ++q)
-      put<12>(out, q, look_up(split_nibbles(codes, q), E2M1_WORDS), scale);
+      put<12>(out, q,
+              look_up(split_nibbles(codes, q), 0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608),
+              scale);
   }
 };
 
@@ -132,10 +149,13 @@ struct FP4 : Blocks<32, 16> {
   static constexpr int STAGED_SCALE_BYTES = 8;
   static DEVICE i64 scale_offset(int row, int columns) { return (i64)row * (columns / 32); }
   static DEVICE void dequantize(At at, Dequantized& out) {
-    const half2 scale = both(0.5f * E8M0::value(at.scales + at.group));
+    const half2 scale = both(E8M0::value(at.scales + at.group));
     const auto codes = load_words<4, 16>(block(at));
 #pragma unroll
-    for (int q = 0; q < 8; ++q)
-      put<12>(out, q, look_up_nibbles(codes[q / 2] >> q % 2 * 16, E2M1_WORDS), scale);
+    for (int i = 0; i < 8; ++i) {
+      const u32 bytes = e2m1_high_bytes(codes[i / 2], i % 2);
+      out[2 * i] = multiply2(__byte_perm(bytes, 0, 0x1404), scale);
+      out[2 * i + 1] = multiply2(__byte_perm(bytes, 0, 0x3424), scale);
+    }
   }
 };

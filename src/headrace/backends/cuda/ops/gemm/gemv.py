@@ -120,7 +120,8 @@ def _stage_bytes(shape: Shape, tokens: int, warps: int, split: int, row_tiles: i
 def _warps(shape: Shape, tokens: int, tiles_each: float, target: Target) -> int:
     """Small blocks are faster, unless there are too few of them to keep the GPU busy."""
     if not shape.is_dense:
-        return 8 if tiles_each < MANY_TILES else 4
+        # With longer rows, a lone token's blocks would crowd out the kernel that fetches.
+        return 8 if tiles_each < MANY_TILES and shape.panels <= 8 else 4
     if shape.panels < 8:
         return 4
     row_tiles = _row_tiles(shape, tokens, tiles_each)

@@ -163,7 +163,7 @@ def _side_by_side(tilings: list[Tiling]) -> tuple[list[str], list[tuple[Tiling, 
 def _can_crowd(shape: Shape, warps: int) -> bool:
     """With fewer registers, a small gate product fits beside the kernels that route and fetch."""
     spills = not {shape.top.decoder, shape.bottom.decoder}.isdisjoint(("Q3_K", "Q5_K"))
-    return shape.routing == "TO_EXPERTS" and warps == 8 and shape.panels <= 8 and not spills
+    return shape.routing == "TO_EXPERTS" and warps == 8 and not spills
 
 
 def multiply(

@@ -19,7 +19,7 @@ Work = Literal["step", "short prompt", "prompt"]
 
 def short_prompt_tokens(target: Target) -> int:
     """Up to here, the kernels for prompts have too few blocks to fill the GPU."""
-    return 128 if target.is_roomy else 32
+    return 64 if target.is_roomy else 32
 
 
 class Form(NamedTuple):
