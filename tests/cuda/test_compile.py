@@ -151,6 +151,6 @@ def test_no_prompt_waits_for_the_compiler(tmp_path, tiers):
     device = ListingDevice(TARGETS[90])
     with gpu_runner(model, device, cpu_share=0.5, **tiers) as runner:
         prepared = set(device.kernels)
-        for tokens in 1, 5, 80, 150:
+        for tokens in 1, 5, 70, 80, 150:
             prefill(runner, [1] * tokens)
     assert set(device.kernels) == prepared

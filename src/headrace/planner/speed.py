@@ -27,7 +27,9 @@ GPU_STEP_SECONDS_PER_OP, GPU_CHUNK_SECONDS_PER_LAYER = 2.5e-6, 300e-6
 LOOKUP_SECONDS = 8e-6  # in each layer, where the GPU lacks some experts
 MAILBOX_SECONDS = 25e-6  # in each layer, where the host must say where RAM has an expert
 UNHIDDEN_MISSES = 0.75  # prefetching hides the rest behind computing
-CPU_SHARE_SLOWDOWN = 2  # of a miss that the CPU computes, against a hit in its own layers
+# Of a miss that the CPU computes, against a hit in its own layers. With a layer's later misses,
+# the link works beside it.
+FIRST_MISS_SLOWDOWN, LATER_MISS_SLOWDOWN = 3, 2
 
 
 Estimator = Callable[[Plan], dict[str, float] | None]  # a `Speed`'s fields, if it can be told
@@ -123,10 +125,12 @@ def _gpu_step(work: _Work, stage: PlannedStage, plan: Plan, rates: Rates) -> flo
     fetching = missed / rates.gpu.link * UNHIDDEN_MISSES
     if plan.cpu_share is None:
         computing = _cpu_reading(work.experts, rates) * missed / work.token_bytes
-        # A layer's first miss has no other to share the time with.
         each = sum(moe.top_k for moe in work.moes) * missed / work.token_bytes / layers
-        later = 1 - (1 - exp(-each)) / each
-        fetching -= later * max(0, fetching - CPU_SHARE_SLOWDOWN * computing)
+        first = (1 - exp(-each)) / each
+        fetching = sum(
+            share * min(fetching, slowdown * computing)
+            for share, slowdown in ((first, FIRST_MISS_SLOWDOWN), (1 - first, LATER_MISS_SLOWDOWN))
+        )
     return seconds + fetching + _from_disk(from_disk, rates)
 
 

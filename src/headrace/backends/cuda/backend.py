@@ -308,8 +308,9 @@ class CudaBackend:
         longest = Span(0, self.placement.capacity.pass_tokens, (), 0)
         chunk = min(self.placement.capacity.chunk, longest.length)
         prefill = CudaPrefill(self, longest, chunk, self._pool_end, 0)
-        least_long = min(short_prompt_tokens(self.launcher.target) + 1, chunk)
-        for trace, tokens in product(self.loaded.prefills, (1, least_long, chunk)):
+        short = short_prompt_tokens(self.launcher.target)
+        lengths = 1, min(short, chunk), min(short + 1, chunk), chunk
+        for trace, tokens in product(self.loaded.prefills, lengths):
             prefill.launch(trace, Span(0, tokens, (), 0), {})
 
     def _age(self, tokens: int) -> int:
