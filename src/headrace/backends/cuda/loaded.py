@@ -125,9 +125,9 @@ class Loaded:
         self.embeddings = (
             arena.pinned(4 * capacity.chunk * width).view(np.float32).reshape(capacity.chunk, -1)
         )
-        self.sampler = stage.head and SamplerBuffers(
-            arena, stage.head.outputs[0].width, capacity.step_rows
-        )
+        self.sampler = None
+        if stage.head:
+            self.sampler = SamplerBuffers(arena, stage.head.outputs[0].width, capacity.step_rows)
         self.tables = SlotTables(arena, stage.moes) if stage.moes else None
         self.lendable = sum(self.pass_sizes(capacity.pass_tokens, capacity.chunk))
 
