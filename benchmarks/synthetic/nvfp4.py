@@ -5,59 +5,25 @@ and the rest is BF16, the MTP block included. The real one also asks for an FP8 
 does not, so that every engine keeps 16 bits.
 """
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from benchmarks.synthetic.files import divided, fill, unfinished
 from benchmarks.synthetic.qwen import DELTA_DIM, HEAD_DIM, KEY_HEADS, QWEN_27B, TAPS, VOCAB, Shape
-from benchmarks.synthetic.tensors import Rng, Tensor, normal, random_blocks, random_bytes
-from benchmarks.synthetic.vocabulary import tokenizer_files
+from benchmarks.synthetic.safetensors_folder import Entry, Safetensors
+from benchmarks.synthetic.tensors import Rng, normal, random_blocks, random_bytes
 
 PREFIX = "model.language_model"
-
-
-@dataclass(frozen=True)
-class Entry(Tensor):
-    """`type` gives only the size of an element."""
-
-    dtype: str = field(kw_only=True)
-
-
-@dataclass(frozen=True)
-class Safetensors:
-    config: dict[str, Any]
-    tensors: Sequence[Entry]
-
-    def write(self, folder: Path, shards: int) -> Path:
-        folder.mkdir(parents=True, exist_ok=True)
-        files = {}
-        for number, entries in enumerate(divided(self.tensors, shards)):
-            path = folder / f"model-{number + 1:05}-of-{shards:05}.safetensors"
-            # Widest elements first, as the safetensors package lays them out.
-            files[path] = sorted(entries, key=lambda e: (e.type != Type.F32, e.type == Type.I8))
-            unfinished(path).write_bytes(header(files[path]))
-        fill(files, alignment=1)
-        homes = {entry.name: path.name for path, entries in files.items() for entry in entries}
-        for name, content in {
-            **tokenizer_files(VOCAB),
-            "model.safetensors.index.json": {"weight_map": homes},
-            "config.json": self.config,
-        }.items():
-            (folder / name).write_text(json.dumps(content))
-        return folder
 
 
 def model(layers: int) -> Safetensors:
     shape = replace(QWEN_27B, layers=layers)
     entries = list(model_entries(shape))
-    return Safetensors(config(shape, entries), entries)
+    return Safetensors(config(shape, entries), VOCAB, entries)
 
 
 def masked_bytes(name: str, dtype: str, shape: tuple[int, int], keep: int, add: int) -> Entry:
@@ -139,16 +105,6 @@ def model_entries(shape: Shape) -> Iterator[Entry]:
         owner = f"{PREFIX}.layers.{layer}" if layer < shape.layers else "mtp.layers.0"
         for entry in layer_entries(shape, layer):
             yield replace(entry, name=f"{owner}.{entry.name}")
-
-
-def header(entries: Sequence[Entry]) -> bytes:
-    fields, end = {}, 0
-    for entry in entries:
-        offsets = [end, end := end + entry.nbytes]
-        fields[entry.name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": offsets}
-    text = json.dumps(fields).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
 
 
 def recipe(entries: Sequence[Entry]) -> dict[str, Any]:
