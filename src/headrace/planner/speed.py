@@ -22,7 +22,7 @@ SMALL_CACHE_MISSES, MISS_DECAY = 0.65, 4.8
 TINY_CACHE_HITS = 0.6  # for each token's experts that it holds, where that is about one
 # The share of the time that goes to matrices at the probes' speed.
 CPU_DECODE_EFFICIENCY, CPU_PREFILL_EFFICIENCY = 0.95, 0.75
-CPU_STEP_SECONDS_PER_OP = 10e-6
+CPU_STEP_SECONDS_PER_OP, CPU_SECONDS_PER_MATRIX = 10e-6, 2.5e-6
 GPU_STEP_SECONDS_PER_OP, GPU_CHUNK_SECONDS_PER_LAYER = 2.5e-6, 300e-6
 LOOKUP_SECONDS = 8e-6  # in each layer, where the GPU lacks some experts
 MAILBOX_SECONDS = 25e-6  # in each layer, where the host must say where RAM has an expert
@@ -98,8 +98,9 @@ def _cpu_step(work: _Work, slot_bytes: int, rates: Rates) -> float:
     if not work.layers:
         return 0
     reading = _cpu_reading(work.in_steps, rates) + work.cache_bytes / rates.memory
-    waiting = _from_disk(work.missed_by_a_token(slot_bytes), rates)
-    return reading + work.ops * CPU_STEP_SECONDS_PER_OP + waiting
+    starting = work.ops * CPU_STEP_SECONDS_PER_OP
+    starting += sum(uses for _, uses in work.in_steps) * CPU_SECONDS_PER_MATRIX
+    return _overlapped(reading + starting, _from_disk(work.missed_by_a_token(slot_bytes), rates))
 
 
 def _cpu_reading(matrices: Iterable[tuple[Tensor, int]], rates: Rates) -> float:
