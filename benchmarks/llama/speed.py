@@ -42,8 +42,7 @@ def run_pass(context: Context, task: Task, ids: Ids) -> tuple[float, float, Ids]
             drawn.append([sampler.draw(-1)])
         prefilled = perf_counter()
         for position in range(prompt, prompt + task.row.decode):
-            fed = [row[position] for row in ids] if task.is_forced else [row[-1] for row in drawn]
-            context.step(fed, position)
+            context.step([row[position] for row in ids], position)
             for sequence, sampler in enumerate(samplers):
                 drawn[sequence].append(sampler.draw(sequence))
         return prefilled - started, perf_counter() - prefilled, drawn

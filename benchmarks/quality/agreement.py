@@ -23,7 +23,7 @@ def logits(model: str, workload: Workload, device: str, options: str) -> tuple[F
     engine_args = replace(parse_engine_options(options), device=device, context=1024)
     with load(open_checkpoint(model), engine_args, tell) as engine:
         ids, steps = workload.ids(0, engine.model.vocabulary_size), []
-        run_pass(engine, workload, ids, forced=True, read_logits=lambda *of: steps.append(of[2]))
+        run_pass(engine, workload, ids, read_logits=lambda *of: steps.append(of[2]))
         return engine.logits(ids[0][: workload.prompt]), np.stack(steps)
 
 

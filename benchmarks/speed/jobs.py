@@ -31,11 +31,6 @@ class Task:
         return MODELS[self.cell.model].sampling if self.row.sampled else {}
 
     @property
-    def is_forced(self) -> bool:
-        """Whether the ids are fed whatever is drawn, so that every engine uses the same experts."""
-        return self.row.sampled and not self.row.mtp
-
-    @property
     def vram(self) -> int | None:
         return BUDGETS[self.cell.budget].vram if self.options["device"] == "cuda" else None
 
@@ -45,8 +40,11 @@ class Task:
         return [(chat[:at], chat[at : at + size]) for at in range(self.row.prompt, len(chat), size)]
 
     def walked(self, drawn: Sequence[Ids]) -> bool | None:
+        """Whether each token drawn was the count's next. Only MTP's file is sharp when sampled."""
+        if self.row.sampled and not self.row.mtp:
+            return None
         replies = [[row[self.row.prompt :] for row in ids] for ids in self.ids]
-        return None if self.is_forced else replies == [[row[:-1] for row in ids] for ids in drawn]
+        return replies == [[row[:-1] for row in ids] for ids in drawn]
 
     def answer(self, **figures: Any) -> None:
         blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock

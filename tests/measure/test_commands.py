@@ -51,12 +51,27 @@ def test_prompts_start_where_the_peer_starts_them():
     assert result.hit_rate is None and result.peak_vram_bytes is None
 
 
-def test_a_forced_history_is_fed_whatever_is_drawn():
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda engine, work: run_pass(engine, work, work.ids(0, 20000)),
+        lambda engine, work: bench(engine, work, repeats=1),
+        lambda engine, work: profile(engine, Stopwatch(), work),
+    ],
+    ids=["pass", "bench", "profile"],
+)
+def test_a_model_that_repeats_itself_is_still_fed_the_count(measure):
     with counting_engine() as engine:
         seen = []
         engine.backend.logits_after = lambda history: seen.append(history) or np.eye(9)[0]
-        done = run_pass(engine, Workload(2, 2), [[1, 2, 7, 8]], forced=True)
-    assert done.drawn == [[0, 0, 0]] and seen[-1] == [1, 2, 7, 8]
+        measure(engine, Workload(2, 3))
+    assert seen[-1] == [1024, 1025, 1026, 1027, 1028]
+
+
+def test_bench_reports_what_was_drawn_and_not_what_was_fed():
+    with counting_engine() as engine:
+        engine.backend.logits_after = lambda history: np.eye(9)[0]
+        assert bench(engine, Workload(2, 2), repeats=1).generated_ids == [[[0, 0, 0]]]
 
 
 @pytest.mark.parametrize("workload", [Workload(200, 3, 2), Workload(100, 3, 2)], ids=str)

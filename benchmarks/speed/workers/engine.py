@@ -25,9 +25,7 @@ def measure(engine: Engine, task: Task) -> dict[str, Any]:
         Workload(row.prompt, row.decode, row.sequences),
         SamplingParams(**task.sampling),
     )
-    passes = [
-        run_pass(engine, work, ids, sampling=sampling, forced=task.is_forced) for ids in task.ids
-    ]
+    passes = [run_pass(engine, work, ids, sampling=sampling) for ids in task.ids]
     timings = [one.timing for one in passes]
     drafted = sum(one.drafted_tokens for one in warm(passes))
     accepted = sum(one.accepted_tokens for one in warm(passes))

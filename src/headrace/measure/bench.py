@@ -54,7 +54,7 @@ def bench(
             engine,
             workload,
             workload.ids(repeat, vocabulary, first_id),
-            sampling=sampling,
+            sampling=sampling or SamplingParams(),
             logprobs=logprobs,
             constraint=constraint,
         )

@@ -25,6 +25,8 @@ from headrace.platform.processors import process_age_seconds
 # Called on the engine's thread with the sequence, the step and that step's logits.
 LogitsReader = Callable[[int, int, Floats], None]
 
+# With a seed, no timing decides how the logits are rounded.
+SEEDED_GREEDY = SamplingParams(seed=0)
 _FIRST_PROMPT = range(8)
 
 
@@ -92,25 +94,24 @@ def run_pass(
     workload: Workload,
     ids: Sequence[Sequence[int]],
     *,
-    sampling: SamplingParams | None = None,
+    sampling: SamplingParams = SEEDED_GREEDY,
     logprobs: int | None = None,
     constraint: Constraint | None = None,
-    forced: bool = False,
     read_logits: LogitsReader | None = None,
 ) -> Pass:
-    """Decode after each row's prompt; if `forced`, feed the rest of the row instead."""
+    """Decode after each row's prompt. Without a `constraint`, the rest of the row is fed whatever
+    is drawn: left alone, a real model repeats a few tokens, whose experts are always cached."""
     workload.require_room(engine.capacity.context)
     engine.require_room(workload.prompt + workload.decode)
     replies = [_Reply(sequence, read_logits) for sequence in range(len(ids))]
     requests = [
         Request(
             row[: workload.prompt],
-            # With a seed, no timing decides how the logits are rounded.
-            sampling or SamplingParams(seed=0 if forced else None),
+            sampling,
             max_tokens=workload.decode + 1,
             constraint=constraint and constraint.fork(),
             logprobs=logprobs,
-            forced=row[workload.prompt :] if forced else (),
+            forced=() if constraint else row[workload.prompt :],
             keep_logits=read_logits is not None,
             reuse=False,
         )

@@ -46,16 +46,14 @@ class _Tracer:
 
 def observe(engine: Engine, job: Job) -> Observation:
     startup_s = seconds_to_first_token(engine)
-    run_pass(engine, *job.warm_up, forced=True)
+    run_pass(engine, *job.warm_up)
     return Observation(startup_s, [_run_case(engine, job, case) for case in range(len(job.cases))])
 
 
 def _run_case(engine: Engine, job: Job, case: int) -> CaseResult:
     workload, ids = job.cases[case]
     tracer = _Tracer(job, case, len(ids))
-    done = run_pass(
-        engine, workload, ids, forced=True, read_logits=tracer.read if job.trace else None
-    )
+    done = run_pass(engine, workload, ids, read_logits=tracer.read if job.trace else None)
     divergences = tracer.divergences if job.compare_logits else None
     return CaseResult(
         timing=done.timing,
