@@ -52,6 +52,18 @@ def test_only_the_parts_in_use_count(request, model, budgets, in_prefill, in_dec
         assert (slowed.decode_tok_s < usual.decode_tok_s) == (part in in_decode), part
 
 
+@pytest.mark.parametrize(("held", "measured"), [(0.08, 0.486), (0.29, 0.195), (0.73, 0.030)])
+def test_a_token_misses_as_many_experts_as_the_yardstick_was_measured_to(moe, held, measured):
+    plan, slow = make_plan(moe, DESKTOP, EngineArgs(device="cpu")), rates(disk=1e-3)
+    moes = plan.host.moes
+    all_bytes = sum(len(layer.experts) * layer.experts.expert_bytes for layer in moes)
+    token_bytes = sum(layer.top_k * layer.experts.expert_bytes for layer in moes)
+    host = replace(plan.host, slot_bytes=int(held * all_bytes))
+    plan = replace(plan, stages=(replace(plan.stages[0], placement=host),))
+    read = slow.disk / estimate(plan, slow).decode_tok_s
+    assert read / token_bytes == pytest.approx(measured, rel=0.1)
+
+
 def test_the_cpus_share_makes_up_for_a_slow_link(moe):
     plan, slow = make_plan(moe, DESKTOP, EngineArgs(vram=16 * GIB)), rates(link=0.1)
     alone = estimate(replace(plan, cpu_share=0.0), slow)

@@ -18,7 +18,7 @@ from headrace.planner.rates import Rates
 PROMPT = 1024
 # The share of uses that miss falls from the first at this rate, as the share that is held grows.
 # The published hit rates of Qwen3.6 lie on the same curve.
-SMALL_CACHE_MISSES, MISS_DECAY = 0.65, 4.8
+SMALL_CACHE_MISSES, MISS_DECAY = 0.65, 4.2
 TINY_CACHE_HITS = 0.6  # for each token's experts that it holds, where that is about one
 # The share of the time that goes to matrices at the probes' speed.
 CPU_DECODE_EFFICIENCY, CPU_PREFILL_EFFICIENCY = 0.95, 0.75
