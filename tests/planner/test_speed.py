@@ -54,8 +54,8 @@ def test_only_the_parts_in_use_count(request, model, budgets, in_prefill, in_dec
 
 @pytest.mark.parametrize(("held", "measured"), [(0.08, 0.486), (0.29, 0.195), (0.73, 0.030)])
 def test_a_token_misses_as_many_experts_as_the_yardstick_was_measured_to(moe, held, measured):
-    plan, slow = make_plan(moe, DESKTOP, EngineArgs(device="cpu")), rates(disk=1e-3)
-    moes = plan.host.moes
+    plan = make_plan(moe, DESKTOP, EngineArgs(device="cpu", speculate="off"))
+    moes, slow = plan.host.moes, rates(disk=1e-3)
     all_bytes = sum(len(layer.experts) * layer.experts.expert_bytes for layer in moes)
     token_bytes = sum(layer.top_k * layer.experts.expert_bytes for layer in moes)
     host = replace(plan.host, slot_bytes=int(held * all_bytes))

@@ -97,10 +97,12 @@ def estimate(plan: Plan, rates: Rates) -> Speed:
 def _cpu_step(work: _Work, slot_bytes: int, rates: Rates) -> float:
     if not work.layers:
         return 0
-    reading = _cpu_reading(work.in_steps, rates) + work.cache_bytes / rates.memory
-    starting = work.ops * CPU_STEP_SECONDS_PER_OP
-    starting += sum(uses for _, uses in work.in_steps) * CPU_SECONDS_PER_MATRIX
-    return _overlapped(reading + starting, _from_disk(work.missed_by_a_token(slot_bytes), rates))
+    seconds = _cpu_reading(work.in_steps, rates) + work.cache_bytes / rates.memory
+    seconds += work.ops * CPU_STEP_SECONDS_PER_OP
+    seconds += sum(uses for _, uses in work.in_steps) * CPU_SECONDS_PER_MATRIX
+    experts = _cpu_reading(work.experts, rates)
+    reading = _from_disk(work.missed_by_a_token(slot_bytes), rates)
+    return seconds - experts + _overlapped(experts, reading)
 
 
 def _cpu_reading(matrices: Iterable[tuple[Tensor, int]], rates: Rates) -> float:
