@@ -48,6 +48,8 @@ ALWAYS_INLINE void add_tile_products(const Matrix& matrix, const int (&outputs)[
                                                                           : 256;
   constexpr int STEP = greater(2 * LANES, int(STEP_BYTES / sizeof(T)));
   constexpr int CHAINS = STREAMS > 1 ? 1 : 2;  // of sums, which hide each other's latency
+  // Where each load takes a whole line, the processor's own prefetching is faster.
+  constexpr bool PREFETCHES = TOKENS > 1 || LANES * sizeof(T) < 64;
   const uint8_t* rows[STREAMS];
   UNROLLED for (int r = 0; r < STREAMS; ++r) rows[r] = row_data(matrix, outputs[r]);
   Floats sums[CHAINS][STREAMS][TOKENS] = {};
@@ -61,8 +63,10 @@ ALWAYS_INLINE void add_tile_products(const Matrix& matrix, const int (&outputs)[
   };
   int column = first;
   for (; column + STEP <= end; column += STEP) {
-    UNROLLED for (int r = 0; r < STREAMS; ++r) {
-      prefetch(rows[r] + column * sizeof(T), Streams<STREAMS>::AHEAD_BYTES, STEP * sizeof(T));
+    if constexpr (PREFETCHES) {
+      UNROLLED for (int r = 0; r < STREAMS; ++r) {
+        prefetch(rows[r] + column * sizeof(T), Streams<STREAMS>::AHEAD_BYTES, STEP * sizeof(T));
+      }
     }
     UNROLLED for (int i = 0; i < STEP; i += LANES) add(i / LANES % CHAINS, column + i, LANES);
   }
