@@ -20,12 +20,16 @@ from headrace.errors import HeadraceError
 from headrace.measure.tables import table
 
 BLOCK = re.compile(r"(<!-- speed: (\w+) -->\n).*?(<!-- /speed -->)", re.DOTALL)
-HEADLINES = [
-    *cells("yardstick", "none 16GiB 8GiB", "1k-sampled"),
-    Cell("granite", "none", "1k-sampled"),
-    Cell("yardstick", "disk", "128-sampled"),
-    Cell("granite", "cpu", "512-sampled"),
-]
+HEADLINES = {  # apart, so that one machine's file leaves the other's rows
+    "gpu_headlines": [
+        *cells("yardstick", "none 16GiB 8GiB", "1k-sampled"),
+        Cell("granite", "none", "1k-sampled"),
+    ],
+    "cpu_headlines": [
+        Cell("granite", "cpu", "512-sampled"),
+        Cell("yardstick", "disk", "128-sampled"),
+    ],
+}
 
 
 def table_of(cell: Cell) -> str:
@@ -40,10 +44,13 @@ def table_of(cell: Cell) -> str:
     return "sampling" if row.request or is_control or (row.sampled and row.sequences > 1) else "gpu"
 
 
-def headlines(measured: dict[Cell, Results]) -> str | None:
+def headlines(chosen: list[Cell], measured: dict[Cell, Results]) -> str | None:
     lines, rows = [], []
-    for cell in filter(measured.get, HEADLINES):
-        both = [Line(measured[cell], cell, phase) for phase in ("decode", "prefill")]
+    for cell in filter(measured.get, chosen):
+        # The manual shows a sampled row's prefill under its greedy twin.
+        twin = cell._replace(row=ROWS[cell.row].control)
+        prefill = twin if twin in measured else cell
+        both = [Line(measured[cell], cell, "decode"), Line(measured[prefill], prefill, "prefill")]
         figures = [f for x in both for f in (shown(x.value(), x.phase), x.ratio_to(x.value(LLAMA)))]
         budget = BUDGETS[cell.budget]
         where = f"GPU, {budget.title if budget.vram else 'no budget'}"
@@ -55,7 +62,7 @@ def headlines(measured: dict[Cell, Results]) -> str | None:
 
 
 def tables(measured: dict[Cell, Results]) -> dict[str, str | None]:
-    found = {"headlines": headlines(measured)}
+    found = {name: headlines(chosen, measured) for name, chosen in HEADLINES.items()}
     for name in set(map(table_of, measured)):
         lines = lines_of(item for item in measured.items() if table_of(item[0]) == name)
         found[name] = markdown(lines, (HEADRACE, LLAMA))

@@ -1,6 +1,6 @@
 """The result file: every run that one machine made, in JSON with a version."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -75,7 +75,9 @@ class Results(Record):
         before = cls.read(path) if path.exists() else None
         if before and abs(before.boot_time - psutil.boot_time()) > BOOT_TIME_JITTER:
             raise EvidenceError(f"{path} is from another machine or boot; name a new file.")
-        return cls(1, describe_environment(), psutil.boot_time(), before.runs if before else [])
+        # Several commands may fill one file, and each run has its own setup.
+        environment = replace(describe_environment(), command="python -m benchmarks.speed")
+        return cls(1, environment, psutil.boot_time(), before.runs if before else [])
 
     @property
     def code(self) -> str:

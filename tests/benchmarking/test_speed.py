@@ -106,18 +106,29 @@ def test_a_broken_budget_is_a_problem():
     assert problems(run) == ["1MiB over budget"]
 
 
-def test_publishing_fills_every_table_and_keeps_the_rest(tmp_path):
-    shutil.copy(ROOT / "README.md", tmp_path)
-    shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    path, results = tmp_path / "results.json", Results.resume(tmp_path / "results.json")
-    for cell in *SUITES["gpu"], *SUITES["cpu"]:
+def publish_made_up(cells, root):
+    shutil.copy(ROOT / "README.md", root)
+    shutil.copytree(ROOT / "docs", root / "docs")
+    path, results = root / "results.json", Results.resume(root / "results.json")
+    for cell in cells:
         results.runs.extend([run_of(HEADRACE, cell, [321]), run_of(LLAMA, cell, [107])])
     results.add(results.runs[-1], path)
-    publish([path], tmp_path)
+    publish([path], root)
+
+
+def test_publishing_the_cpus_figures_leaves_the_gpus(tmp_path):
+    publish_made_up(SUITES["cpu"], tmp_path)
+    before, after = ((root / "README.md").read_text() for root in (ROOT, tmp_path))
+    assert after.count("| 321    | 3.00x ") == 2
+    assert after.split("/speed -->")[0] == before.split("/speed -->")[0]
+
+
+def test_publishing_fills_every_table_and_keeps_the_rest(tmp_path):
+    publish_made_up([*SUITES["gpu"], *SUITES["cpu"]], tmp_path)
 
     before, after = ((root / "README.md").read_text() for root in (ROOT, tmp_path))
     assert after.count("| 321    | 3.00x ") == 6
     assert after.split("<!-- speed")[0] == before.split("<!-- speed")[0]
-    assert after.split("/speed -->")[1] == before.split("/speed -->")[1]
+    assert after.split("/speed -->")[-1] == before.split("/speed -->")[-1]
     assert (tmp_path / "docs/speed.svg").read_text().count(">321<") == 3
     assert "Not measured yet" not in (tmp_path / "docs/performance.md").read_text()
