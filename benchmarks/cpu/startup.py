@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.speed.jobs import HEADRACE_COMMAND
+from headrace.measure.bench import warm
 from headrace.measure.tables import figure, table
 
 QUESTION = "What is the capital of France?"
@@ -39,7 +40,8 @@ def main() -> None:
     args = parser.parse_args()
 
     def timed(arguments: list[str], until_exit: bool) -> str:
-        return figure(median([seconds(arguments, until_exit) for _ in range(args.repeats + 1)][1:]))
+        starts = [seconds(arguments, until_exit) for _ in range(args.repeats + 1)]
+        return figure(median(warm(starts)))
 
     with tempfile.TemporaryDirectory() as folder:
         write = sys.executable, "-m", "benchmarks.synthetic", "2.4t", f"{folder}/largest.gguf"

@@ -150,6 +150,11 @@ class Cell(NamedTuple):
     def __str__(self) -> str:
         return " ".join(self)
 
+    @property
+    def control(self) -> "Cell":
+        """A row without a control gives a cell that is never measured."""
+        return self._replace(row=ROWS[self.row].control)
+
     def engines(self) -> list[str]:
         """Those that can do its work."""
         row = ROWS[self.row]

@@ -48,8 +48,7 @@ def headlines(chosen: list[Cell], measured: dict[Cell, Results]) -> str | None:
     lines, rows = [], []
     for cell in filter(measured.get, chosen):
         # The manual shows a sampled row's prefill under its greedy twin.
-        twin = cell._replace(row=ROWS[cell.row].control)
-        prefill = twin if twin in measured else cell
+        prefill = cell.control if cell.control in measured else cell
         both = [Line(measured[cell], cell, "decode"), Line(measured[prefill], prefill, "prefill")]
         figures = [f for x in both for f in (shown(x.value(), x.phase), x.ratio_to(x.value(LLAMA)))]
         budget = BUDGETS[cell.budget]

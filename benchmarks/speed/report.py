@@ -166,8 +166,7 @@ def lines_of(measured: Iterable[tuple[Cell, Results]]) -> list[Line]:
     kept = [
         x
         for x in found
-        if x.cell in present
-        and not (x.phase == "prefill" and x.cell._replace(row=ROWS[x.cell.row].control) in present)
+        if x.cell in present and not (x.phase == "prefill" and x.cell.control in present)
     ]
     return sorted(
         kept,

@@ -21,9 +21,8 @@ Later = Callable[[], T]
 
 FLOAT_BYTES = 4
 CACHE_LINE = 64
-STRIP_BYTES = (
-    _kernels.STRIP_WEIGHTS * FLOAT_BYTES + _kernels.ROUNDED_STRIP_BYTES
-)  # inputs are kept in both forms
+# Inputs are kept both as floats and rounded.
+STRIP_BYTES = _kernels.STRIP_WEIGHTS * FLOAT_BYTES + _kernels.ROUNDED_STRIP_BYTES
 
 
 class Scratch(NamedTuple):
