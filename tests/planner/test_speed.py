@@ -70,6 +70,12 @@ def test_the_cpus_share_makes_up_for_a_slow_link(moe):
     assert estimate(plan, slow).decode_tok_s > 1.5 * alone.decode_tok_s
 
 
+def test_no_cpu_frees_a_step_from_the_link(moe):
+    plan, slow = make_plan(moe, DESKTOP, EngineArgs(vram=8 * GIB)), rates(cpu=1e3, link=1e-3)
+    alone = estimate(replace(plan, cpu_share=0.0), slow)
+    assert estimate(plan, slow).decode_tok_s == pytest.approx(10 * alone.decode_tok_s, rel=0.1)
+
+
 def test_plan_estimates_for_this_machine_alone(tmp_path, capsys):
     def planned(*options):
         with pytest.raises(SystemExit, match="0"):

@@ -8,6 +8,7 @@ from math import exp, prod
 from typing import NamedTuple
 
 from headrace.backends.caches import exported_bytes
+from headrace.backends.cuda.offload.calibration import GREATEST_SHARE
 from headrace.backends.placement import PAGE_TOKENS, Placement
 from headrace.checkpoint.tensor import Tensor
 from headrace.layers.ops import MoE
@@ -27,10 +28,7 @@ GPU_STEP_SECONDS_PER_OP, GPU_CHUNK_SECONDS_PER_LAYER = 2.5e-6, 300e-6
 LOOKUP_SECONDS = 8e-6  # in each layer, where the GPU lacks some experts
 MAILBOX_SECONDS = 25e-6  # in each layer, where the host must say where RAM has an expert
 UNHIDDEN_MISSES = 0.75  # prefetching hides the rest behind computing
-# Of a miss that the CPU computes, against a hit in its own layers. With a layer's later misses,
-# the link works beside it.
-FIRST_MISS_SLOWDOWN, LATER_MISS_SLOWDOWN = 3, 2
-
+CPU_SHARE_SLOWDOWN = 3  # of a miss that the CPU computes, against a hit in its own layers
 
 Estimator = Callable[[Plan], dict[str, float] | None]  # a `Speed`'s fields, if it can be told
 
@@ -128,12 +126,8 @@ def _gpu_step(work: _Work, stage: PlannedStage, plan: Plan, rates: Rates) -> flo
     fetching = missed / rates.gpu.link * UNHIDDEN_MISSES
     if plan.cpu_share is None:
         computing = _cpu_reading(work.experts, rates) * missed / work.token_bytes
-        each = sum(moe.top_k for moe in work.moes) * missed / work.token_bytes / layers
-        first = (1 - exp(-each)) / each
-        fetching = sum(
-            share * min(fetching, slowdown * computing)
-            for share, slowdown in ((first, FIRST_MISS_SLOWDOWN), (1 - first, LATER_MISS_SLOWDOWN))
-        )
+        shared = GREATEST_SHARE * CPU_SHARE_SLOWDOWN * computing + (1 - GREATEST_SHARE) * fetching
+        fetching = min(fetching, shared)
     return seconds + fetching + _from_disk(from_disk, rates)
 
 

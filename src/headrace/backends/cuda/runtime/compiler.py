@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from headrace.backends.cuda.ops.gemm.tiling import CONSUMERS, PROMPT_ITEM_TOKENS
 from headrace.backends.cuda.runtime import turing
 from headrace.backends.cuda.runtime.kernel import Binary, CudaKernel, Kernel, Target, TritonKernel
 from headrace.backends.placement import PAGE_TOKENS
@@ -29,6 +30,7 @@ SOURCES = (*sorted(BACKEND.rglob("*.cuh")), BACKEND.parents[1] / "experts" / "ma
 CONSTANTS = f"""#pragma once
 constexpr int PAGE_TOKENS = {PAGE_TOKENS}, HALF_LIFE_TOKENS = {HALF_LIFE};
 constexpr int TICKS_PER_TOKEN = {TICKS_PER_TOKEN};
+constexpr int PROMPT_ITEM_TOKENS = {PROMPT_ITEM_TOKENS}, CONSUMERS = {CONSUMERS};
 """
 ENTRY = """
 #include "{header}"

@@ -11,6 +11,7 @@ PANEL = 256
 PLAIN_FLOATS = "F32", "F16", "BF16"
 WIDE = "Q4_K", "Q5_K", "FP8", "ScaledFP8", "NVFP4", "FP4", "Grouped"  # as in dequantize.cuh
 STEP_ITEM_TOKENS, PROMPT_ITEM_TOKENS = 4, 128  # in one work item of an expert
+CONSUMERS = 8  # the warps that multiply in a block of warpgroups.cuh
 
 Epilogue = Literal["STORE", "HALVES", "ADD", "GATE"]
 Routing = Literal["DENSE", "TO_EXPERTS", "FROM_EXPERTS"]

@@ -6,14 +6,13 @@
 #pragma once
 #include "dequantize_grouped.cuh"
 
-constexpr int CONSUMERS = 8, PRODUCERS = 4;  // warps
-constexpr int JOB_TOKENS = 128;              // PROMPT_ITEM_TOKENS in tiling.py
+constexpr int PRODUCERS = 4;  // warps, beside the CONSUMERS
 
 // Each stage holds one step's columns of a job's tokens.
 struct Ring {
   static constexpr int STAGES = 4;
   static constexpr int TOKEN_TILE_BYTES = 8 * STEP * 2;
-  static constexpr int STAGE_BYTES = JOB_TOKENS / 8 * TOKEN_TILE_BYTES;
+  static constexpr int STAGE_BYTES = PROMPT_ITEM_TOKENS / 8 * TOKEN_TILE_BYTES;
   static constexpr int BYTES = STAGES * (STAGE_BYTES + 2 * sizeof(Barrier));
 
   static DEVICE u8* stage(u32 turn) { return shared_bytes + turn % STAGES * STAGE_BYTES; }
@@ -25,7 +24,7 @@ struct Ring {
 
 // A warp copies two tiles of eight tokens in each half of a stage, and publishes them two turns on.
 struct Producer {
-  static constexpr int HALF = JOB_TOKENS / 2, OWN = HALF / PRODUCERS;
+  static constexpr int HALF = PROMPT_ITEM_TOKENS / 2, OWN = HALF / PRODUCERS;
   u32 turn = 0;
   int older_tokens = 0, newer_tokens = 0;  // of the two stages in flight
 
@@ -54,7 +53,7 @@ struct Producer {
     __syncwarp();
     const int tiles = own_tiles(turn - 2);
 #pragma unroll
-    for (int first = 0; first < JOB_TOKENS; first += HALF)
+    for (int first = 0; first < PROMPT_ITEM_TOKENS; first += HALF)
       if (first + first_token() < older_tokens) rearrange(tiles + first * STEP * 2);
     publish_to_warpgroups();
     __syncwarp();
@@ -103,7 +102,7 @@ struct Producer {
 // One product's jobs. A consumer fetches its own weights, DEPTH panels ahead, from job to job.
 template <class Tile, int ROW_TILES>
 struct Jobs {
-  static constexpr int STEPS = ceil_div(Tile::COLUMNS, STEP), TOKEN_TILES = JOB_TOKENS / 8;
+  static constexpr int STEPS = ceil_div(Tile::COLUMNS, STEP), TOKEN_TILES = PROMPT_ITEM_TOKENS / 8;
   static constexpr int WARP_ROOM = (SHARED_LIMIT - Ring::BYTES) / CONSUMERS / 32 * 32;
   static constexpr int PANEL_BYTES = ROW_TILES * Tile::STAGE_BYTES;
   static constexpr int DEPTH = 2 * PANEL_BYTES <= WARP_ROOM ? 2 : 1;
@@ -221,9 +220,9 @@ struct Jobs {
 
   DEVICE void finish(const Cursor& now, const Sums& sums) const {
     const WorkItem& item = now.item;
-    int outputs[JOB_TOKENS / 32];
+    int outputs[PROMPT_ITEM_TOKENS / 32];
 #pragma unroll
-    for (int i = 0; i < JOB_TOKENS / 32; ++i)
+    for (int i = 0; i < PROMPT_ITEM_TOKENS / 32; ++i)
       outputs[i] = Tile::output_row(args, item, 32 * i + lane());
     const float2 gain = Tile::gains(args, item);
     const int first_token = opaque(lane() % 4 * 2), row = row_of(now.job, 0);

@@ -1,9 +1,7 @@
 """Cutting a prompt's products for warpgroups.cuh."""
 
-from headrace.backends.cuda.ops.gemm.tiling import PROMPT_ITEM_TOKENS, Shape, Tiling
+from headrace.backends.cuda.ops.gemm.tiling import CONSUMERS, PROMPT_ITEM_TOKENS, Shape, Tiling
 from headrace.backends.cuda.runtime.kernel import Target, ceil_div, template
-
-CONSUMERS = 8
 
 
 def cut(shapes: tuple[Shape, ...], tokens: int, target: Target) -> list[Tiling]:
