@@ -29,6 +29,7 @@ LOOKUP_SECONDS = 8e-6  # in each layer, where the GPU lacks some experts
 MAILBOX_SECONDS = 25e-6  # in each layer, where the host must say where RAM has an expert
 UNHIDDEN_MISSES = 0.75  # prefetching hides the rest behind computing
 CPU_SHARE_SLOWDOWN = 3  # of a miss that the CPU computes, against a hit in its own layers
+CACHE_RETURN_RATE = 1e9  # bytes a second, from a streamed layer into the CPU's store
 
 Estimator = Callable[[Plan], dict[str, float] | None]  # a `Speed`'s fields, if it can be told
 
@@ -76,7 +77,7 @@ def estimate(plan: Plan, rates: Rates) -> Speed:
     step = _cpu_step(host, plan.host.slot_bytes, rates)
     if plan.streams:
         prompt = _gpu_products(host, plan, tokens, rates)
-        prompt += passes * host.dense_bytes / rates.gpu.link
+        prompt += passes * host.dense_bytes / rates.gpu.link + host.cache_bytes / CACHE_RETURN_RATE
     else:
         missed = passes * host.missed_by_a_pass(plan.host.slot_bytes)
         prompt = _overlapped(tokens * _cpu_products(host, rates), _from_disk(missed, rates))
