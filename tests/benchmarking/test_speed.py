@@ -101,6 +101,17 @@ def test_rounds_are_pooled_until_the_code_changes(tmp_path):
         Results.resume(path)
 
 
+def test_a_prefill_is_the_better_of_the_two_rows_that_time_it(tmp_path):
+    results = Results.resume(tmp_path / "results.json")
+    cells = [Cell("yardstick", "8GiB", row) for row in ("1k", "1k-sampled")]
+    for cell, ours, theirs in zip(cells, (900, 800), (200, 300), strict=True):
+        for engine, speed in (HEADRACE, ours), (LLAMA, theirs):
+            run = run_of(engine, cell, [1])
+            results.runs.append(replace(run, figures=Figures([1, speed], [1, 1])))
+    *_, prefill = lines_of((cell, results) for cell in cells)
+    assert (prefill.value(), prefill.value(LLAMA)) == (900, 300)
+
+
 def test_a_broken_budget_is_a_problem():
     run = run_of(HEADRACE, Cell("yardstick", "8GiB", "1k"), [1], peak_vram_bytes=8193 << 20)
     assert problems(run) == ["1MiB over budget"]
