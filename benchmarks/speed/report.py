@@ -186,15 +186,20 @@ def lines_of(measured: Iterable[tuple[Cell, Results]]) -> list[Line]:
 
 def markdown(lines: Sequence[Line], engines: Iterable[str]) -> str:
     columns = [(title, [*map(cell, lines)]) for title, engine, cell in COLUMNS if engine in engines]
+    if len({line.model_title() for line in lines}) == 1 and _synthetic_titles(lines):
+        del columns[0]  # the caption names it
     titles, cells = zip(*((title, cells) for title, cells in columns if any(cells)), strict=True)
     return f"{table(titles, list(zip(*cells, strict=True)))}\n\n{caption(lines)}"
 
 
+def _synthetic_titles(lines: Sequence[Line]) -> list[str]:
+    return [*dict.fromkeys(x.model_title() for x in lines if MODELS[x.cell.model].is_synthetic)]
+
+
 def caption(lines: Sequence[Line]) -> str:
-    synthetic = [MODELS[x.cell.model].title for x in lines if MODELS[x.cell.model].is_synthetic]
     sentences = ["Tokens per second, unless in ms."]
-    if synthetic:
-        sentences.append(f"Synthetic weights: {', '.join(dict.fromkeys(synthetic))}.")
+    if synthetic := _synthetic_titles(lines):
+        sentences.append(f"Synthetic weights: {', '.join(synthetic)}.")
     for line in lines:
         sentences.append(machine(line))
         sentences += ["A dry run on the CPU."] * line.setup.is_dry_run

@@ -142,4 +142,13 @@ def test_publishing_fills_every_table_and_keeps_the_rest(tmp_path):
     assert after.split("<!-- speed")[0] == before.split("<!-- speed")[0]
     assert after.split("/speed -->")[-1] == before.split("/speed -->")[-1]
     assert (tmp_path / "docs/speed.svg").read_text().count(">321<") == 3
-    assert "Not measured yet" not in (tmp_path / "docs/performance.md").read_text()
+    tables = (tmp_path / "docs/performance.md").read_text().split("<!-- speed")[1:]
+    assert ["| 321 " in table.partition("/speed -->")[0] for table in tables] == [True] * 5
+
+
+def test_the_published_figures_are_those_of_the_result_files(tmp_path):
+    shutil.copy(ROOT / "README.md", tmp_path)
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    publish(sorted((ROOT / "benchmarks/results").glob("*.json")), tmp_path)
+    for page in "README.md", "docs/performance.md", "docs/performance-cpu.md", "docs/speed.svg":
+        assert (tmp_path / page).read_text() == (ROOT / page).read_text(), page
