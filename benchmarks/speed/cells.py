@@ -155,6 +155,16 @@ class Cell(NamedTuple):
         """A row without a control gives a cell that is never measured."""
         return self._replace(row=ROWS[self.row].control)
 
+    @property
+    def prefill_twins(self) -> list["Cell"]:
+        """The greedy and the sampled cell that time one prefill. It is one of them."""
+        greedy = ROWS[self.row].control or self.row
+        return [
+            self._replace(row=name)
+            for name, row in ROWS.items()
+            if "prefill" in row.figures and greedy in (name, row.control)
+        ]
+
     def engines(self) -> list[str]:
         """Those that can do its work."""
         row = ROWS[self.row]

@@ -47,9 +47,7 @@ def table_of(cell: Cell) -> str:
 def headlines(chosen: list[Cell], measured: dict[Cell, Results]) -> str | None:
     lines, rows = [], []
     for cell in filter(measured.get, chosen):
-        # The manual shows a sampled row's prefill under its greedy twin.
-        prefill = cell.control if cell.control in measured else cell
-        both = [Line(measured[cell], cell, "decode"), Line(measured[prefill], prefill, "prefill")]
+        both = [Line(measured[cell], cell, phase) for phase in ("decode", "prefill")]
         figures = [f for x in both for f in (shown(x.value(), x.phase), x.ratio_to(x.value(LLAMA)))]
         budget = BUDGETS[cell.budget]
         where = f"GPU, {budget.title if budget.vram else 'no budget'}"

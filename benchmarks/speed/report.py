@@ -60,9 +60,8 @@ class Line:
         return (self.results.of(HEADRACE, self.cell) or self.runs)[-1].setup
 
     def value(self, engine: str = HEADRACE) -> float | None:
-        cells = [self.cell]
-        if self.phase == "prefill":  # its sampled twin reads the same prompts with warmer caches
-            cells.append(self.cell._replace(row=f"{self.cell.row}-sampled"))
+        # The later of two rows reads the same prompts with warmer caches.
+        cells = self.cell.prefill_twins if self.phase == "prefill" else [self.cell]
         medians = (warm_median(self.results.of(engine, cell), self.phase) for cell in cells)
         return max(filter(None, medians), default=None)
 
@@ -77,7 +76,7 @@ class Line:
         return f"{other / ours if self.phase == 'append' else ours / other:.2f}x"
 
     def ratio_to_control(self) -> str:
-        control = Line(self.results, self.cell._replace(row=self.setup.row.control), self.phase)
+        control = Line(self.results, self.cell.control, self.phase)
         return self.ratio_to(control.value()) if self.phase == "decode" else ""
 
     def model_title(self) -> str:

@@ -117,9 +117,13 @@ def test_a_broken_budget_is_a_problem():
     assert problems(run) == ["1MiB over budget"]
 
 
-def publish_made_up(cells, root):
+def copy_pages(root):
     shutil.copy(ROOT / "README.md", root)
     shutil.copytree(ROOT / "docs", root / "docs")
+
+
+def publish_made_up(cells, root):
+    copy_pages(root)
     path, results = root / "results.json", Results.resume(root / "results.json")
     for cell in cells:
         results.runs.extend([run_of(HEADRACE, cell, [321]), run_of(LLAMA, cell, [107])])
@@ -147,8 +151,7 @@ def test_publishing_fills_every_table_and_keeps_the_rest(tmp_path):
 
 
 def test_the_published_figures_are_those_of_the_result_files(tmp_path):
-    shutil.copy(ROOT / "README.md", tmp_path)
-    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    copy_pages(tmp_path)
     publish(sorted((ROOT / "benchmarks/results").glob("*.json")), tmp_path)
     for page in "README.md", "docs/performance.md", "docs/performance-cpu.md", "docs/speed.svg":
         assert (tmp_path / page).read_text() == (ROOT / page).read_text(), page
