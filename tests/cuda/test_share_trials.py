@@ -23,3 +23,12 @@ def test_it_follows_a_machine_that_gets_busy_and_idle_again(first):
 
 def test_noise_does_not_unseat_the_calibrated_share():
     assert mean_seconds(ShareTrials(0.7, 0.0), {0.7: 1.0, 0.0: 1.05}) < 1.02
+
+
+@pytest.mark.parametrize("stalled", [0, 4, 6, 20])
+def test_one_stall_does_not_cost_a_reply_its_share(stalled):
+    trials, costs, seconds = ShareTrials(0.8, 0.0), {0.8: 1.0, 0.0: 1.45}, []
+    for step in range(256):
+        seconds.append(costs[trials.share])
+        trials.record(seconds[-1] + 30 * (step == stalled))
+    assert np.mean(seconds) < 1.1

@@ -13,6 +13,7 @@ from headrace.backends.cuda.offload import calibration
 from headrace.backends.cuda.offload.share_trials import ShareTrials
 from headrace.backends.protocol import Span
 from headrace.backends.sampling import GREEDY
+from headrace.experts.store import ExpertStore
 
 if TYPE_CHECKING:
     from headrace.backends.cuda.backend import CudaBackend
@@ -26,6 +27,7 @@ class CpuShare:
         self.share = share or 0.0
         self.rival: float | None = None
         self._threads = threads
+        self._store: ExpertStore | None = None
         self._costs: calibration.MissCosts | None = None
         self._latest: ShareTrials | None = None
         self._trials: dict[Hashable, ShareTrials] = {}
@@ -52,14 +54,14 @@ class CpuShare:
             self._trials[kind] = ShareTrials(self.share, self.rival)
         trials = self._latest = self._trials[kind]
         # Beside a prompt, a step first waits for the chunks ahead of it.
-        self._timed = None if in_prefill else (trials, time.perf_counter())
+        self._timed = None if in_prefill else (trials, self._seconds_not_on_disk())
         return trials.share
 
     def end_step(self) -> None:
         """Call whenever the GPU has been waited for."""
         if self._timed:
             (trials, started), self._timed = self._timed, None
-            trials.record(time.perf_counter() - started)
+            trials.record(self._seconds_not_on_disk() - started)
 
     def calibrate(self, backend: "CudaBackend") -> None:
         """Times steps. They overwrite the first page and the first state."""
@@ -67,18 +69,16 @@ class CpuShare:
         assert slots and host and trace
         store, values = host.store, backend.loaded.steps[trace].inputs
         *cuts, width = accumulate(value.width for value in values)
-
-        def seconds_not_on_disk() -> float:
-            return time.perf_counter() - store.seconds().waiting
+        self._store = store
 
         def step(row: Floats, share: float) -> calibration.Timed:
             self.share = share
             backend.steps.capture(trace, 1, share)
             inputs = dict(zip(values, np.hsplit(row, cuts), strict=True))
-            before, started = slots.counters(), seconds_not_on_disk()
+            before, started = slots.counters(), self._seconds_not_on_disk()
             backend.start_step(trace, [Span(0, 1, (0,), 0)], inputs, [GREEDY])
             backend.finish()
-            seconds, counted = seconds_not_on_disk() - started, slots.counters() - before
+            seconds, counted = self._seconds_not_on_disk() - started, slots.counters() - before
             return calibration.Timed(seconds, counted.uses - counted.gpu_hits)
 
         gate = backend.placement.moes[0].experts.gate[0]
@@ -96,3 +96,8 @@ class CpuShare:
         if costs:
             self.rival = 0.0 if self.share else calibration.RIVAL_SHARE
             backend.launcher.report(costs.describe(self.share))
+
+    def _seconds_not_on_disk(self) -> float:
+        """Either share waits for the same reads, and a few of them would outweigh the rest."""
+        assert self._store
+        return time.perf_counter() - self._store.seconds().waiting

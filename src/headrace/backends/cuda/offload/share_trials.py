@@ -1,6 +1,8 @@
 """Checking the calibrated CPU share against real steps, since other programs take cores too."""
 
 STEPS_BETWEEN_TRIALS = 256
+COLD_STEPS = 4  # before the first trial
+STEPS_BEFORE_A_RETRIAL = 16  # when the calibrated share has just lost, perhaps to one stall
 MOST_PAIRS, LEAST_PAIRS = 16, 3
 # The other share must save this much. Steps in a trial share one cache, which flatters the CPU.
 CLEARLY_FASTER = 0.92
@@ -14,9 +16,9 @@ class ShareTrials:
     """
 
     def __init__(self, share: float, rival: float) -> None:
-        self._shares = [share, rival]
+        self._calibrated, self._shares = share, [share, rival]
         self._seconds = [0.0, 0.0]
-        self._steps = 0  # of the trial; negative before it
+        self._steps = -COLD_STEPS  # of the trial; negative before it
 
     @property
     def winner(self) -> float:
@@ -37,6 +39,9 @@ class ShareTrials:
         ratio = self._seconds[1] / self._seconds[0]
         if pairs < MOST_PAIRS and ratio < HOPELESS:
             return
+        pause = STEPS_BETWEEN_TRIALS
         if ratio < CLEARLY_FASTER:
+            if self.winner == self._calibrated:
+                pause = STEPS_BEFORE_A_RETRIAL
             self._shares.reverse()
-        self._seconds, self._steps = [0.0, 0.0], -STEPS_BETWEEN_TRIALS
+        self._seconds, self._steps = [0.0, 0.0], -pause
