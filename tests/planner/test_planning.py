@@ -107,12 +107,15 @@ def test_as_few_layers_as_possible_go_to_the_cpu(dense):
 
 def test_the_cpus_dense_layers_stream_unless_that_slows_decoding_much(dense):
     small = plan(dense, DESKTOP, vram=8 * GIB)
-    assert small.streams and small.capacity.pass_tokens >= 4096
+    assert small.layer_buffers == 2 and small.capacity.pass_tokens >= 4096
     assert "stream through the GPU" in " ".join(small.notes)
     check(small, dense)
     whole = plan(dense, DESKTOP, context=8192, chunk=512, spare_states=0).vram.footprint.fixed
     nearly = plan(dense, DESKTOP, context=8192, chunk=512, vram=whole - 100 * MIB)
-    assert (nearly.host_layers, nearly.streams) == (1, False)
+    assert (nearly.host_layers, nearly.layer_buffers) == (1, 0)
+    budgets = range(whole - 4 * GIB, whole, 256 * MIB)
+    buffers = [plan(dense, DESKTOP, context=8192, chunk=512, vram=v).layer_buffers for v in budgets]
+    assert set(buffers) == {0, 1, 2}
 
 
 def test_layers_that_share_a_cache_never_go_to_the_cpu(tmp_path):

@@ -40,7 +40,7 @@ def rates(cpu=1.0, disk=1.0, link=1.0, gpu=1.0):
         ("moe", {}, "gpu", "gpu"),
         ("moe", {"vram": 16 * GIB, "exact": True}, "link gpu", "link gpu"),
         ("moe", {"vram": 16 * GIB, "ram": 8 * GIB, "exact": True}, *["disk link gpu"] * 2),
-        ("dense", {"vram": 8 * GIB}, "link gpu", "cpu gpu"),
+        ("dense", {"vram": 8 * GIB}, "cpu link gpu", "cpu gpu"),
     ],
 )
 def test_only_the_parts_in_use_count(request, model, budgets, in_prefill, in_decode):

@@ -21,7 +21,7 @@ from support.tiny_models import TinyModel, load_model, quick_model
 @contextmanager
 def gpu_runner(
     model, device, *, slots=1.0, ram="all", host_layers=0, cpu_share=0.0, context=192, chunk=80,
-    sequences=3, kv_type="f16", mtp=False, streams=False, encoder=None, cuts=(),
+    sequences=3, kv_type="f16", mtp=False, layer_buffers=0, encoder=None, cuts=(),
     spare_pages=False, **options,
 ):  # fmt: skip
     """`slots` goes from 0, one token's experts, to 1, all resident. `ram` is "all", "least" or a
@@ -42,7 +42,8 @@ def gpu_runner(
     )
 
     first, *rest = (Placement(s, capacity) for s in model.stages(host_layers, *cuts, mtp=mtp))
-    rest[0] = replace(rest[0], streamed=first.stage.layers if streams else ())
+    if layer_buffers:
+        rest[0] = replace(rest[0], streamed=first.stage.layers, layer_buffers=layer_buffers)
     with ExitStack() as opened:
         store = None
         if experts := experts_of(first):

@@ -43,6 +43,7 @@ class Placement:
     capacity: Capacity
     slot_bytes: int = 0
     streamed: tuple[Trace, ...] = ()  # the CPU's layers, if a GPU runs them too on long prompts
+    layer_buffers: int = 0  # how many of those it holds at once
 
     @property
     def moes(self) -> tuple[MoE, ...]:

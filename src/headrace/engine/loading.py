@@ -102,7 +102,7 @@ def _identity(checkpoint: Checkpoint, model: Model, plan: Plan) -> str:
     paths = *checkpoint.files, *(model.tower.checkpoint.files if model.tower else ())
     statuses = (path.stat() for path in paths)
     files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
-    devices = plan.host_layers, plan.gpu_layers, plan.streams, plan.cpu_share == 0
+    devices = plan.host_layers, plan.gpu_layers, bool(plan.layer_buffers), plan.cpu_share == 0
     settings = plan.capacity.kv_type, plan.drafts_with_mtp, *devices
     colours = model.tower and (model.tower.mean, model.tower.deviation)
     return repr((version("headrace"), files, checkpoint.config, settings, colours))

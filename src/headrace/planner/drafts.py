@@ -52,7 +52,7 @@ def _loss(plain: Plan, drafting: Plan) -> str | None:
         return "take the experts' room"
     before, after = plain.capacity, drafting.capacity
     slower = after.chunk < before.chunk or after.pass_tokens < before.pass_tokens
-    return "slow prompts down" if slower or drafting.streams < plain.streams else None
+    return "slow prompts down" if slower or drafting.layer_buffers < plain.layer_buffers else None
 
 
 def _displaces_experts(before: PlannedStage, after: PlannedStage) -> bool:

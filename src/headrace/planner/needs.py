@@ -43,7 +43,7 @@ class Sizes:
     spare_states: int
     host_layers: int
     ram_states: int = 0  # more slots for snapshots, behind a GPU's
-    streams: bool = False  # the host's layers through the GPU, for long prompts
+    layer_buffers: int = 0  # in which the host's layers visit the GPU, for long prompts
     cuts: tuple[int, ...] = ()  # the first layer of each GPU after the first
     batch_drafts: int = 0  # that a full batch's step has rows and state slots for
     least_step_rows: int = LEAST_STEP_ROWS
@@ -77,9 +77,10 @@ class Needs:
         host, first, *others = self.model.stages(sizes.host_layers, *sizes.cuts, mtp=self._with_mtp)
         if not first.layers:
             return (Placement(host, capacity),)
+        streamed = host.layers if sizes.layer_buffers else ()
         return (
             Placement(host, capacity),
-            Placement(first, capacity, streamed=host.layers if sizes.streams else ()),
+            Placement(first, capacity, streamed=streamed, layer_buffers=sizes.layer_buffers),
             *(Placement(stage, capacity) for stage in others),
         )
 

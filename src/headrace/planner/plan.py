@@ -127,8 +127,8 @@ class Plan:
         return self.stages[-1].placement.stage.mtp_step is not None
 
     @property
-    def streams(self) -> bool:
-        return any(gpu.placement.streamed for gpu in self.gpus)
+    def layer_buffers(self) -> int:
+        return sum(gpu.placement.layer_buffers for gpu in self.gpus)
 
     def noted(self, note: str) -> "Plan":
         return replace(self, notes=(*self.notes, note))

@@ -189,7 +189,7 @@ def _layer_notes(needs: Needs, sizes: Sizes, gpus: Sequence[PlannedStage]) -> li
             f"The {owner} memory holds {needs.layers - sizes.host_layers} of the {needs.layers} "
             f"layers; the CPU runs the first {sizes.host_layers}."
             + f" For a prompt they stream through the {'first ' * (len(gpus) > 1)}GPU."
-            * sizes.streams
+            * bool(sizes.layer_buffers)
         )
     if len(gpus) > 1:
         shares = (f"{gpu.device} runs {_count(gpu.layers, 'layer')}" for gpu in gpus)

@@ -153,13 +153,15 @@ class Search:
         return _first(richer, suits)
 
     def _with_streaming(self, sizes: Sizes) -> Sizes:
-        """Room for a visiting layer moves others to the CPU, which slows decoding."""
+        """Room for visiting layers moves others to the CPU, which slows decoding."""
         if not (self._vram and sizes.host_layers and self._needs.can_stream):
             return sizes
         tokens = _whole_chunks(min(STREAMED_PASS, sizes.context), sizes.chunk, sizes.context)
-        richer = self._split(replace(sizes, streams=True, pass_tokens=tokens))
-        is_cheap = richer.host_layers <= sizes.host_layers * (1 + PREFILL_SHARE)
-        return richer if is_cheap and self._fits(richer) else sizes
+        for buffers in 2, 1:
+            richer = self._split(replace(sizes, layer_buffers=buffers, pass_tokens=tokens))
+            if richer.host_layers <= sizes.host_layers * (1 + PREFILL_SHARE) and self._fits(richer):
+                return richer
+        return sizes
 
     def _with_faster_prefill(self, sizes: Sizes) -> Sizes:
         """Experts are read once a pass, so that is the last to shrink."""
@@ -167,7 +169,7 @@ class Search:
         chunks = [min(chunk, context) for chunk in self._chunks if chunk >= sizes.chunk]
         passes = [self._longest_pass(sizes) >> halvings for halvings in range(6)]
         if not self._needs.moes:
-            passes = [sizes.pass_tokens if sizes.streams else 0]
+            passes = [sizes.pass_tokens if sizes.layer_buffers else 0]
         # A CPU that holds every expert gains nothing by long passes, and a cancellation loses one.
         one_chunk = replace(sizes, chunk=chunks[0], pass_tokens=chunks[0])
         if not self._vram and self._holds_all(one_chunk):

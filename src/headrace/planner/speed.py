@@ -75,9 +75,11 @@ def estimate(plan: Plan, rates: Rates) -> Speed:
     passes = -(-tokens // plan.capacity.pass_tokens)
     host = _Work(plan.host)
     step = _cpu_step(host, plan.host.slot_bytes, rates)
-    if plan.streams:
-        prompt = _gpu_products(host, plan, tokens, rates)
-        prompt += passes * host.dense_bytes / rates.gpu.link + host.cache_bytes / CACHE_RETURN_RATE
+    if plan.layer_buffers:
+        running = _gpu_products(host, plan, tokens, rates) + host.cache_bytes / CACHE_RETURN_RATE
+        linked = passes * host.dense_bytes / rates.gpu.link
+        # The prompt's last token takes a step on the CPU.
+        prompt = step + (max(running, linked) if plan.layer_buffers > 1 else running + linked)
     else:
         missed = passes * host.missed_by_a_pass(plan.host.slot_bytes)
         prompt = _overlapped(tokens * _cpu_products(host, rates), _from_disk(missed, rates))

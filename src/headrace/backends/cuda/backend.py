@@ -190,6 +190,8 @@ class CudaBackend:
 
     def end_prefill(self) -> None:
         self._prefill = None
+        if self.streamed:
+            self.streamed.end_pass()
         if self.slots:
             self.slots.take_back()
         self.finish()

@@ -105,13 +105,7 @@ class Loaded:
         lower = _lowerer(stage.ops, context)
         self.steps = {trace: lower(trace, True) for trace in stage.steps}
         self.prefills = {trace: lower(trace, False) for trace in stage.prefills}
-        self.overlays = {layer: Overlay(arena) for layer in placement.streamed}
-        for layer, overlay in self.overlays.items():
-            own = Context(
-                overlay, Weights(overlay), capacity, (), overlay.stores, SnapshotRam(capacity)
-            )
-            self.prefills[layer] = _lowerer((v.op for v in layer.values), own)(layer, False)
-        arena.take(max((overlay.used.total() for overlay in self.overlays.values()), default=0))
+        self.overlays = self._lower_streamed_layers()
         self.buffers = steps.StepBuffers(arena, capacity, self.steps.values())
         self.catch_up_buffers = self.hidden = None
         if stage.mtp_catch_up and stage.mtp_step:
@@ -171,6 +165,20 @@ class Loaded:
             host=HOST_BYTES + self._arena.pinned_bytes + tables,
             host_state=self.snapshot_ram.slots * self.snapshot_ram.slot_bytes,
         )
+
+    def _lower_streamed_layers(self) -> dict[Trace, Overlay]:
+        """They take turns with the buffers."""
+        layers, capacity = self._placement.streamed, self._placement.capacity
+        buffers, overlays = self._placement.layer_buffers, {}
+        for sharing in (layers[first::buffers] for first in range(buffers)):
+            for layer in sharing:
+                overlay = overlays[layer] = Overlay(self._arena)
+                own = Context(
+                    overlay, Weights(overlay), capacity, (), overlay.stores, SnapshotRam(capacity)
+                )
+                self.prefills[layer] = _lowerer((v.op for v in layer.values), own)(layer, False)
+            self._arena.take(max((overlays[layer].used.total() for layer in sharing), default=0))
+        return {layer: overlays[layer] for layer in layers}
 
 
 def _lowerer(used: Iterable[Op], context: Context) -> Callable[[Trace, bool], Program[Launch]]:

@@ -66,13 +66,14 @@ class CudaPrefill:
     def run(self, trace: Trace, chunk: Span, inputs: Inputs) -> None:
         self._raise_failure()
         streamed, span = self._backend.streamed, self._span
-        if streamed and trace not in streamed.overlays:
-            streamed = None
-        if streamed and chunk.start == span.start:
-            streamed.bring(trace, span)
+        visiting = streamed if streamed and trace in streamed.overlays else None
+        if visiting and chunk.start == span.start:
+            visiting.bring(trace, span)
         self.launch(trace, chunk, inputs)
-        if streamed and chunk.end == span.end:
-            streamed.send_back(trace, span)
+        if streamed:
+            streamed.store_caches()
+        if visiting and chunk.end == span.end:
+            visiting.send_back(trace, span)
         events = self._backend.chunks_done
         events.append(event := events.pop(0))
         self._device.await_event(event)
