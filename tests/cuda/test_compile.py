@@ -69,7 +69,7 @@ def test_one_kernel_of_each_kind_compiles(tmp_path):
 
     def kind(kernel):
         if not isinstance(kernel, CudaKernel):
-            return kernel.function, bool(dict(kernel.constants).get("SPLITS"))
+            return kernel.function, dict(kernel.constants).get("SPLIT")
         words = "Gemv", "GemvFloat", "Gemm", "Dot", "EXPERTS"
         return kernel.struct.partition("<")[0], *(word in kernel.struct for word in words)
 
@@ -149,8 +149,9 @@ def test_no_prompt_waits_for_the_compiler(tmp_path, tiers):
     """With few slots a prompt takes its experts in waves, and only the first has the shared one."""
     model = load_model(TinyModel(tmp_path, "qwen35moe", QuantType.Q8_0).gguf)
     device = ListingDevice(TARGETS[90])
-    with gpu_runner(model, device, cpu_share=0.5, **tiers) as runner:
+    with gpu_runner(model, device, cpu_share=0.5, context=4096, **tiers) as runner:
         prepared = set(device.kernels)
         for tokens in 1, 5, 70, 80, 150:
             prefill(runner, [1] * tokens)
+        prefill(runner, [1] * 70, start=3000)
     assert set(device.kernels) == prepared

@@ -314,6 +314,9 @@ class CudaBackend:
         lengths = 1, min(short, chunk), min(short + 1, chunk), chunk
         for trace, tokens in product(self.loaded.prefills, lengths):
             prefill.launch(trace, Span(0, tokens, (), 0), {})
+        last = Span(self.placement.capacity.context - 1, 1, (), 0)  # whose keys are split
+        for trace in self.loaded.prefills:
+            CudaPrefill(self, last, 1, self._pool_end, 0).launch(trace, last, {})
 
     def _age(self, tokens: int) -> int:
         return self.slots.age(tokens) if self.slots else 0

@@ -91,18 +91,19 @@ struct PrepareAttention : Kernel {
 };
 
 // Merges the splits of one head of one token, and applies its gate. A block takes 32 dimensions.
-template <int HEADS, int DIM, int SPLITS, int GATE_STRIDE>
+template <int HEADS, int DIM, int MOST_SPLITS, int GATE_STRIDE>
 struct MergeAttention : Kernel {
   struct Args {
     const float* partial;     // [token, head, split, DIM], each split normalised by itself
     const float* log_masses;  // [token, head, split], base 2; minus infinity for an empty split
+    i64 splits;
     const float* projected;
     half* output;
     i64 output_stride;  // from head to head
   };
-  static constexpr int WARPS = least(SPLITS, 8);
+  static constexpr int WARPS = least(MOST_SPLITS, 8);
   static constexpr int THREADS = 32 * WARPS;
-  static constexpr int EACH = SPLITS / WARPS;
+  static constexpr int EACH = MOST_SPLITS / WARPS;
   struct Shared {
     float sums[WARPS][32], masses[WARPS], peaks[WARPS];
   };
@@ -120,9 +121,10 @@ struct MergeAttention : Kernel {
     float logs[EACH], values[EACH], peak = -1e30f;
 #pragma unroll
     for (int i = 0; i < EACH; ++i) {
-      const i64 split = head * SPLITS + i * WARPS + warp();
-      logs[i] = args.log_masses[split];
-      values[i] = args.partial[split * DIM + dimension];
+      const int own = i * WARPS + warp();
+      const i64 split = head * args.splits + own;
+      logs[i] = own < args.splits ? args.log_masses[split] : -infinity();
+      values[i] = own < args.splits ? args.partial[split * DIM + dimension] : 0;
       peak = fmaxf(peak, logs[i]);
     }
     float sum = 0, mass = 0;

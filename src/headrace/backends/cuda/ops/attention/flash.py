@@ -1,4 +1,4 @@
-"""Causal flash attention over paged keys and values, for prompts and, split by pages, for steps."""
+"""Causal flash attention over paged keys and values, split by pages where queries are few."""
 
 import triton
 import triton.language as tl
@@ -32,20 +32,20 @@ def flash_attention(
     PAGE: tl.constexpr,
     ROW_FIELDS: tl.constexpr,
     QUERIES: tl.constexpr,
+    TAKEN: tl.constexpr,
     KEYS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLIT: tl.constexpr,
     MASKS_ALL: tl.constexpr,
     OVERLAPPED: tl.constexpr,
 ) -> None:
-    """A program takes (token, head) pairs that share a key head.
+    """A program takes TAKEN (token, head) pairs of one sequence, which share a key head.
 
-    With SPLITS of 0 it takes QUERIES of them from a prompt and writes gated float16 heads.
-    Otherwise it takes one token and a share of its keys, and writes what MergeAttention reads.
+    It writes gated float16 heads. With SPLIT it takes only a share of their keys, and writes what
+    MergeAttention reads.
     """
     if OVERLAPPED:
         gdc_launch_dependents()
     kv_head = tl.program_id(0)
-    TAKEN: tl.constexpr = GROUP if SPLITS else QUERIES
     # The last tokens have the most keys, so they start first.
     first_pair = (tl.num_programs(1) - 1 - tl.program_id(1)) * TAKEN
     pair = first_pair + tl.arange(0, QUERIES)
@@ -64,8 +64,8 @@ def flash_attention(
     length = first_position + (end_pair - 1) // GROUP - first_token + 1
     begin = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS if WINDOW else 0
     end = tl.cdiv(length, KEYS)
-    if SPLITS:
-        share = tl.cdiv(end - begin, SPLITS)
+    if SPLIT:
+        share = tl.cdiv(end - begin, tl.num_programs(2))
         begin += tl.program_id(2) * share
         end = tl.minimum(end, begin + share)
     if OVERLAPPED:
@@ -117,9 +117,10 @@ def flash_attention(
                 ]
             total = tl.dot(weights.to(tl.float16), values, total * fade[:, None])
 
-    if SPLITS:
-        part = flat_head * SPLITS + tl.program_id(2)
-        log_mass = tl.where(begin < end, peak + tl.log2(tl.maximum(mass, 1.0)), -float("inf"))
+    if SPLIT:
+        part = flat_head * tl.num_programs(2) + tl.program_id(2)
+        saw_keys = (begin < end) & (mass != 0)  # a share may lie wholly after a prompt's token
+        log_mass = tl.where(saw_keys, peak + tl.log2(tl.maximum(mass, 1.0)), -float("inf"))
         tl.store(log_masses + part, log_mass, pair < end_pair)
         if begin < end:
             tl.store(output + part[:, None] * DIM + dimension[None, :], total / mass[:, None], live)

@@ -12,7 +12,6 @@ from headrace.backends.cuda.ops.norm.launch import F16, F32
 from headrace.backends.cuda.runtime.kernel import (
     Arguments,
     CudaKernel,
-    Target,
     TritonKernel,
     ceil_div,
     power_of_two_above,
@@ -24,6 +23,9 @@ from headrace.layers.ops import Attention
 from headrace.layers.values import Value
 
 PREPARE_WARPS = 4
+MOST_PAIRS = 128  # of a token and a head, in one of a prompt's programs
+# A short chunk after a long history is split too, into one program for each multiprocessor.
+MOST_PROMPT_SPLITS, MOST_SPLIT_PROGRAMS, LEAST_SPLIT_KEYS = 16, 132, 1024
 
 
 class Buffers(NamedTuple):
@@ -31,7 +33,7 @@ class Buffers(NamedTuple):
     queries: Buffer
     output: Buffer
     chosen: Buffer | None  # the blocks of sparse attention
-    partial: Buffer | None = None  # these two in a step
+    partial: Buffer | None = None  # these two where keys may be split
     log_masses: Buffer | None = None
     staged_codes: Buffer | None = None  # these two in a prompt, for a window
     staged_scales: Buffer | None = None
@@ -51,6 +53,7 @@ class DeviceAttention(DeviceOp[Attention]):
         # A window seldom starts where a page does.
         seen = min(capacity.context, op.window + PAGE_TOKENS if op.window else capacity.context)
         self._most_splits = power_of_two_above(ceil_div(seen, PAGE_TOKENS))
+        self._most_prompt_splits = min(MOST_PROMPT_SPLITS, seen // LEAST_SPLIT_KEYS)
         self._gate_stride = 2 * (op.heads + self._appended_heads) * op.head_dim * op.gated
         norm = op.query_norm or op.key_norm
         self._tables = {
@@ -75,14 +78,12 @@ class DeviceAttention(DeviceOp[Attention]):
         op, pages, scratch = self.op, self._pages, lowering.buffer
         projected = lowering.read(value.inputs[0], F32)
         buffers = Buffers(projected, scratch(2 * value.width), lowering.write(value, F16), chosen)
-        if lowering.is_step:
-            rows = range(1, self.context.capacity.step_rows + 1)
-            parts = op.heads * max(count * self._splits(count) for count in rows)
+        if parts := self._most_parts(is_step=lowering.is_step):
             buffers = buffers._replace(
                 partial=scratch(fixed_bytes=4 * parts * op.head_dim),
                 log_masses=scratch(fixed_bytes=4 * parts),
             )
-        elif pages.ring:
+        if pages.ring and not lowering.is_step:
             buffers = buffers._replace(
                 staged_codes=scratch(fixed_bytes=self._staged_pages * pages.code_bytes),
                 staged_scales=scratch(fixed_bytes=self._staged_pages * pages.scale_bytes),
@@ -122,10 +123,11 @@ class DeviceAttention(DeviceOp[Attention]):
             (batch.tokens, ceil_div(op.heads + 2 * self._appended_heads, PREPARE_WARPS), 1),
             {"projected": projected, **self._tables, "queries": queries, **cache},
         )
-        splits = self._splits(batch.tokens) * batch.is_step
+        splits = self._step_splits(batch.tokens) if batch.is_step else self._prompt_splits(batch)
         self._weigh(batch, buffers, cache, splits)
         if splits:
-            merge = template("MergeAttention", op.heads, op.head_dim, splits, self._gate_stride)
+            most = splits if batch.is_step else MOST_PROMPT_SPLITS
+            merge = template("MergeAttention", op.heads, op.head_dim, most, self._gate_stride)
             launch(
                 "attention: merge",
                 CudaKernel("attention.cuh", merge),
@@ -133,6 +135,7 @@ class DeviceAttention(DeviceOp[Attention]):
                 {
                     "partial": batch[buffers.partial],
                     "log_masses": batch[buffers.log_masses],
+                    "splits": splits,
                     "projected": projected,
                     "output": batch[buffers.output],
                     "output_stride": op.head_dim,
@@ -142,9 +145,10 @@ class DeviceAttention(DeviceOp[Attention]):
     def _weigh(self, batch: DeviceBatch, buffers: Buffers, cache: Arguments, splits: int) -> None:
         op, launch = self.op, batch.launcher.launch
         projected, queries = batch[buffers.projected], batch[buffers.queries]
-        flash, pairs = self._flash(splits, batch.launcher.target)
+        flash, pairs = self._flash(batch, split=bool(splits))
         programs = ceil_div(batch.tokens * op.heads // op.kv_heads, pairs)
-        output, log_masses = batch[buffers.partial or buffers.output], batch[buffers.log_masses]
+        output = batch[buffers.partial if splits else buffers.output]
+        log_masses = batch[buffers.log_masses]
         results = {"output": output, "log_masses": log_masses or output, "tokens": batch.tokens}
         grid = op.kv_heads, programs, max(1, splits)
         launch(
@@ -154,18 +158,39 @@ class DeviceAttention(DeviceOp[Attention]):
             {"queries": queries, **cache, "projected": projected, "sinks": self._sinks, **results},
         )
 
-    def _splits(self, rows: int) -> int:
+    def _step_splits(self, rows: int) -> int:
         """Into how many parts a step cuts each token's keys, to give a large GPU enough blocks."""
         wanted = max(8, min(64, 256 // power_of_two_above(rows * self.op.kv_heads)))
         return min(wanted, self._most_splits)
 
-    def _flash(self, splits: int, target: Target) -> tuple[TritonKernel, int]:
+    def _prompt_splits(self, batch: DeviceBatch) -> int:
+        assert batch.chunk
+        op, span = self.op, batch.chunk.span
+        if (most := min(self._most_prompt_splits, span.end // LEAST_SPLIT_KEYS)) < 2:
+            return 0
+        _, pairs = self._flash(batch, split=True)
+        programs = op.kv_heads * ceil_div(span.length * op.heads // op.kv_heads, pairs)
+        room = min(batch.launcher.target.multiprocessors, MOST_SPLIT_PROGRAMS) // programs
+        return min(most, room) if room > 1 else 0
+
+    def _most_parts(self, *, is_step: bool) -> int:
+        """Each is one split of one head of one token."""
+        heads, capacity = self.op.heads, self.context.capacity
+        if is_step:
+            return heads * max(n * self._step_splits(n) for n in range(1, capacity.step_rows + 1))
+        if self._most_prompt_splits < 2:
+            return 0
+        return min(
+            heads * capacity.chunk * self._most_prompt_splits, MOST_SPLIT_PROGRAMS * MOST_PAIRS
+        )
+
+    def _flash(self, batch: DeviceBatch, *, split: bool) -> tuple[TritonKernel, int]:
         """The kernel, and how many (token, head) pairs each of its programs takes."""
-        op = self.op
+        op, target = self.op, batch.launcher.target
         group, padded = op.heads // op.kv_heads, power_of_two_above(op.head_dim)
         # A prompt's program holds its queries and two stages of keys and values in shared memory.
-        roomy = 2 * padded * (128 + 4 * PAGE_TOKENS) <= target.shared_bytes
-        queries, keys, warps = (128, PAGE_TOKENS, 8) if roomy else (64, PAGE_TOKENS // 2, 4)
+        roomy = 2 * padded * (MOST_PAIRS + 4 * PAGE_TOKENS) <= target.shared_bytes
+        queries, keys, warps = (MOST_PAIRS, PAGE_TOKENS, 8) if roomy else (64, PAGE_TOKENS // 2, 4)
         if padded > 256:  # the sums of more queries would not fit the registers
             roomy = 2 * padded * (64 + 4 * 32) <= target.shared_bytes
             queries, keys, warps = (
@@ -173,8 +198,9 @@ class DeviceAttention(DeviceOp[Attention]):
                 32 if roomy else 16,
                 8,
             )
-        if splits:
-            queries = max(16, power_of_two_above(group))
+        taken = queries
+        if batch.is_step:
+            taken, queries = group, max(16, power_of_two_above(group))
             warps = 8 if queries == 128 else 4
         spills = padded > 256 or self._eight_bit or not target.is_roomy  # with a second loop
         constants = {
@@ -191,15 +217,16 @@ class DeviceAttention(DeviceOp[Attention]):
             "PAGE": PAGE_TOKENS,
             "ROW_FIELDS": ROW.size // 4,
             "QUERIES": queries,
+            "TAKEN": taken,
             "KEYS": keys,
-            "SPLITS": splits,
-            "MASKS_ALL": bool(splits or op.window) or spills,
-            "OVERLAPPED": bool(splits) and target.overlaps_kernels,
+            "SPLIT": split,
+            "MASKS_ALL": split or bool(op.window) or spills,
+            "OVERLAPPED": batch.is_step and target.overlaps_kernels,
         }
-        pages, output = "*i8" if self._eight_bit else "*fp16", "*fp32" if splits else "*fp16"
+        pages, output = "*i8" if self._eight_bit else "*fp16", "*fp32" if split else "*fp16"
         cache = "*i32", "*i32", pages, "*fp32", "i32", "i32"
         types = "*fp16", *cache, "*fp32", "*fp32", output, "*fp32", "i32"
         kernel = TritonKernel(
             "attention.flash", "flash_attention", types, tuple(constants.items()), warps, 3
         )
-        return kernel, group if splits else queries
+        return kernel, taken

@@ -171,13 +171,14 @@ class DeviceLatentAttention(DeviceOp[LatentAttention]):
             grid = ceil_div(batch.tokens * op.heads, queries), 1, 1
             return launch("attention", flash, grid, arguments)
         launch("attention", flash, (ceil_div(op.heads, queries), batch.tokens, splits), arguments)
+        results = {"output": absorbed, "output_stride": op.cache.width}
         launch(
             "attention: merge",
             CudaKernel(
                 "attention.cuh", template("MergeAttention", op.heads, op.cache.rank, splits, 0)
             ),
             (batch.tokens * op.heads, op.cache.rank // 32, 1),
-            {**parts, "projected": 0, "output": absorbed, "output_stride": op.cache.width},
+            {**parts, "splits": splits, "projected": 0, **results},
         )
 
     def _splits(self, rows: int) -> int:

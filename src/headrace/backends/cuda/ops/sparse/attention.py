@@ -26,6 +26,7 @@ class AttentionToBlocks(DeviceAttention):
         self._most_splits = min(
             self._most_splits, power_of_two_above(ceil_div(op.most_tokens, TILE_KEYS))
         )
+        self._most_prompt_splits = 0  # each token has a program of its own
 
     def _weigh(self, batch: DeviceBatch, buffers: Buffers, cache: Arguments, splits: int) -> None:
         op, sparse = self.op, self._sparse
