@@ -18,9 +18,10 @@ _TRIAL_SHARE = 0.005  # of the time
 _MOST_SAVED_STEPS = 3
 _STEPS_BEFORE_A_TRIAL = 3
 _STEPS_COMPARED_WITH = 8
-_MOST_STEPS_WITHOUT_A_TRIAL = 32  # of a plain step, whatever it costs, while drafts are in use
+_MOST_STEPS_WITHOUT_A_TRIAL = 16  # of a plain step, whatever it costs, while drafts are in use
 _TRIALS_BEFORE_USE = 2
-_LEAST_GAIN = 1.03  # for which drafts take the place of what is in use, beyond the trials' noise
+# Of each draft. A trial of fewer drafts looks slow, since it inherits the others' expert cache.
+_LEAST_GAIN = 1.03
 _OUTLIER = 2  # times what was expected, such as a step in which the process was paused
 # Until they are measured, and how many observations each running mean reflects.
 _ASSUMED_CHANCE, _ASSUMED_DRAFTS, _DRAFTS_REMEMBERED = 0.7, 4, 40
@@ -68,13 +69,10 @@ class _Table:
     def doubt(self, index: int) -> float:
         """By how much a length must seem faster, to be believed."""
         trials = min(self.lengths[index].cost.count, _TRIALS_REMEMBERED)
-        if index in (0, self.in_use):
-            return 1.0
-        return (
-            _LEAST_GAIN + self.noise / math.sqrt(trials)
-            if trials >= _TRIALS_BEFORE_USE
-            else math.inf
-        )
+        least = _LEAST_GAIN**index
+        if index in (0, self.in_use) or (index < self.in_use and trials):
+            return least
+        return least + self.noise / math.sqrt(trials) if trials >= _TRIALS_BEFORE_USE else math.inf
 
 
 class DraftLength:
