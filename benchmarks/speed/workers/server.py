@@ -28,6 +28,8 @@ SCHEMA = {
 FORMAT = {"type": "json_schema", "json_schema": {"name": "story", "schema": SCHEMA, "strict": True}}
 TOOL = {"type": "function", "function": {"name": "tell", "parameters": SCHEMA, "strict": True}}
 # A chat's streams all take one path through the walk, so a chat is only compared with a chat.
+# They start some steps apart, or whichever happened to be in step would share all their experts.
+CHATS_APART_SECONDS = 0.01
 CHATS = {
     "chat": {},
     "schema": {"response_format": FORMAT},
@@ -73,7 +75,8 @@ def request_for(task: Task, prompt: list[int]) -> tuple[str, dict[str, Any]]:
     return "/v1/completions", body | {"prompt": prompt} | settings[kind]
 
 
-def read_reply(client: httpx.Client, route: str, body: dict[str, Any]) -> None:
+def read_reply(client: httpx.Client, route: str, body: dict[str, Any], delay: float) -> None:
+    time.sleep(delay)
     reply = client.post(route, json=body)
     events = re.findall(r"^data: (\{.*)", reply.text, re.MULTILINE)
     usage = (json.loads(events[-1]).get("usage") if events else None) or {}
@@ -82,7 +85,11 @@ def read_reply(client: httpx.Client, route: str, body: dict[str, Any]) -> None:
 
 
 def speed(client: httpx.Client, task: Task, prompts: list[list[int]]) -> float:
-    requests = [request_for(task, ids[: task.row.prompt]) for ids in prompts]
+    apart = CHATS_APART_SECONDS * (task.row.request in CHATS)
+    requests = [
+        (*request_for(task, ids[: task.row.prompt]), index * apart)
+        for index, ids in enumerate(prompts)
+    ]
     with ThreadPoolExecutor(len(requests)) as pool:
         started = time.perf_counter()
         list(pool.map(lambda request: read_reply(client, *request), requests))

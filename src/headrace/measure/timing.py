@@ -1,8 +1,10 @@
 """One timed pass through the engine: prefill every prompt, then decode them in step."""
 
+import gc
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from headrace.arrays import Floats
@@ -89,6 +91,17 @@ class _Reply:
         return self.ending
 
 
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """As in the server. Collecting all that was loaded would stall one pass by some 50 ms."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_frozen_heap()
 def run_pass(
     engine: Engine,
     workload: Workload,
@@ -141,6 +154,7 @@ def run_pass(
     )
 
 
+@_frozen_heap()
 def seconds_to_append(engine: Engine, cached: Sequence[int], appended: Sequence[int]) -> float:
     """From sending a cached prompt with more tokens after it, to the reply's first token."""
     for prompt in (cached, [*cached, *appended]):
