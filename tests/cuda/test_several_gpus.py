@@ -78,7 +78,7 @@ def test_a_dense_model_streams_through_the_first(new_device, two_devices, tmp_pa
         model = adapted_model(tiny.gguf, random_adapter(tiny))
     else:
         model = load_model(embedding_gguf(tiny))
-    options = {"host_layers": 1, "cuts": (2,), "streams": True, "sequences": 1}
+    options = {"host_layers": 1, "cuts": (2,), "layer_buffers": 1, "sequences": 1}
     with gpu_runner(model, two_devices(), **options) as runner:
         assert [len(stage.layers) for _, stage in runner.prefill_stages(33)] == [2, 1]
         logits = prefill_then_decode(runner, tokens, 2)
