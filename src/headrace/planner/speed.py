@@ -29,7 +29,6 @@ LOOKUP_SECONDS = 8e-6  # in each layer, where the GPU lacks some experts
 MAILBOX_SECONDS = 25e-6  # in each layer, where the host must say where RAM has an expert
 UNHIDDEN_MISSES = 0.75  # prefetching hides the rest behind computing
 CPU_SHARE_SLOWDOWN = 3  # of a miss that the CPU computes, against a hit in its own layers
-CACHE_RETURN_RATE = 1e9  # bytes a second, from a streamed layer into the CPU's store
 
 Estimator = Callable[[Plan], dict[str, float] | None]  # a `Speed`'s fields, if it can be told
 
@@ -76,7 +75,7 @@ def estimate(plan: Plan, rates: Rates) -> Speed:
     host = _Work(plan.host)
     step = _cpu_step(host, plan.host.slot_bytes, rates)
     if plan.layer_buffers:
-        running = _gpu_products(host, plan, tokens, rates) + host.cache_bytes / CACHE_RETURN_RATE
+        running = _gpu_products(host, plan, tokens, rates)
         linked = passes * host.dense_bytes / rates.gpu.link
         # The prompt's last token takes a step on the CPU.
         prompt = step + (max(running, linked) if plan.layer_buffers > 1 else running + linked)
