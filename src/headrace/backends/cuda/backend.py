@@ -315,8 +315,9 @@ class CudaBackend:
         for trace, tokens in product(self.loaded.prefills, lengths):
             prefill.launch(trace, Span(0, tokens, (), 0), {})
         last = Span(self.placement.capacity.context - 1, 1, (), 0)  # whose keys are split
+        prefill = CudaPrefill(self, last, 1, self._pool_end, 0)
         for trace in self.loaded.prefills:
-            CudaPrefill(self, last, 1, self._pool_end, 0).launch(trace, last, {})
+            prefill.launch(trace, last, {})
 
     def _age(self, tokens: int) -> int:
         return self.slots.age(tokens) if self.slots else 0

@@ -1,4 +1,4 @@
-"""The CPU's dense layers, brought to the GPU one at a time for a long prompt."""
+"""The CPU's dense layers, brought to the GPU in turn for a long prompt."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache

@@ -39,6 +39,15 @@ class Buffers(NamedTuple):
     staged_scales: Buffer | None = None
 
 
+class Tile(NamedTuple):
+    """One of flash attention's programs."""
+
+    taken: int  # (token, head) pairs
+    queries: int  # rows, which hold those
+    keys: int
+    warps: int
+
+
 class DeviceAttention(DeviceOp[Attention]):
     def __init__(self, op: Attention, context: Context) -> None:
         super().__init__(op, context)
@@ -145,15 +154,13 @@ class DeviceAttention(DeviceOp[Attention]):
     def _weigh(self, batch: DeviceBatch, buffers: Buffers, cache: Arguments, splits: int) -> None:
         op, launch = self.op, batch.launcher.launch
         projected, queries = batch[buffers.projected], batch[buffers.queries]
-        flash, pairs = self._flash(batch, split=bool(splits))
-        programs = ceil_div(batch.tokens * op.heads // op.kv_heads, pairs)
         output = batch[buffers.partial if splits else buffers.output]
         log_masses = batch[buffers.log_masses]
         results = {"output": output, "log_masses": log_masses or output, "tokens": batch.tokens}
-        grid = op.kv_heads, programs, max(1, splits)
+        grid = op.kv_heads, self._programs_per_key_head(batch), max(1, splits)
         launch(
             "attention",
-            flash,
+            self._flash(batch, split=bool(splits)),
             grid,
             {"queries": queries, **cache, "projected": projected, "sinks": self._sinks, **results},
         )
@@ -165,11 +172,9 @@ class DeviceAttention(DeviceOp[Attention]):
 
     def _prompt_splits(self, batch: DeviceBatch) -> int:
         assert batch.chunk
-        op, span = self.op, batch.chunk.span
-        if (most := min(self._most_prompt_splits, span.end // LEAST_SPLIT_KEYS)) < 2:
+        if (most := min(self._most_prompt_splits, batch.chunk.span.end // LEAST_SPLIT_KEYS)) < 2:
             return 0
-        _, pairs = self._flash(batch, split=True)
-        programs = op.kv_heads * ceil_div(span.length * op.heads // op.kv_heads, pairs)
+        programs = self.op.kv_heads * self._programs_per_key_head(batch)
         room = min(batch.launcher.target.multiprocessors, MOST_SPLIT_PROGRAMS) // programs
         return min(most, room) if room > 1 else 0
 
@@ -184,8 +189,10 @@ class DeviceAttention(DeviceOp[Attention]):
             heads * capacity.chunk * self._most_prompt_splits, MOST_SPLIT_PROGRAMS * MOST_PAIRS
         )
 
-    def _flash(self, batch: DeviceBatch, *, split: bool) -> tuple[TritonKernel, int]:
-        """The kernel, and how many (token, head) pairs each of its programs takes."""
+    def _programs_per_key_head(self, batch: DeviceBatch) -> int:
+        return ceil_div(batch.tokens * self.op.heads // self.op.kv_heads, self._tile(batch).taken)
+
+    def _tile(self, batch: DeviceBatch) -> Tile:
         op, target = self.op, batch.launcher.target
         group, padded = op.heads // op.kv_heads, power_of_two_above(op.head_dim)
         # A prompt's program holds its queries and two stages of keys and values in shared memory.
@@ -198,14 +205,18 @@ class DeviceAttention(DeviceOp[Attention]):
                 32 if roomy else 16,
                 8,
             )
-        taken = queries
         if batch.is_step:
-            taken, queries = group, max(16, power_of_two_above(group))
-            warps = 8 if queries == 128 else 4
+            queries = max(16, power_of_two_above(group))
+            return Tile(group, queries, keys, 8 if queries == 128 else 4)
+        return Tile(queries, queries, keys, warps)
+
+    def _flash(self, batch: DeviceBatch, *, split: bool) -> TritonKernel:
+        op, target, tile = self.op, batch.launcher.target, self._tile(batch)
+        padded = power_of_two_above(op.head_dim)
         spills = padded > 256 or self._eight_bit or not target.is_roomy  # with a second loop
         constants = {
             "KV_HEADS": op.kv_heads,
-            "GROUP": group,
+            "GROUP": op.heads // op.kv_heads,
             "DIM": op.head_dim,
             "PADDED_DIM": padded,
             "LOG2_SCALE": op.score_scale * math.log2(math.e),
@@ -216,9 +227,9 @@ class DeviceAttention(DeviceOp[Attention]):
             "SINKS": bool(op.sinks),
             "PAGE": PAGE_TOKENS,
             "ROW_FIELDS": ROW.size // 4,
-            "QUERIES": queries,
-            "TAKEN": taken,
-            "KEYS": keys,
+            "QUERIES": tile.queries,
+            "TAKEN": tile.taken,
+            "KEYS": tile.keys,
             "SPLIT": split,
             "MASKS_ALL": split or bool(op.window) or spills,
             "OVERLAPPED": batch.is_step and target.overlaps_kernels,
@@ -226,7 +237,6 @@ class DeviceAttention(DeviceOp[Attention]):
         pages, output = "*i8" if self._eight_bit else "*fp16", "*fp32" if split else "*fp16"
         cache = "*i32", "*i32", pages, "*fp32", "i32", "i32"
         types = "*fp16", *cache, "*fp32", "*fp32", output, "*fp32", "i32"
-        kernel = TritonKernel(
-            "attention.flash", "flash_attention", types, tuple(constants.items()), warps, 3
+        return TritonKernel(
+            "attention.flash", "flash_attention", types, tuple(constants.items()), tile.warps, 3
         )
-        return kernel, taken
