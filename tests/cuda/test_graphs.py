@@ -67,7 +67,12 @@ def test_a_refused_update_is_counted_and_falls_back():
 
 @pytest.mark.parametrize(
     ("fetch", "compute", "shares"),
-    [(40e-6, 120e-6, (0, 0)), (50e-6, 50e-6, (0.5, 0)), (1e-3, 50e-6, (0.9, 0.9))],
+    [
+        (40e-6, 120e-6, (0, 0)),
+        (50e-6, 50e-6, (0.5, 0)),
+        (300e-6, 100e-6, (0.75, 0.75)),
+        (1e-3, 50e-6, (0.9, 0.9)),
+    ],
 )
 def test_calibration_recovers_the_costs_and_keeps_them(
     tmp_path, monkeypatch, fetch, compute, shares

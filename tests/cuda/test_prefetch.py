@@ -20,11 +20,12 @@ SIZES = {"context": 64, "chunk": 32, "sequences": 2}
 
 
 class Interleaving(EmulatedDevice):
-    """Runs the link's stream before each router. Every `lost`-th segment is then spoilt."""
+    """Runs the link's stream before each router. Every `lost`-th segment is then spoilt, and
+    all of an expert's but the share that has `arrived`."""
 
-    def __init__(self, lost):
+    def __init__(self, lost, arrived=1):
         super().__init__()
-        self.lost, self.gpu = lost, None
+        self.lost, self.arrived, self.gpu = lost, arrived, None
 
     def launch(self, kernel, *arguments, **options):
         if getattr(kernel, "struct", "").startswith("Route<"):
@@ -35,7 +36,9 @@ class Interleaving(EmulatedDevice):
         with patch.object(prefetch, "PATIENCE_NANOSECONDS", 0):
             self.gpu.slots.stage_guesses()
         _, segments, stamps, each = self.gpu.slots.prefetcher.staging.values()
-        for index in range(0, prefetch.GUESSES * each, self.lost) if self.lost else ():
+        for index in range(prefetch.GUESSES * each):
+            if index % each < self.arrived * each and (not self.lost or index % self.lost):
+                continue
             ctypes.memset(segments + index * prefetch.STAGED_BYTES, 0xFF, prefetch.STAGED_BYTES)
             ctypes.memset(stamps + 8 * index, 0, 8)
 
@@ -100,6 +103,16 @@ def test_a_staged_expert_gets_a_slot_instead_of_the_cpu(model):
     assert unaided.gpu_hits == 0 < counters.gpu_hits
     assert counters.cpu_assists < unaided.cpu_assists / 2
     assert logit_error(logits, plain) < 0.03
+
+
+def test_the_cpu_takes_only_what_it_would_finish_before_the_link(tmp_path):
+    model = load_model(small_mixture(tmp_path, layers=5, width=160).gguf)
+    plain, shares = decode(model, EmulatedDevice(), 8, 1, slots=1)[0], []
+    for arrived in 0, 0.5:
+        logits, seen, _ = decode(model, Interleaving(0, arrived), 8, 1, slots=0.1, cpu_share=0.6)
+        assert logit_error(logits, plain) < 0.03
+        shares.append(seen.cpu_assists / (seen.uses - seen.gpu_hits))
+    assert 0.55 < shares[0] <= 0.6 and 0.3 < shares[1] < 0.52
 
 
 @pytest.mark.gpu

@@ -18,9 +18,9 @@ MOST_TRIALS = 24
 LIKENESS = 0.95  # of one input to the last, so that a layer misses a few experts, as in decoding
 # Below this the hand-over costs more than it saves. Above that the cache stops following the text,
 # because an expert that the CPU computes gets no slot.
-LEAST_SHARE, GREATEST_SHARE = 0.3, 0.9
+LEAST_SHARE, GREATEST_SHARE = 0.4, 0.9
 RIVAL_SHARE = 0.5  # tried against a calibrated share of zero
-TWICE_AS_FAST = 0.8  # what `best_share` gives a CPU that takes half the link's time
+TWICE_AS_FAST = 2 / 3  # the share of a CPU that takes half the link's time
 
 
 class Timed(NamedTuple):
@@ -40,20 +40,16 @@ class MissCosts(NamedTuple):
         return self.fetched / (self.fetched + self.computed)
 
     def best_share(self, resident: float) -> float:
-        """`resident` is the part of the experts that the GPU holds.
-
-        A layer seldom misses enough experts to keep both ways busy, so the faster way takes more
-        than its proportional part. The more is resident, the more often a miss is alone, and the
-        faster the CPU must be to be worth waking.
-        """
-        share = self.fetched**2 / (self.fetched**2 + self.computed**2)
-        least = max(LEAST_SHARE, min(1.25 * resident, TWICE_AS_FAST))
+        """`resident` is the part of the experts that the GPU holds. The larger it is, the more
+        often a miss is alone, and the faster the CPU must be to be worth waking."""
+        share = self.balanced_share
+        least = max(LEAST_SHARE, min(0.25 + TWICE_AS_FAST * resident, TWICE_AS_FAST))
         return 0.0 if share < least else round(min(share, GREATEST_SHARE), 2)
 
     def describe(self, share: float) -> str:
         return (
             f"A missing expert takes {self.fetched * 1e6:.0f} us to fetch and "
-            f"{self.computed * 1e6:.0f} us on the CPU, which gets {share:.0%} of them."
+            f"{self.computed * 1e6:.0f} us on the CPU, which gets up to {share:.0%} of them."
         )
 
 

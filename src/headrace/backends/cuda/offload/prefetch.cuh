@@ -32,14 +32,31 @@ struct Staging {
     return stamps[guess * segments_each + index];
   }
 
-  // Where this segment of an entry's expert has arrived, or null.
-  DEVICE const u8* find(u64 round, int entry, int index) const {
-    if (!rounds) return nullptr;
+  // Which of the round's guesses an entry is, or negative.
+  DEVICE int guess_of(u64 round, int entry) const {
+    if (!rounds) return -1;
     int guess = -1;
 #pragma unroll
     for (int i = 0; i < GUESSES; ++i)
       if (rounds->guesses[round % 2][i] == entry) guess = i;
+    return guess;
+  }
+
+  // Where this segment of an entry's expert has arrived, or null.
+  DEVICE const u8* find(u64 round, int entry, int index) const {
+    const int guess = guess_of(round, entry);
     return guess >= 0 && stamp(guess, index) == round ? segment(guess, index) : nullptr;
+  }
+
+  // How much of an entry's expert has yet to arrive. Its segments come roughly in order.
+  DEVICE int eighths_left(int entry, int segments) const {
+    const u64 now = round();
+    const int guess = guess_of(now, entry);
+    if (guess < 0) return 8;
+    int left = 0;
+#pragma unroll
+    for (int i = 1; i <= 8; ++i) left += stamp(guess, ceil_div(i * segments, 8) - 1) != now;
+    return left;
   }
 
   // Every thread of Fetch calls these two around its copying, if it has any to do.

@@ -104,31 +104,32 @@ struct Route : Kernel {
     return own.wanted ? all.heats[threadIdx.x] : 0;
   }
 
-  // Whether this share of the thread's expert has been staged.
-  static DEVICE bool has_arrived(const Args& args, double share) {
-    const Staging& staging = args.ahead.staging;
-    return staging.find(staging.round(), (int)(args.cache.layer * args.cache.experts) + threadIdx.x,
-                        (int)(share * (args.ahead.segments - 1)));
-  }
-
-  // A step gives the CPU its coldest misses, which are least worth a slot. The larger the share,
-  // the slower the link, so an expert is left out once as much of it has been staged.
-  static DEVICE bool is_among_coldest(const Args& args, bool missing, int age) {
+  // A step gives the CPU the misses that have most left to cross the link, and among equals the
+  // coldest, for as long as it would end first. A share of 2/3 takes it to be twice as fast. It
+  // gets no more than that share, or the cache would stop following the text.
+  static DEVICE bool ends_sooner_on_cpu(const Args& args, bool missing, int age) {
+    constexpr int AGE_BITS = 27, OLDEST = (1 << AGE_BITS) - 1;
+    constexpr float MOST_CREDIT = 2;
     Shared& all = shared<Shared>();
-    const float credit = args.cache.moves->assist_credit;
-    const bool is_offered = missing && !has_arrived(args, args.host.cpu_share);
-    if (is_offered && has_arrived(args, 0)) age = -(1 << 30);
+    const float credit = args.cache.moves->assist_credit, share = args.host.cpu_share;
+    const int entry = (int)(args.cache.layer * args.cache.experts) + threadIdx.x;
+    const int left = missing ? args.ahead.staging.eighths_left(entry, (int)args.ahead.segments) : 0;
+    const int key = left << AGE_BITS | least(most(age, -OLDEST / 2) + OLDEST / 2, OLDEST);
     int misses;
-    const int place = block_prefix<THREADS>(is_offered, all.sums, misses);
-    const float due = credit + misses * (float)args.host.cpu_share;
-    if (threadIdx.x == 0) args.cache.moves->assist_credit = due - (int)due;
-    if (due < 1) return false;
-    if (is_offered) all.keys[place] = age;
+    const int place = block_prefix<THREADS>(left > 0, all.sums, misses);
+    if (left) all.keys[place] = key;
     __syncthreads();
-    int colder = 0;
-    for (int i = 0; is_offered && i < misses; ++i)
-      colder += all.keys[i] > age || (all.keys[i] == age && i < place);
-    return is_offered && colder < (int)due;
+    // With this one and all before it on the CPU, or this one and all after it on the link.
+    int on_cpu = 1, on_link = 0;
+    for (int i = 0; left && i < misses; ++i)
+      if (all.keys[i] > key || (all.keys[i] == key && i < place)) ++on_cpu;
+      else on_link += all.keys[i] >> AGE_BITS;
+    const float due = credit + misses * share;
+    const bool assisted =
+        left && on_cpu <= due && 8 * on_cpu * fminf(share, 1 - share) <= on_link * share;
+    const int assists = __syncthreads_count(assisted);
+    if (threadIdx.x == 0) args.cache.moves->assist_credit = fminf(due - assists, MOST_CREDIT);
+    return assisted;
   }
 
   // A prompt gives it the misses that have the fewest tokens, as many as it computes while the
@@ -153,8 +154,8 @@ struct Route : Kernel {
   // `own.wanted`.
   static DEVICE int share_with_cpu(const Args& args, Own& own, bool& missing, int age) {
     Shared& all = shared<Shared>();
-    bool assisted =
-        IS_STEP ? is_among_coldest(args, missing, age) : is_among_rarest(args, missing, own.count);
+    bool assisted = IS_STEP ? ends_sooner_on_cpu(args, missing, age)
+                            : is_among_rarest(args, missing, own.count);
     if (__syncthreads_count(assisted) == 0) return 0;
     int offered, assists;
     const int first = block_prefix<THREADS>(assisted ? own.count : 0, all.sums, offered);
