@@ -21,22 +21,31 @@ void relax() {
 #endif
 }
 
-}  // namespace
-
 template <class Ready>
-void Pool::Gate::wait(Ready ready) {
+bool spin_until(Ready ready) {
   const Clock::time_point start = Clock::now();
   for (Clock::duration waited{}; waited < WAKEFUL_TIME; waited = Clock::now() - start) {
     if (waited > SPIN_TIME) std::this_thread::yield();
     for (int spin = 0; spin < SPINS_PER_CLOCK; ++spin) {
-      if (ready()) return;
+      if (ready()) return true;
       relax();
     }
   }
-  std::unique_lock lock(mutex_);
-  ++sleepers_;
-  changed_.wait(lock, ready);
-  --sleepers_;
+  return false;
+}
+
+}  // namespace
+
+// Waking can take longer than all the tasks. A thread that went straight back to sleep would then
+// be late for every round of them.
+template <class Ready>
+void Pool::Gate::wait(Ready ready) {
+  while (!spin_until(ready)) {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    if (!ready()) changed_.wait(lock);
+    --sleepers_;
+  }
 }
 
 void Pool::Gate::notify() {
