@@ -86,6 +86,7 @@ template <class T>
 inline void atomicMax(T* to, T x) {
   if (x > *to) *to = x;
 }
+inline u32 load_acquire(const u32& flag) { return __atomic_load_n(&flag, __ATOMIC_ACQUIRE); }
 inline void __threadfence() {}
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 

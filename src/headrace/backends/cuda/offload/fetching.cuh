@@ -16,13 +16,12 @@ struct Watchdog {
     bool late = false;
     if (threadIdx.x == 0) {
       const u64 started = nanoseconds();
-      while (!late && load_fresh(*answered) != ticket) {
+      while (!late && load_acquire(*answered) != ticket) {
         const i64 waited = nanoseconds() - started;
         late =
             waited > patience_nanoseconds || (waited > GRACE_NANOSECONDS && load_fresh(*timed_out));
       }
       if (late) store_now(*timed_out, 1u);
-      __threadfence_system();
     }
     return __syncthreads_count(late) == 0;
   }
@@ -170,13 +169,12 @@ struct CollectAssists : Kernel {
   static DEVICE void run(const Args& args) {
     let_next_kernel_start();
     await_inputs();
-    const int count = args.moves->assist_count;
-    if ((int)blockIdx.x >= count ||
+    const int quads = (int)args.quads, count = args.moves->assist_count * quads;
+    if ((int)blockIdx.x * THREADS >= count ||
         !args.watchdog.await_host(&args.mailbox->assisted, args.moves->ticket))
       return;
-    for (int row = blockIdx.x; row < count; row += gridDim.x)
-      for (int i = threadIdx.x; i < args.quads; i += THREADS)
-        args.results[args.assisted[row] * args.quads + i] =
-            to_wide_halves(__ldcv(args.host_results + row * args.quads + i));
+    for (int i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS)
+      args.results[args.assisted[i / quads] * args.quads + i % quads] =
+          to_wide_halves(__ldcv(args.host_results + i));
   }
 };

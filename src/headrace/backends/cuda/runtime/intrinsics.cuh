@@ -263,6 +263,13 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
+// Of a flag that the host sets. A fence in its place would take another trip over the link.
+DEVICE u32 load_acquire(const u32& flag) {
+  u32 value;
+  asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(&flag) : "memory");
+  return value;
+}
+
 DEVICE u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
