@@ -41,17 +41,32 @@ def add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
 
 
 def tokenizer_files(size: int) -> dict[str, Any]:
+    """Each word encodes to its own id, so that `gate` can record goldens from a reply's text."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    words = {
+        "type": "Split",
+        "pattern": {"Regex": r" w\d+"},
+        "behavior": "Isolated",
+        "invert": False,
+    }
     vocabulary = {text: token for token, text in enumerate(token_texts(size))}
     tokenizer = {
         "added_tokens": [
             {"id": size + place, "content": text, "special": "|" in text, **flags}
             for text, place in SPECIAL.items()
         ],
-        "pre_tokenizer": byte_level,
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [words, byte_level | {"use_regex": False}],
+        },
         "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": [["Ġ", "w"]]},
+        "model": {
+            "type": "BPE",
+            "vocab": vocabulary,
+            "merges": [["Ġ", "w"]],
+            "ignore_merges": True,
+        },
     }
     settings = {"eos_token": END_OF_TURN, "chat_template": CHAT_TEMPLATE}
     return {"tokenizer.json": tokenizer, "tokenizer_config.json": settings}

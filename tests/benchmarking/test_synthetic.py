@@ -16,6 +16,7 @@ from benchmarks.synthetic.quantise import quantise
 from benchmarks.synthetic.tensors import Tensor, normal, rng_for
 from headrace.checkpoint import open_checkpoint
 from headrace.models import build_model
+from headrace.text import load_text
 
 # The tensors' bytes and some of their types, from llama.cpp's logs and the files' headers.
 PUBLISHED = {
@@ -44,6 +45,12 @@ def test_the_mtp_block_has_the_published_size(tmp_path):
 def test_the_nvfp4_folder_loads(tmp_path):
     model = build_model(open_checkpoint(hollow(tmp_path, "27b-nvfp4", "--layers=4", "--shards=3")))
     assert len(model.layers) == 4 and model.mtp
+
+
+def test_the_folders_words_encode_to_their_ids_as_goldens_need(tmp_path):
+    tokenizer = load_text(open_checkpoint(hollow(tmp_path, "27b-nvfp4", "--layers=1"))).tokenizer
+    opening = tokenizer.encode("Water boils\n")
+    assert tokenizer.encode("Water boils\n w257 w25700 w248319") == [*opening, 257, 25700, 248319]
 
 
 @pytest.mark.parametrize(
