@@ -378,6 +378,28 @@ def test_a_lost_page_is_found_by_the_idle_audit(engine):
         engine.submit(Request([1]), Reply())
 
 
+class Panic(BaseException):
+    """As a library written in Rust raises."""
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, Panic])
+@pytest.mark.parametrize("where", ["release", "find_change"])
+def test_an_engine_that_stops_answers_every_request(engine, monkeypatch, where, kind):
+    """Here the request has left the scheduler, or its events have left the outbox."""
+
+    def fail(*arguments, **options):
+        if threading.current_thread() is engine._thread:
+            raise kind("out of order")
+
+    owner = engine._core.scheduler.memory if where == "release" else engine._queues
+    monkeypatch.setattr(owner, where, fail)
+    replies = ask_all(engine, [Request([1], max_tokens=1 + index) for index in range(20)])
+    assert all("out of order" in str(reply.ending.error) for reply in replies)
+    assert "out of order" in engine.status().problem
+    with pytest.raises(InferenceError, match="out of order"):
+        engine.submit(Request([1]), Reply())
+
+
 def test_closing_cancels_what_runs_and_refuses_more():
     with ScriptedEngine(counting, VOCABULARY, delay=0.01) as engine:
         reply = Reply()

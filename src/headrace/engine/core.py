@@ -372,12 +372,9 @@ class EngineCore:
         self.queues.post(generation, event)
 
     def abandon(self, error: HeadraceError) -> None:
-        """Fail every request without touching the scheduler's books, which may be wrong."""
+        """Drop every request without touching the scheduler's books, which may be wrong."""
         self.problem = str(error)
         for generation in list(self._jobs):
             self._close_job(generation)
-        scheduler = self.scheduler
-        for group in (scheduler.running, scheduler.paused, scheduler.waiting, self.queues.arrivals):
-            for generation in group:
-                self.queues.post(generation, Failed(error))
+        for group in (self.scheduler.running, self.scheduler.paused, self.scheduler.waiting):
             group.clear()

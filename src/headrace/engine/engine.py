@@ -202,14 +202,14 @@ class Engine:
         try:
             while self._queues.await_news():
                 self._work()
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             logger.exception("the engine has stopped")
             failure = as_user_error(error)
             with self._queues.lock:
                 self._refusal = str(failure)
             self._core.abandon(failure)
             self._status = replace(self._status, problem=self._core.problem)
-            self._queues.deliver()
+            self._queues.fail_all(failure)
 
     def _work(self) -> None:
         core = self._core

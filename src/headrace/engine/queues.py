@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from headrace.engine.request_state import Outcome, RequestState
 from headrace.engine.requests import Event, Failed, Finished
@@ -12,7 +13,7 @@ from headrace.errors import HeadraceError, InferenceError
 logger = logging.getLogger(__name__)
 
 
-def as_user_error(error: Exception) -> HeadraceError:
+def as_user_error(error: BaseException) -> HeadraceError:
     if isinstance(error, HeadraceError):
         return error
     logger.debug("unexpected failure", exc_info=error)
@@ -34,8 +35,10 @@ class Queues:
         self.lock = threading.Condition()  # re-entrant, since a finaliser may cancel
         self.find_change: Callable[[], str | None] = lambda: None  # in the weights' files
         self._outbox: list[tuple[RequestState, Event]] = []
+        self._unanswered: set[RequestState] = set()
 
     def send(self, generations: list[RequestState]) -> None:
+        self._unanswered.update(generations)
         self.arrivals.extend(generations)
         self._ring()
 
@@ -75,12 +78,21 @@ class Queues:
         outbox, self._outbox = self._outbox, []
         change = self.find_change() if outbox else None
         for generation, event in outbox:
-            if change:
-                if not isinstance(event, Finished | Failed):
-                    self.end(generation, InferenceError(change))
-                    continue
-                event = Failed(InferenceError(change))
+            if isinstance(event, Finished | Failed):
+                self._unanswered.discard(generation)
+                if change:
+                    event = Failed(InferenceError(change))
+            elif change:
+                self.end(generation, InferenceError(change))
+                continue
             try:
                 generation.listener(event)
             except Exception as error:
                 self.end(generation, as_user_error(error))
+
+    def fail_all(self, error: HeadraceError) -> None:
+        """For a loop that has broken off, wherever it left each request and its events."""
+        self.arrivals.clear()
+        while self._unanswered:
+            with suppress(Exception):
+                self._unanswered.pop().listener(Failed(error))
