@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from headrace.platform.disks import device_bytes_read, evict_from_page_cache
 from headrace.sizes import KIB, MIB, format_size
 
 MOST_EXPERTS = 4096  # sampled from a file
+LEAST_BATCHES = 5
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ def disk_bandwidth(
 ) -> DiskRate:
     """Reads scattered ranges of any file through the store, as if they were experts.
 
-    `at_once` of them are asked for together. No range is read twice.
+    `at_once` of them are asked for together. No range is read twice. The rate is the median
+    batch's, since one stall can outlast the whole measurement.
     """
     layers = {0: _scattered_experts(path, part_bytes)}
     count = len(layers[0])
@@ -54,15 +57,19 @@ def disk_bandwidth(
     store = ExpertStore(layers, slot_bytes, may_map=False, queue_depth=queue_depth)
     try:
         device_before, deadline = device_bytes_read(), time.perf_counter() + seconds
+        rates, nbytes, reading = [], 0, 0.0
         for first in range(0, count, at_once):
             experts = np.arange(first, min(first + at_once, count), dtype=np.int32)
             for _ in store.fetch(0, experts, np.ones(len(experts), np.float32), first):
                 pass
-            if time.perf_counter() > deadline:
+            nbytes_before, reading_before = nbytes, reading
+            nbytes, reading = store.counters().disk_bytes, store.seconds().reading
+            rates.append((nbytes - nbytes_before) / (reading - reading_before))
+            if len(rates) >= LEAST_BATCHES and time.perf_counter() > deadline:
                 break
-        device_after, nbytes = device_bytes_read(), store.counters().disk_bytes
+        device_after = device_bytes_read()
         device = None if device_after is None else device_after - (device_before or 0)
-        return DiskRate(nbytes / store.seconds().reading, store.direct, device, nbytes)
+        return DiskRate(median(rates), store.direct, device, nbytes)
     finally:
         store.close()
 
