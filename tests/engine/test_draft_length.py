@@ -2,7 +2,6 @@
 
 from itertools import takewhile
 from random import Random
-from statistics import fmean
 
 import pytest
 
@@ -21,7 +20,7 @@ class Decoding:
     def __init__(self):
         self.lengths, self._random = DraftLength(3), Random(0)
 
-    def speed_up(self, costs, noise, chance, sequences=1, tokens=6000, if_wrong=0):
+    def speed_up(self, costs, noise, chance, sequences=1, tokens=6000):
         """Over plain steps. Meanwhile the machine gets half as fast, and sometimes stalls."""
         batch, random, chosen = Batch(sequences, sequences), self._random, 0
         done = elapsed = 0
@@ -33,11 +32,14 @@ class Decoding:
             ]
             for count in accepted:
                 self.lengths.record_drafts(chosen, count)
-            cost = costs[chosen] + if_wrong * (chosen - sum(accepted) / sequences)
-            seconds = cost * random.lognormvariate(0, noise / sequences**0.5) * (1 + done / tokens)
+            seconds = (
+                costs[chosen]
+                * random.lognormvariate(0, noise / sequences**0.5)
+                * (1 + done / tokens)
+            )
             seconds += 50 * (random.random() < 0.005)
             self.lengths.record_step(batch, chosen, [chosen] * sequences, sum(accepted), seconds)
-            done, elapsed = done + 1 + sum(accepted) / sequences, elapsed + cost
+            done, elapsed = done + 1 + sum(accepted) / sequences, elapsed + costs[chosen]
             chosen = following
         return done / elapsed
 
@@ -61,10 +63,3 @@ def test_it_follows_the_text_and_keeps_batch_sizes_apart():
         assert decoding.speed_up(*resident, chance, tokens=3000) > least
     assert decoding.speed_up(*MACHINES["bound by arithmetic"], 0.9, 32, tokens=500) > 0.98
     assert decoding.speed_up(*resident, 0.9, tokens=200) > 1.35
-
-
-def test_it_gains_on_a_changing_text_where_wrong_drafts_cost_more():
-    """Under a budget, they fetch experts that nothing else uses."""
-    decoding, costs, chances = Decoding(), (1, 1.5, 1.9, 2.3), (0.9, 0.65) * 30
-    found = [decoding.speed_up(costs, 0.06, each, tokens=256, if_wrong=0.85) for each in chances]
-    assert fmean(found[::2]) > 1.04 and fmean(found[1::2]) > 0.97

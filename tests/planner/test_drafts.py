@@ -18,11 +18,22 @@ def yardstick(tmp_path_factory):
     return load_model(hollow(tmp_path_factory.mktemp("yardstick"), "yardstick", "--mtp"))
 
 
-@pytest.mark.parametrize(("vram", "drafts"), [(None, True), (16 * GIB, True), (8 * GIB, False)])
-def test_the_block_is_loaded_where_the_experts_can_spare_its_memory(yardstick, vram, drafts):
-    made, plain = (plan(yardstick, DESKTOP, vram=vram, speculate=how) for how in ("auto", "off"))
+@pytest.mark.parametrize(
+    ("options", "drafts"),
+    [
+        ({}, True),
+        ({"vram": 24 * GIB}, True),
+        ({"ram": 6 * GIB}, True),  # the GPU holds them all
+        ({"device": "cpu"}, True),
+        *(({"vram": size * GIB}, False) for size in (20, 16, 12, 8)),
+        ({"device": "cpu", "ram": 16 * GIB}, False),
+    ],
+)
+def test_the_block_is_loaded_only_where_every_expert_fits_beside_it(yardstick, options, drafts):
+    made, plain = (plan(yardstick, DESKTOP, **options, speculate=how) for how in ("auto", "off"))
     check(made, yardstick)
-    assert made.drafts_with_mtp == drafts and made.vram.least == plain.vram.least
+    assert made.drafts_with_mtp == drafts
+    assert [one.account.least for one in made.stages] == [one.account.least for one in plain.stages]
     assert ("--speculate mtp loads it" in made.notes[-1]) != drafts
     assert drafts or made.stages == plain.stages
 
@@ -33,7 +44,8 @@ def test_the_block_never_costs_a_memory_its_last_expert(yardstick):
 
 
 def test_a_batchs_drafts_take_only_spare_memory(yardstick):
-    roomy, tight = (plan(yardstick, DESKTOP, vram=v, sequences=8) for v in (None, 20 * GIB))
+    batch = partial(plan, yardstick, DESKTOP, sequences=8, speculate="mtp")
+    roomy, tight = batch(), batch(vram=20 * GIB)
     assert (roomy.capacity.step_rows, roomy.capacity.trail_slots) == (32, 24)
     assert (tight.capacity.step_rows, tight.capacity.trail_slots) == (8, 3)
 

@@ -8,11 +8,7 @@ from headrace.errors import BudgetError, DeviceError, ModelError
 from headrace.models import Model
 from headrace.planner.engine_args import EngineArgs
 from headrace.planner.needs import USUAL_CONTEXT, most_drafts_of
-from headrace.planner.plan import Plan, PlannedStage
-
-# Of the experts' room. On the yardstick at 16 GiB, misses take a fifth of a step and grow three
-# times as fast as the room shrinks.
-DRAFTS_SHARE = 1 / 32
+from headrace.planner.plan import Plan
 
 
 def plan_with_drafts(
@@ -47,16 +43,10 @@ def _loss(plain: Plan, drafting: Plan) -> str | None:
         return "move layers to the CPU"
     if drafting.capacity.context < min(plain.capacity.context, USUAL_CONTEXT):
         return "shorten the context"
-    pairs = zip(plain.stages, drafting.stages, strict=True)
-    if any(_displaces_experts(before, after) for before, after in pairs):
-        return "take the experts' room"
+    # It takes their room, and a wrong draft fetches experts that no token needs.
+    accounts = (stage.account for stage in drafting.stages if stage.layers)
+    if any(account.slot_bytes < account.footprint.full_slot_bytes for account in accounts):
+        return "make more experts miss the cache"
     before, after = plain.capacity, drafting.capacity
     slower = after.chunk < before.chunk or after.pass_tokens < before.pass_tokens
     return "slow prompts down" if slower or drafting.layer_buffers < plain.layer_buffers else None
-
-
-def _displaces_experts(before: PlannedStage, after: PlannedStage) -> bool:
-    """A memory that holds every expert has shortcuts, so there not one may go."""
-    if before.account.slot_bytes >= before.account.footprint.full_slot_bytes:
-        return after.account.slot_bytes < after.account.footprint.full_slot_bytes
-    return after.expert_bytes(0) < before.expert_bytes(0) * (1 - DRAFTS_SHARE)

@@ -20,8 +20,7 @@ _STEPS_BEFORE_A_TRIAL = 3
 _STEPS_COMPARED_WITH = 8
 _MOST_STEPS_WITHOUT_A_TRIAL = 16  # of a plain step, whatever it costs, while drafts are in use
 _TRIALS_BEFORE_USE = 2
-# Of each draft. A trial of fewer drafts looks slow, since it inherits the others' expert cache.
-_LEAST_GAIN = 1.03
+_LEAST_GAIN = 1.03  # of each draft, so that a close call goes to the shorter length
 _OUTLIER = 2  # times what was expected, such as a step in which the process was paused
 # Until they are measured, and how many observations each running mean reflects.
 _ASSUMED_CHANCE, _ASSUMED_DRAFTS, _DRAFTS_REMEMBERED = 0.7, 4, 40
