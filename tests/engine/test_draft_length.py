@@ -2,6 +2,7 @@
 
 from itertools import takewhile
 from random import Random
+from statistics import fmean
 
 import pytest
 
@@ -20,7 +21,7 @@ class Decoding:
     def __init__(self):
         self.lengths, self._random = DraftLength(3), Random(0)
 
-    def speed_up(self, costs, noise, chance, sequences=1, tokens=6000):
+    def speed_up(self, costs, noise, chance, sequences=1, tokens=6000, if_wrong=0):
         """Over plain steps. Meanwhile the machine gets half as fast, and sometimes stalls."""
         batch, random, chosen = Batch(sequences, sequences), self._random, 0
         done = elapsed = 0
@@ -32,14 +33,11 @@ class Decoding:
             ]
             for count in accepted:
                 self.lengths.record_drafts(chosen, count)
-            seconds = (
-                costs[chosen]
-                * random.lognormvariate(0, noise / sequences**0.5)
-                * (1 + done / tokens)
-            )
+            cost = costs[chosen] + if_wrong * (chosen - sum(accepted) / sequences)
+            seconds = cost * random.lognormvariate(0, noise / sequences**0.5) * (1 + done / tokens)
             seconds += 50 * (random.random() < 0.005)
             self.lengths.record_step(batch, chosen, [chosen] * sequences, sum(accepted), seconds)
-            done, elapsed = done + 1 + sum(accepted) / sequences, elapsed + costs[chosen]
+            done, elapsed = done + 1 + sum(accepted) / sequences, elapsed + cost
             chosen = following
         return done / elapsed
 
@@ -63,3 +61,10 @@ def test_it_follows_the_text_and_keeps_batch_sizes_apart():
         assert decoding.speed_up(*resident, chance, tokens=3000) > least
     assert decoding.speed_up(*MACHINES["bound by arithmetic"], 0.9, 32, tokens=500) > 0.98
     assert decoding.speed_up(*resident, 0.9, tokens=200) > 1.35
+
+
+def test_it_gains_on_a_changing_text_where_wrong_drafts_cost_more():
+    """They read experts that nothing else uses."""
+    decoding, costs, chances = Decoding(), (1, 1.5, 1.9, 2.3), (0.9, 0.65) * 30
+    found = [decoding.speed_up(costs, 0.06, each, tokens=256, if_wrong=0.85) for each in chances]
+    assert fmean(found[::2]) > 1.04 and fmean(found[1::2]) > 0.97
