@@ -1,7 +1,8 @@
 """What the tiers have done so far."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from enum import IntEnum
+from operator import add, sub
 
 
 class Tier(IntEnum):
@@ -26,7 +27,7 @@ class TierCounters:
         return self.gpu_hits + self.ram_hits + self.disk_reads
 
     def __add__(self, other: "TierCounters") -> "TierCounters":
-        return TierCounters(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return TierCounters(*map(add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: "TierCounters") -> "TierCounters":
-        return TierCounters(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return TierCounters(*map(sub, vars(self).values(), vars(other).values()))

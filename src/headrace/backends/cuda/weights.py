@@ -1,6 +1,7 @@
 """Dense weights on the device, exactly as the files store them. Each is there once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -31,7 +32,7 @@ class Weights:
                 self.factors([tensor]),
                 zeros=self._arena.want(tensor.zeros.data) if tensor.zeros else 0,
             )
-        return self._matrices[tensor]._replace(bias=self.bias(op.bias))
+        return replace(self._matrices[tensor], bias=self.bias(op.bias))
 
     def bias(self, tensor: Tensor | None) -> int:
         if tensor and tensor not in self._biases:

@@ -36,6 +36,8 @@ class Node:
 
     def closest_child(self, tokens: Tokens) -> tuple["Node", int]:
         """The child that shares the most leading tokens, and how many; (self, 0) if none does."""
+        if tokens and self.children and self.children[0].tokens == tokens:  # as all along a chat
+            return self.children[0], len(tokens)
         index = bisect_left(self.children, tokens, key=_BY_TOKENS)
         closest, most = self, 0
         for child in self.children[max(0, index - 1) : index + 1]:

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from headrace.backends.cuda.offload.slot_layout import CUT_BYTES, SEGMENT_BYTES, first_segments
-from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, field_values, template
+from headrace.backends.cuda.runtime.kernel import Arguments, CudaKernel, flattener, template
 from headrace.backends.cuda.runtime.launcher import Launcher
 from headrace.backends.lowering import aligned
 from headrace.layers.ops import MoE
@@ -57,7 +57,7 @@ class Prefetcher:
         self._rounds, segments, stamps, self._cuts, _ = accumulate(_sizes(moes), initial=address)
         launcher.device.upload(self._rounds, FIRST_ROUNDS)
         launcher.device.zero(stamps, self._cuts - stamps)
-        launcher.device.upload(self._cuts, np.array(field_values(cuts), np.int64))
+        launcher.device.upload(self._cuts, np.fromiter(flattener(cuts)(cuts), np.int64))
         self.staging = {
             "rounds": self._rounds,
             "segments": segments,

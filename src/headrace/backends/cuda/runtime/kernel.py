@@ -1,14 +1,16 @@
 """Naming a kernel: enough to compile it, find it in the cache and launch it."""
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 Constant = bool | int | float
 Grid = tuple[int, int, int]
 # By the names that the kernel declares, in its order. A struct is a dict, and an array a list.
 Arguments = Mapping[str, Any]
+Flatten = Callable[[Any], Iterable[Any]]
 
 
 class Target(NamedTuple):
@@ -94,14 +96,23 @@ def field_names(value: Any, path: str = "") -> Iterator[str]:
         yield path
 
 
-def field_values(arguments: Arguments | list[Any]) -> list[float]:
-    values: list[float] = []
-    for value in arguments if isinstance(arguments, list) else arguments.values():
-        if type(value) in (dict, list):  # several times faster than isinstance
-            values += field_values(value)
-        else:
-            values.append(value)
-    return values
+def flattener(example: Arguments | list[Any]) -> Flatten:
+    """What gives the numbers in arguments of this shape. It knows where they nest, because asking
+    each for its type would take a third of a launch's time."""
+    members: Flatten = iter if isinstance(example, list) else dict.values
+    nested = [
+        (index, flattener(member))
+        for index, member in enumerate(members(example))
+        if isinstance(member, dict | list)
+    ][::-1]
+
+    def flatten(arguments: Any) -> list[float]:
+        values = [*members(arguments)]
+        for index, inner in nested:
+            values[index : index + 1] = inner(values[index])
+        return values
+
+    return flatten if nested else members
 
 
 def read_traits(traits: Sequence[int]) -> tuple[int, int, struct.Struct]:
@@ -110,6 +121,7 @@ def read_traits(traits: Sequence[int]) -> tuple[int, int, struct.Struct]:
     return threads, shared_bytes, struct.Struct(bytes(codes))
 
 
+@lru_cache(maxsize=1024, typed=True)
 def template(name: str, *arguments: str | int) -> str:
     """A C++ template's instance."""
     spelled = (str(a).lower() if isinstance(a, bool) else str(a) for a in arguments)

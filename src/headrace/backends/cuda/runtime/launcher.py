@@ -1,9 +1,17 @@
 """Launching kernels: for real, into a graph, or only to learn which ones are needed."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from headrace.backends.cuda.runtime.kernel import Arguments, Grid, Kernel, field_names, field_values
+from headrace.backends.cuda.runtime.kernel import (
+    Arguments,
+    Flatten,
+    Grid,
+    Kernel,
+    field_names,
+    flattener,
+)
 
 if TYPE_CHECKING:
     from headrace.backends.cuda.runtime.driver import Device, Graph, Stream
@@ -15,6 +23,15 @@ class Launch(NamedTuple):
     nbytes: int
 
 
+@dataclass(slots=True)
+class _Known:
+    """What a kernel's first launch showed."""
+
+    named: Kernel
+    flatten: Flatten
+    is_loaded: bool = False
+
+
 class Launcher:
     def __init__(self, device: "Device", report: Callable[[str], None]) -> None:
         self.device = device
@@ -24,7 +41,7 @@ class Launcher:
         self._launches: list[Launch] | None = None
         self._overlap = False
         self._after_each: Callable[[], None] | None = None
-        self._named: dict[Kernel, Kernel] = {}
+        self._known: dict[Kernel, _Known] = {}
 
     def launch(
         self,
@@ -40,14 +57,18 @@ class Launcher:
 
         `nbytes` is the least traffic the kernel causes, for profiles.
         """
-        if not (named := self._named.get(kernel)):
-            named = self._named[kernel] = kernel._replace(fields=tuple(field_names(arguments)))
+        if not (known := self._known.get(kernel)):
+            named = kernel._replace(fields=tuple(field_names(arguments)))
+            known = self._known[kernel] = _Known(named, flattener(arguments))
         if self._launches is not None:
-            self._launches.append(Launch(label, named, nbytes))
+            self._launches.append(Launch(label, known.named, nbytes))
         if self.rehearsing:
             return
-        self.device.load([named], self.report)
-        self.device.launch(named, grid, field_values(arguments), stream, overlap=self._overlap)
+        if not known.is_loaded:
+            self.device.load([known.named], self.report)
+            known.is_loaded = True
+        values = [*known.flatten(arguments)]
+        self.device.launch(known.named, grid, values, stream, overlap=self._overlap)
         if self._after_each:
             self._after_each()
         if self._launches is not None:

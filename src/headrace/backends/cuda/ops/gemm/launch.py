@@ -1,7 +1,8 @@
 """Launching matrix products (matmul.cuh)."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ GROUP = 32
 ACTIVATIONS = {"silu": "SwiGLU", "gelu_tanh": "GeGLU", "swiglu_oai": "SwiGLUOAI"}
 
 
-class Matrix(NamedTuple):
+@dataclass(frozen=True)
+class Matrix:
     """On the device. An expert's `codes`, `scales` and `zeros` are offsets into its slot."""
 
     form: Form
@@ -28,7 +30,7 @@ class Matrix(NamedTuple):
     bias: int = 0
     zeros: int = 0
 
-    @property
+    @cached_property
     def arguments(self) -> Arguments:
         return {
             "codes": self.codes,
@@ -56,6 +58,9 @@ class Routed(NamedTuple):
     finder: Finder = Finder("Listed", {"items": 0})
 
 
+DENSE = Routed()
+
+
 class Gemm(NamedTuple):
     """`output` gets `matrix` times the float16 `inputs`; for GATE, gated by it and times `up`."""
 
@@ -66,7 +71,7 @@ class Gemm(NamedTuple):
     epilogue: Epilogue = "STORE"
     scale: float = 1.0
     up: Matrix | None = None
-    routed: Routed = Routed()
+    routed: Routed = DENSE
     is_extra: bool = False
     activation: Activation = SWIGLU
     after_gate: bool = False  # its inputs may hold outliers (outliers.cuh)

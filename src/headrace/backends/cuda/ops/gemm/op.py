@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from headrace.backends.cuda.batch import DeviceBatch
 from headrace.backends.cuda.lowering import Context, CudaLowering, DeviceOp
-from headrace.backends.cuda.ops.gemm.launch import Gemm, Matrix, multiply
+from headrace.backends.cuda.ops.gemm.launch import DENSE, Gemm, Matrix, Routed, multiply
 from headrace.backends.cuda.ops.gemm.tiling import Epilogue
 from headrace.backends.cuda.ops.norm.launch import F16, F32
 from headrace.backends.lowering import Buffer
@@ -20,8 +20,11 @@ def launch(batch: DeviceBatch, label: str, products: Sequence[Gemm]) -> None:
     multiply(batch.launcher, label, products, batch.tokens, batch.work, busy)
 
 
-def gate_and_up(op: MLP | MoE, gate: Matrix, up: Matrix, inputs: int, output: int) -> Gemm:
-    return Gemm(gate, inputs, output, 2 * gate.form.rows, "GATE", up=up, activation=op.activation)
+def gate_and_up(
+    op: MLP | MoE, gate: Matrix, up: Matrix, inputs: int, output: int, routed: Routed = DENSE
+) -> Gemm:
+    stride = 2 * gate.form.rows
+    return Gemm(gate, inputs, output, stride, "GATE", 1.0, up, routed, activation=op.activation)
 
 
 def _target(lowering: CudaLowering, value: Value) -> tuple[Buffer, Epilogue, float]:
@@ -46,10 +49,18 @@ class DeviceLinear(DeviceOp[Linear | MergedLinear]):
         def run(batch: DeviceBatch) -> None:
             inputs, output, stride = batch[x], batch[out], 4 * value.width
             products = [
-                Gemm(matrix, inputs, output + 4 * first, stride, epilogue, scale * part.scale)
+                Gemm(
+                    matrix,
+                    inputs,
+                    output + 4 * first,
+                    stride,
+                    epilogue,
+                    scale * part.scale,
+                    after_gate=after_gate,
+                )
                 for matrix, first, part in self._parts
             ]
-            launch(batch, label, [each._replace(after_gate=after_gate) for each in products])
+            launch(batch, label, products)
 
         lowering.emit(run)
 

@@ -177,15 +177,15 @@ class DeviceMoE(DeviceOp[MoE]):
         self, batch: DeviceBatch, buffers: Buffers, routed: Routed, *, with_shared: bool
     ) -> None:
         activated, row_bytes = batch[buffers.activated], 2 * self.op.width()
-        gating = gate_and_up(
-            self.op, self._gate, self._up, batch[buffers.choices.inputs], activated
-        )
-        launch(batch, "experts: gate and up", [gating._replace(routed=routed)])
+        inputs, output = batch[buffers.choices.inputs], batch[buffers.results]
+        gating = gate_and_up(self.op, self._gate, self._up, inputs, activated, routed)
+        launch(batch, "experts: gate and up", [gating])
         routed = routed._replace(routing="FROM_EXPERTS")
         products = [
-            Gemm(self._down, activated, batch[buffers.results], row_bytes, "HALVES", routed=routed)
+            Gemm(self._down, activated, output, row_bytes, "HALVES", routed=routed, after_gate=True)
         ]
         if (shared := buffers.shared) and with_shared:
             inputs, output = batch[shared.activated], batch[shared.results]
-            products.append(Gemm(shared.matrices[2], inputs, output, 4 * shared.op.width()))
-        launch(batch, "experts: down", [each._replace(after_gate=True) for each in products])
+            down, stride = shared.matrices[2], 4 * shared.op.width()
+            products.append(Gemm(down, inputs, output, stride, after_gate=True))
+        launch(batch, "experts: down", products)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from headrace.backends.cuda.batch import DeviceBatch
@@ -48,6 +49,9 @@ class FollowUp(NamedTuple):
     row: Buffer | None = None  # what is added
 
 
+NO_FOLLOW_UP = FollowUp("END")
+
+
 class Streams(NamedTuple):
     """Each stream of the residual gains the sum times twice the sigmoid of its logit."""
 
@@ -72,12 +76,7 @@ class SumAndNorm:
 
     def __call__(self, batch: DeviceBatch) -> None:
         experts, streams = self.experts, self.streams
-        norms = [n for n in self.norms if batch.prefetches or not n.to_prefetch] or [NO_NORM]
-        floats = sum((norm.dtype == F32) << i for i, norm in enumerate(norms))
-        shape = self.width, bool(self.total), experts.top_k, len(norms), floats, streams.number
-        struct = template(
-            "SumAndNorm", *shape, *(f"FollowUp::{each.kind}" for each in self.follow_ups)
-        )
+        kernel, norms = self._variants[batch.prefetches]
         arguments = {
             "residual": batch[self.residual],
             "total": batch[self.total],
@@ -96,11 +95,23 @@ class SumAndNorm:
             "logit_stride": streams.stride,
             "follow_ups": [
                 {"weights": each.weights, "epsilon": each.epsilon, "row": batch[each.row]}
-                for each in self.follow_ups or [FollowUp("END")]
+                for each in self.follow_ups or [NO_FOLLOW_UP]
             ],
         }
-        kernel = CudaKernel("rms_norm.cuh", struct)
         batch.launcher.launch("norm", kernel, (batch.tokens * streams.number, 1, 1), arguments)
+
+    @cached_property
+    def _variants(self) -> dict[bool, tuple[CudaKernel, list[Norm]]]:
+        """By whether the step prefetches. Lowering has ended before the first launch."""
+        needed = [norm for norm in self.norms if not norm.to_prefetch]
+        return {False: self._with(needed or [NO_NORM]), True: self._with(self.norms or [NO_NORM])}
+
+    def _with(self, norms: list[Norm]) -> tuple[CudaKernel, list[Norm]]:
+        floats = sum((norm.dtype == F32) << i for i, norm in enumerate(norms))
+        shape = self.width, bool(self.total), self.experts.top_k, len(norms), floats
+        follow_ups = (f"FollowUp::{each.kind}" for each in self.follow_ups)
+        struct = template("SumAndNorm", *shape, self.streams.number, *follow_ups)
+        return CudaKernel("rms_norm.cuh", struct), norms
 
 
 def copy_rows(
