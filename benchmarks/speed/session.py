@@ -26,6 +26,7 @@ from headrace.platform.disks import evict_from_page_cache
 from headrace.platform.processors import usable_processors
 
 WALK_END = walk.START + walk.LENGTH
+LEAST_APPENDS = 10  # each is brief and noisy, and llama.cpp's first two are slow
 ERROR_CHARACTERS = 300  # the log has the rest
 WORKERS = {
     HEADRACE: "benchmarks.speed.workers.engine",
@@ -79,6 +80,7 @@ def ids_for(row: Row, repeats: int, vocabulary: int) -> list[Ids]:
     """A prompt that is longer than the walk goes round it."""
     end = min(vocabulary, WALK_END)
     if row.append:  # each length appends ids that no other has used
+        repeats = max(repeats, LEAST_APPENDS)
         first = FIRST_ID + 5 * repeats * row.append
         return [Workload(row.prompt, repeats * row.append).ids(0, end, first)]
     return [Workload(row.prompt, row.decode, row.sequences).ids(n, end) for n in range(repeats)]

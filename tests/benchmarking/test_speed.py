@@ -47,6 +47,8 @@ def test_a_dry_run_is_saved_and_resumed(tmp_path):
     runs = Results.read(path).runs
     assert [run.error for run in runs] == [None] * 6
     assert {run.cell.row for run in runs if run.engine == HEADRACE} == set(rows)
+    (appends,) = (run.figures.append_s for run in runs if run.cell.row == "append-300")
+    assert len(appends) == 10
     # Random weights do not count upwards.
     assert first.returncode == 1 and first.stdout.count("headrace: ids out of order") == 2
 
