@@ -98,7 +98,7 @@ def field_names(value: Any, path: str = "") -> Iterator[str]:
 
 def flattener(example: Arguments | list[Any]) -> Flatten:
     """What gives the numbers in arguments of this shape. It knows where they nest, because asking
-    each for its type would take a third of a launch's time."""
+    each for its type would slow every launch."""
     members: Flatten = iter if isinstance(example, list) else dict.values
     nested = [
         (index, flattener(member))
