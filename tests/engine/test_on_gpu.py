@@ -1,6 +1,7 @@
 """The planner, the CUDA backend and the step loop together, against the same loop on the CPU."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -84,6 +85,22 @@ def test_prefix_reuse_and_preemption(checkpoint, expected, kv_type):
         replies += ask_all(engine, [forced(58, 68, reuse=False), forced(60, 70)], in_step=True)
         assert engine.status().totals.preemptions > 0
     assert replies[1].stats.cached_tokens == 41
+    assert max(error(reply, expected) for reply in replies) < BOUND
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "lengths"),
+    [("qwen35moe", [7]), ("qwen4exp", [7]), ("gemma4", [2, 3, 2])],
+    indirect=["checkpoint"],
+)
+def test_only_a_window_cuts_a_short_turn_at_its_snapshots(checkpoint, expected, lengths):
+    with load(checkpoint, replace(ON_GPU, spare_states=8)) as engine:
+        ask(engine, forced(20, 21))
+        steps = engine.runner.start_step = Mock(wraps=engine.runner.start_step)
+        replies = [ask(engine, forced(27, 28, snapshots=[22, 25]))]
+        assert [call.args[0][0].length for call in steps.call_args_list] == lengths
+        replies += [ask(engine, forced(start, start + 2)) for start in (23, 26, 28)]
+    assert [reply.stats.cached_tokens for reply in replies] == [20, 22, 25, 27]
     assert max(error(reply, expected) for reply in replies) < BOUND
 
 

@@ -26,7 +26,8 @@ class Span:
 
     In a step with a `trail`, the recurrent state after token i goes to slot `trail[i]` instead, so
     that the engine can go back to any of them. In a prompt, each (position, slot) of `snapshots`
-    gets a copy of the sequence's slot as it is before that position.
+    gets a copy of the sequence's slot as it is before that position. A GPU's step does the same
+    for recurrent state, at positions before the span's end.
 
     `images` are all of the sequence's. They change rotary positions, and nothing else.
     """

@@ -42,7 +42,11 @@ class EngineCore:
         """Between two steps, a job runs as many chunks as fit `job_turn_seconds`, or else one."""
         memory = KVCacheManager(runner.capacity, runner.caches, self._try_copy_state, disk)
         self.scheduler = Scheduler(
-            runner.capacity, memory, self._complete_pages, nests=runner.gpu is None
+            runner.capacity,
+            memory,
+            self._complete_pages,
+            nests=runner.gpu is None,
+            snapshots_in_steps=runner.snapshots_in_steps,
         )
         self.totals = Totals()
         self.queues = Queues()
@@ -201,6 +205,7 @@ class EngineCore:
         for generation in generations:
             if (slot := generation.snapshots.get(generation.computed)) is not None:
                 self._runner.states.copy(generation.state, slot)
+            if any(at <= generation.computed for at in generation.snapshots):
                 self.scheduler.publish(generation)
             if generation.first_token is None and generation.generated_tokens:
                 moment = moment or Moment(now, self._runner.counters())

@@ -13,6 +13,7 @@ from headrace.backends.protocol import Backend, HostBackend, Span, Step
 from headrace.backends.sampling import SamplingMetadata
 from headrace.engine.cache.groups import CacheGroup
 from headrace.experts.counters import TierCounters
+from headrace.layers.caches import Recurrent
 from headrace.layers.ngrams import NgramEmbedding
 from headrace.layers.ops import Embedding
 from headrace.layers.trace import Stage, Trace
@@ -67,6 +68,11 @@ class ModelRunner:
         self.caches = tuple(stores)
         self.pages = CacheGroup({c: stores[c] for c in stores if c.paged}, capacity)
         self.states = CacheGroup({c: stores[c] for c in stores if not c.paged}, capacity)
+        self.snapshots_in_steps = all(
+            cache.paged or (backend is not host and isinstance(cache, Recurrent))
+            for backend, stage in self.stages
+            for cache in stage.caches
+        )
 
     def prefill_stages(self, tokens: int) -> list[tuple[Backend, Stage]]:
         streamed = self.gpus[0].placement.streamed if self.gpus else ()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import islice
 from time import perf_counter
 
@@ -31,6 +32,7 @@ class Scheduler:
         before_sharing: Callable[[RequestState], None],
         *,
         nests: bool,
+        snapshots_in_steps: bool,
     ) -> None:
         self._before_sharing = before_sharing
         self.memory = memory
@@ -41,6 +43,7 @@ class Scheduler:
         self.preemptions = 0
         self._capacity = capacity
         self._nests = nests
+        self._snapshots_in_steps = snapshots_in_steps  # or else a span ends at each
         self._allowance = 0  # tokens that may still overtake the first job
         # Matching a long prompt is not free, so a refusal stands until something changes.
         self._refused: set[RequestState] = set()
@@ -138,14 +141,19 @@ class Scheduler:
         spare_rows = self._capacity.step_rows - len(ready)
         spans = []
         for generation in ready:
-            start = generation.computed
-            length = len(generation.tokens) - start
-            if length > 1:
-                cuts = (end - start for end in generation.snapshots if end > start)
-                length = min(length, 1 + spare_rows, *cuts)
-                spare_rows -= length - 1
-            spans.append(generation.span(start, length))
+            spans.append(self._next_span(generation, 1 + spare_rows))
+            spare_rows -= spans[-1].length - 1
         return ready, spans
+
+    def _next_span(self, generation: RequestState, longest: int) -> Span:
+        start = generation.computed
+        span = generation.span(start, min(len(generation.tokens) - start, longest))
+        inside = [(at, slot) for at, slot in generation.snapshots.items() if start < at < span.end]
+        if not inside:
+            return span
+        if self._snapshots_in_steps:
+            return replace(span, snapshots=inside)
+        return replace(span, length=min(at for at, _ in inside) - start)
 
     def room_for_drafts(
         self, drafting: list[RequestState], spans: list[Span], most: int

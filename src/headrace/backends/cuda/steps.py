@@ -85,7 +85,10 @@ class StepBuffers:
                 self._set_pages(index, tuple(span.pages))
             state_in, last = state if span.start else -1, span.length - 1
             for i in range(span.length):
-                out = span.trail[i] if span.trail else state if i == last else -1
+                if span.trail:
+                    out = span.trail[i]
+                else:
+                    out = state if i == last else dict(span.snapshots).get(span.start + i + 1, -1)
                 length = 0 if i else span.length
                 ROW.pack_into(host, at, span.start + i, first_page, length, state, state_in, out)
                 at += ROW.size
