@@ -52,7 +52,7 @@ def test_a_profiled_step_times_every_kernel_and_gives_the_same_logits(new_device
 
 def test_a_refused_update_is_counted_and_falls_back():
     ran, graphs = [], Graphs(EmulatedDevice(), "exact")
-    launches = [Launch("", "kernel", 0)]
+    launches = [Launch("", "kernel", 0, (1, 1, 1), [])]
     graphs.add("short", [lambda: ran.append("a")], launches)
     graphs.add("long", [lambda: ran.append("b")] * 2, launches)
     graphs.add("twin", [lambda: ran.append("c")] * 2, launches)

@@ -25,6 +25,7 @@ from headrace.backends.cuda.runtime.arena import Arena
 from headrace.backends.cuda.runtime.graphs import Graphs
 from headrace.backends.cuda.runtime.kernel import ceil_div
 from headrace.backends.cuda.runtime.launcher import Launcher
+from headrace.backends.cuda.short_prompts import ShortPrompts
 from headrace.backends.cuda.step_graphs import StepGraphs
 from headrace.backends.cuda.steps import buckets
 from headrace.backends.lowering import ALIGNMENT
@@ -124,6 +125,7 @@ class CudaBackend:
         self.cpu_share = CpuShare(cpu_share if self.host else 0.0, threads)
         graphs, rows = Graphs(device, graph_dedup), buckets(placement.capacity.step_rows)
         self.steps = StepGraphs(self.launcher, graphs, rows, self.loaded, self.slots, self.sampler)
+        self.short_prompts = ShortPrompts(placement.capacity)
         self._caught_up = device.new_event()
         self.inputs_sent = device.new_event()
         self.chunks_done = [device.new_event() for _ in range(CHUNKS_IN_FLIGHT)]
@@ -178,7 +180,10 @@ class CudaBackend:
         # The CPU's experts get no slot, so each further chunk would miss them again.
         if self.host and span.length <= min(longest_chunk, self.host.assist_rows):
             share = self.cpu_share.of_prompts
-        prefill = CudaPrefill(self, span, longest_chunk, self._pool_end, clock, share)
+        short_rows = None
+        if not (self.host or self.streamed) and span.length <= longest_chunk:
+            short_rows = self.short_prompts.rows_for(span.length)
+        prefill = CudaPrefill(self, span, longest_chunk, self._pool_end, clock, share, short_rows)
         self._prefill = prefill
         if self.slots:
             self.slots.take_pages(span.pages[: ceil_div(span.end, PAGE_TOKENS)])

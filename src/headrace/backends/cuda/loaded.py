@@ -189,6 +189,8 @@ def _lowerer(used: Iterable[Op], context: Context) -> Callable[[Trace, bool], Pr
         for value in trace.values:
             if value not in lowering.fused:
                 device_ops[value.op].lower(lowering, value)
+                if value.op.caches:
+                    lowering.note_cache(value)
         outputs = [lowering.read(value, F32) for value in trace.outputs]
         if is_step:
             return lowering.program(outputs, [*lowering.inputs.values()], STEP_LAG)

@@ -39,6 +39,18 @@ class Context:
     snapshot_ram: SnapshotRam
 
 
+@dataclass(frozen=True, slots=True)
+class CacheLaunch:
+    """The kernels of an operation with a cache, and the rows that they fill."""
+
+    launch: Launch
+    output: Buffer
+    row_bytes: int
+
+    def __call__(self, batch: DeviceBatch) -> None:
+        self.launch(batch)
+
+
 class CudaLowering(Lowering[Launch]):
     def __init__(self, trace: Trace, weights: Weights, *, is_step: bool) -> None:
         super().__init__(trace)
@@ -86,6 +98,12 @@ class CudaLowering(Lowering[Launch]):
         """Later norms of `total` join this kernel."""
         self._sums[total] = kernel, len(self.kernels)
         self.emit(kernel)
+
+    def note_cache(self, value: Value) -> None:
+        """The latest launch is all of this value's operation, which has a cache."""
+        dtype = F32 if (value, F32) in self._forms else F16
+        output, row_bytes = self._forms[value, dtype], dtype.size * value.width
+        self.kernels[-1] = CacheLaunch(self.kernels[-1], output, row_bytes)
 
     def has_one_reader(self, value: Value) -> bool:
         return len(self.readers(value)) == 1 and value not in self.trace.outputs

@@ -23,7 +23,7 @@ CHUNKS_IN_FLIGHT = 3
 
 
 class CudaPrefill:
-    """Its memory ends at `end`."""
+    """Its memory ends at `end`. A short prompt is padded to `short_rows`."""
 
     def __init__(
         self,
@@ -33,6 +33,7 @@ class CudaPrefill:
         end: int,
         clock: int,
         cpu_share: float = 0.0,
+        short_rows: int | None = None,
     ) -> None:
         self._backend = backend
         self._device = backend.launcher.device
@@ -42,7 +43,8 @@ class CudaPrefill:
         self.waits_for_host = bool(backend.host and (cpu_share or backend.host.serves_fetches))
         self._failure: InferenceError | None = None
         self._width = backend.placement.stage.stream_width
-        sizes = backend.loaded.pass_sizes(span.length, longest_chunk)
+        self._short_rows = short_rows
+        sizes = backend.loaded.pass_sizes(short_rows or span.length, short_rows or longest_chunk)
         starts = accumulate(sizes[:-1], initial=end - sum(sizes))
         self.address, self._rows, self._clock_address, self._page_table, self._workspace = starts
 
@@ -102,15 +104,21 @@ class CudaPrefill:
             cpu_share=self._cpu_share,
             chunk=Chunk(chunk, self._span.end - chunk.end, self._span.length, self._clock),
         )
+        padding = (self._short_rows or chunk.length) - chunk.length
         for value, rows in inputs.items():
-            self._device.upload(batch[program.inputs[value]], rows)
+            self._device.upload(address := batch[program.inputs[value]], rows)
+            batch.launcher.zero(address + rows.nbytes, 4 * padding * value.width)
         if inputs:
             self._device.record(self._backend.inputs_sent)
-        for kernel in program.kernels:
-            kernel(batch)
+        if self._short_rows:
+            self._backend.short_prompts.launch(program, batch, self._short_rows)
+        else:
+            for kernel in program.kernels:
+                kernel(batch)
         for output in program.outputs:
             if batch[output] != stream:
-                batch.launcher.copy(stream, batch[output], 4 * chunk.length * self._width)
+                nbytes = 4 * (chunk.length + padding) * self._width
+                batch.launcher.copy(stream, batch[output], nbytes)
 
     def read(self, chunk: Span) -> Floats:
         self._raise_failure()

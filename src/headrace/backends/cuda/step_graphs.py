@@ -66,8 +66,7 @@ class StepGraphs:
         key = trace, rows, cpu_share, self._slots and self._slots.link_bytes_per_second
         if key not in self.graphs:
             launcher, work = self._launcher, partial(self.launch, trace, rows, cpu_share)
-            kernels = [launch.kernel for launch in launcher.rehearse(work)]
-            launcher.device.load(kernels, launcher.report)
+            launcher.record(work)  # nothing can be loaded during a capture
             self.graphs.add(key, *launcher.capture(self._upload(trace, rows), work))
         return key
 

@@ -21,6 +21,8 @@ class Launch(NamedTuple):
     label: str
     kernel: Kernel
     nbytes: int
+    grid: Grid
+    values: list[float]
 
 
 @dataclass(slots=True)
@@ -60,14 +62,14 @@ class Launcher:
         if not (known := self._known.get(kernel)):
             named = kernel._replace(fields=tuple(field_names(arguments)))
             known = self._known[kernel] = _Known(named, flattener(arguments))
+        values = [*known.flatten(arguments)]
         if self._launches is not None:
-            self._launches.append(Launch(label, known.named, nbytes))
+            self._launches.append(Launch(label, known.named, nbytes, grid, values))
         if self.rehearsing:
             return
         if not known.is_loaded:
             self.device.load([known.named], self.report)
             known.is_loaded = True
-        values = [*known.flatten(arguments)]
         self.device.launch(known.named, grid, values, stream, overlap=self._overlap)
         if self._after_each:
             self._after_each()
@@ -78,6 +80,10 @@ class Launcher:
         if nbytes and not self.rehearsing:
             self.device.copy(target, source, nbytes)
 
+    def zero(self, address: int, nbytes: int) -> None:
+        if nbytes and not self.rehearsing:
+            self.device.zero(address, nbytes)
+
     def rehearse(self, work: Callable[[], None]) -> list[Launch]:
         """What `work` would launch."""
         self.rehearsing, self._launches = True, []
@@ -86,6 +92,16 @@ class Launcher:
             return self._launches
         finally:
             self.rehearsing, self._launches = False, None
+
+    def record(self, work: Callable[[], None]) -> list[Launch]:
+        """What `work` would launch, loaded."""
+        launches = self.rehearse(work)
+        self.device.load([launch.kernel for launch in launches], self.report)
+        return launches
+
+    def repeat(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            self.device.launch(launch.kernel, launch.grid, launch.values)
 
     def capture(
         self,
