@@ -25,7 +25,15 @@ def test_noise_does_not_unseat_the_calibrated_share():
     assert mean_seconds(ShareTrials(0.7, 0.0), {0.7: 1.0, 0.0: 1.05}) < 1.02
 
 
-@pytest.mark.parametrize("stalled", [0, 4, 6, 20])
+@pytest.mark.parametrize("slow_steps", [0, 1])
+def test_work_that_alternates_does_not_unseat_it(slow_steps):
+    trials = ShareTrials(0.7, 0.0)
+    for step in range(1000):
+        trials.record(1.4 if step % 2 == slow_steps else 1.0)
+        assert trials.winner == 0.7
+
+
+@pytest.mark.parametrize("stalled", [0, 4, 7, 20])
 def test_one_stall_does_not_cost_a_reply_its_share(stalled):
     trials, costs, seconds = ShareTrials(0.8, 0.0), {0.8: 1.0, 0.0: 1.45}, []
     for step in range(256):

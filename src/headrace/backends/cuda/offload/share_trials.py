@@ -27,11 +27,16 @@ class ShareTrials:
     @property
     def share(self) -> float:
         """For the next step."""
-        return self._shares[max(0, self._steps) % 2]
+        return self._shares[self._turn]
+
+    @property
+    def _turn(self) -> int:
+        """In the order ABBA, so that work which alternates favours neither."""
+        return (max(0, self._steps) + 1) // 2 % 2
 
     def record(self, seconds: float) -> None:
         if self._steps >= 0:
-            self._seconds[self._steps % 2] += seconds
+            self._seconds[self._turn] += seconds
         self._steps += 1
         pairs, odd = divmod(self._steps, 2)
         if odd or pairs < LEAST_PAIRS:
