@@ -33,7 +33,7 @@ def test_work_that_alternates_does_not_unseat_it(slow_steps):
         assert trials.winner == 0.7
 
 
-@pytest.mark.parametrize("stalled", [0, 4, 7, 20])
+@pytest.mark.parametrize("stalled", [0, 4, 6, 7, 20])
 def test_one_stall_does_not_cost_a_reply_its_share(stalled):
     trials, costs, seconds = ShareTrials(0.8, 0.0), {0.8: 1.0, 0.0: 1.45}, []
     for step in range(256):

@@ -134,10 +134,9 @@ class CudaBackend:
     def prepare(self) -> None:
         """Compile every kernel side by side, and capture the graphs, before the first request."""
         self._device.bind()
-        kernels = [launch.kernel for launch in self.launcher.rehearse(self._everything)]
+        self.launcher.record(self._everything)
         if self.slots:
             self.slots.stop_streaming()
-        self._device.load([*dict.fromkeys(kernels)], self.launcher.report)
         if not self.cpu_share.is_calibrated:
             self.cpu_share.calibrate(self)
         stage, steps = self.placement.stage, self.steps

@@ -96,7 +96,7 @@ class Launcher:
     def record(self, work: Callable[[], None]) -> list[Launch]:
         """What `work` would launch, loaded."""
         launches = self.rehearse(work)
-        self.device.load([launch.kernel for launch in launches], self.report)
+        self.device.load([*dict.fromkeys(launch.kernel for launch in launches)], self.report)
         return launches
 
     def repeat(self, launches: list[Launch]) -> None:
