@@ -40,3 +40,18 @@ def test_one_stall_does_not_cost_a_reply_its_share(stalled):
         seconds.append(costs[trials.share])
         trials.record(seconds[-1] + 30 * (step == stalled))
     assert np.mean(seconds) < 1.1
+
+
+@pytest.mark.parametrize("slowdown", [1.5, 2.0])
+def test_the_first_reply_on_a_busy_machine_is_near_the_best_share(slowdown):
+    costs = {0.5: slowdown, 0.0: 1.0}
+    best = mean_seconds(ShareTrials(0.0, 0.0), costs, 256)
+    assert mean_seconds(ShareTrials(0.5, 0.0), costs, 256) < 1.05 * best
+
+
+@pytest.mark.parametrize("stalled", range(12))
+def test_a_brief_stall_does_not_end_a_trial_against_the_share(stalled):
+    trials = ShareTrials(0.5, 0.0)
+    for step in range(256):
+        trials.record({0.5: 0.8, 0.0: 1.0}[trials.share] + 3 * (step == stalled))
+        assert trials.winner == 0.5

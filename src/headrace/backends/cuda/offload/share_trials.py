@@ -1,12 +1,14 @@
 """Checking the calibrated CPU share against real steps, since other programs take cores too."""
 
+from statistics import fmean
+
 STEPS_BETWEEN_TRIALS = 256
 COLD_STEPS = 4  # before the first trial
 STEPS_BEFORE_A_RETRIAL = 16  # when the calibrated share has just lost, perhaps to one stall
 MOST_PAIRS, LEAST_PAIRS = 16, 3
 # The other share must save this much. Steps in a trial share one cache, which flatters the CPU.
 CLEARLY_FASTER = 0.92
-HOPELESS = 1.5
+DECISIVE_LEAD = 2  # in steps of the faster share
 
 
 class ShareTrials:
@@ -17,7 +19,7 @@ class ShareTrials:
 
     def __init__(self, share: float, rival: float) -> None:
         self._calibrated, self._shares = share, [share, rival]
-        self._seconds = [0.0, 0.0]
+        self._seconds: tuple[list[float], list[float]] = [], []
         self._steps = -COLD_STEPS  # of the trial; negative before it
 
     @property
@@ -36,17 +38,24 @@ class ShareTrials:
 
     def record(self, seconds: float) -> None:
         if self._steps >= 0:
-            self._seconds[self._turn] += seconds
+            self._seconds[self._turn].append(seconds)
         self._steps += 1
         pairs, odd = divmod(self._steps, 2)
-        if odd or pairs < LEAST_PAIRS:
+        if odd or pairs < LEAST_PAIRS or (pairs < MOST_PAIRS and not self._is_decided):
             return
-        ratio = self._seconds[1] / self._seconds[0]
-        if pairs < MOST_PAIRS and ratio < HOPELESS:
-            return
+        holder, challenger = map(sum, self._seconds)
         pause = STEPS_BETWEEN_TRIALS
-        if ratio < CLEARLY_FASTER:
+        if challenger < CLEARLY_FASTER * holder:
             if self.winner == self._calibrated:
                 pause = STEPS_BEFORE_A_RETRIAL
             self._shares.reverse()
-        self._seconds, self._steps = [0.0, 0.0], -pause
+        self._seconds, self._steps = ([], []), -pause
+
+    @property
+    def _is_decided(self) -> bool:
+        """The holder's slowest step is left out, so that one stall cannot end a trial for it."""
+        holder, challenger = self._seconds
+        lead = 1 + DECISIVE_LEAD / len(holder)
+        return fmean(challenger) > lead * fmean(holder) or (
+            fmean(sorted(holder)[:-1]) > lead * fmean(challenger)
+        )
